@@ -1,0 +1,91 @@
+"""The CPU backend: cuts flat tensors into blocks and runs the Numba loops on them in parallel."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pulse_kernels import loops
+from pulse_kernels.loops import Array
+from pulse_kernels.threads import parallel_map
+from pulse_kernels.types import Gate, Nesterov, Sparse
+
+BLOCK_ELEMENTS = 1 << 20
+
+
+def diff(old: Tensor, new: Tensor) -> Sparse:
+    before, after = old.numpy(), new.numpy()
+    return _collect(lambda block: _unequal(before[block], after[block]), len(before))
+
+
+def apply(target: Tensor, changes: Sparse) -> Sparse:
+    array, indices, values = target.numpy(), changes.indices.numpy(), changes.values.numpy()
+    previous = np.empty_like(values)
+    parallel_map(lambda part: loops.exchange(array, indices[part], values[part], previous[part]), _blocks(len(values)))
+    return Sparse(changes.indices, torch.from_numpy(previous))
+
+
+def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
+    reach, quantum = np.float32(rule.reach), np.float32(rule.quantum or 0)
+
+    def run(block: slice) -> tuple[Array, Array]:
+        shared, own, update = (tensor.numpy()[block] for tensor in (theta, local, residual))
+        indices, values = np.empty(len(shared), np.int64), np.empty(len(shared), np.float32)
+        count = loops.gate(shared, own, update, reach, quantum, rule.visible_only, indices, values)
+        return indices[:count], values[:count].astype(np.int32 if rule.quantum else np.float32)
+
+    return _collect(run, len(theta))
+
+
+def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
+    dtype = parts[0].values.numpy().dtype
+    zeros = np.zeros(min(size, BLOCK_ELEMENTS), np.int32)
+
+    def run(block: slice) -> tuple[Array, Array]:
+        total = np.zeros(block.stop - block.start, dtype)
+        for part in parts:
+            loops.accumulate(total, block.start, *_within(part, block))
+        # A sum that starts from +0.0 is never -0.0, so comparing bits finds exactly the non-zero entries.
+        indices, bits = _unequal(zeros[: len(total)], total.view(np.int32))
+        return indices, bits.view(dtype)
+
+    return _collect(run, size)
+
+
+def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None:
+    scale, rate, decay = np.float32(rule.scale), np.float32(rule.rate), np.float32(rule.momentum)
+
+    def run(block: slice) -> None:
+        shared, speed, view = (tensor.numpy()[block] for tensor in (theta, momentum, weights.view(torch.uint16)))
+        loops.outer_step(shared, speed, view, block.start, *_within(total, block), scale, rate, decay)
+
+    parallel_map(run, _blocks(len(theta)))
+
+
+def _blocks(size: int) -> list[slice]:
+    """An empty tensor gets one empty block, which gives its result a dtype."""
+    return [slice(start, min(start + BLOCK_ELEMENTS, size)) for start in range(0, max(size, 1), BLOCK_ELEMENTS)]
+
+
+def _within(entries: Sparse, block: slice) -> tuple[Array, Array]:
+    indices = entries.indices.numpy()
+    first, last = np.searchsorted(indices, (block.start, block.stop))
+    return indices[first:last], entries.values.numpy()[first:last]
+
+
+def _unequal(old: Array, new: Array) -> tuple[Array, Array]:
+    found = np.empty(len(old), np.int64)
+    indices = found[: loops.find_unequal(old, new, found)]
+    return indices, new[indices]
+
+
+def _collect(run: Callable[[slice], tuple[Array, Array]], size: int) -> Sparse:
+    """Joins the entries that `run` finds in each block, numbered from the block's start."""
+
+    def renumbered(block: slice) -> tuple[Array, Array]:
+        indices, values = run(block)
+        return indices + block.start, values
+
+    indices, values = zip(*parallel_map(renumbered, _blocks(size)), strict=True)
+    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))

@@ -1,0 +1,139 @@
+"""The Numba loops behind the CPU backend. Each handles one block on one thread and checks no bounds.
+
+There is no fastmath here: every FP32 operation is rounded by itself, so all machines get the same bits.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from pulse_kernels.simd import LANES, lowest_lane, unequal_lanes
+from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
+
+Array = NDArray[Any]
+Float = np.float32
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+# Loops with a dense and a sparse half alternate between them tile by tile, so the second finds its data in L1.
+TILE = 2048
+
+
+def _compiled(loop: Loop) -> Loop:
+    return cast(Loop, numba.njit(nogil=True, cache=True, error_model="numpy")(loop))
+
+
+@_compiled
+def _bf16_bits(value: Float) -> np.uint16:
+    bits = np.float32(value).view(np.uint32)
+    return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
+
+
+@_compiled
+def _bf16_ulp(value: Float) -> Float:
+    return np.uint32(np.float32(value).view(np.uint32) & 0x7F800000).view(np.float32) * np.float32(2.0**-7)
+
+
+@_compiled
+def _flush(value: Float) -> Float:
+    return np.float32(0) if abs(value) < np.float32(FLUSH_BELOW) else value
+
+
+@_compiled
+def find_unequal(old: Array, new: Array, found: Array) -> int:
+    """Writes the positions where two integer arrays differ to `found`, and returns their count."""
+    count = 0
+    whole = len(old) - len(old) % LANES
+    for start in range(0, whole, LANES):
+        lanes = unequal_lanes(old, new, start)
+        while lanes:
+            found[count] = start + lowest_lane(lanes)
+            count += 1
+            lanes &= lanes - np.uint64(1)
+    for index in range(whole, len(old)):
+        if old[index] != new[index]:
+            found[count] = index
+            count += 1
+    return count
+
+
+@_compiled
+def exchange(target: Array, indices: Array, values: Array, previous: Array) -> None:
+    for entry in range(len(indices)):
+        previous[entry] = target[indices[entry]]
+        target[indices[entry]] = values[entry]
+
+
+@_compiled
+def accumulate(total: Array, origin: int, indices: Array, values: Array) -> None:
+    for entry in range(len(indices)):
+        total[indices[entry] - origin] += values[entry]
+
+
+@_compiled
+def gate(
+    theta: Array,
+    local: Array,
+    residual: Array,
+    reach: Float,
+    quantum: Float,
+    visible_only: bool,
+    indices: Array,
+    values: Array,
+) -> int:
+    """Fills `indices` and `values` (FP32; counts of `quantum` unless that is 0), and returns how many."""
+    before, after = np.empty(TILE, np.uint16), np.empty(TILE, np.uint16)
+    candidates = np.arange(TILE)
+    per_quantum = np.float32(1) / quantum
+    count = 0
+    for start in range(0, len(theta), TILE):
+        shared, own, update = theta[start : start + TILE], local[start : start + TILE], residual[start : start + TILE]
+        size = len(shared)
+        for index in range(size):
+            entry = (shared[index] - own[index]) + update[index]
+            update[index] = entry
+            before[index] = _bf16_bits(shared[index])
+            after[index] = _bf16_bits(shared[index] - entry)
+        found = find_unequal(before[:size], after[:size], candidates) if visible_only else size
+        for index in candidates[:found]:
+            bound = _bf16_ulp(shared[index]) + reach
+            sent = value = min(max(update[index], -bound), bound)
+            if quantum:
+                value = min(max(np.rint(sent * per_quantum), np.float32(-MAX_QUANTA)), np.float32(MAX_QUANTA))
+                sent = value * quantum
+            if sent != 0:
+                update[index] -= sent
+                indices[count] = start + index
+                values[count] = value
+                count += 1
+    return count
+
+
+@_compiled
+def outer_step(
+    theta: Array,
+    momentum: Array,
+    weights: Array,
+    origin: int,
+    indices: Array,
+    values: Array,
+    scale: Float,
+    rate: Float,
+    decay: Float,
+) -> None:
+    gradient = np.zeros(TILE, np.float32)
+    entry = 0
+    for start in range(0, len(theta), TILE):
+        shared, speed, view = theta[start : start + TILE], momentum[start : start + TILE], weights[start : start + TILE]
+        while entry < len(indices) and indices[entry] < origin + start + TILE:
+            gradient[indices[entry] - origin - start] = _flush(np.float32(values[entry]) * scale)
+            entry += 1
+        for index in range(len(shared)):
+            velocity = _flush(speed[index] * decay + gradient[index])
+            weight = shared[index] - (velocity * decay + gradient[index]) * rate
+            speed[index] = velocity
+            shared[index] = weight
+            view[index] = _bf16_bits(weight)
+            gradient[index] = 0

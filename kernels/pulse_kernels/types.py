@@ -1,0 +1,41 @@
+"""What the kernels take and return."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Momentum and gradients below this become zero, so no result depends on how a device treats denormals.
+FLUSH_BELOW = 2.0**-100
+
+# Quantised entries stay exact in FP32, and 255 of them add up within int32.
+MAX_QUANTA = 2**23
+
+
+class Sparse(NamedTuple):
+    """Some entries of a flat tensor. `indices` is int64 and strictly increasing."""
+
+    indices: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Which entries of a pseudo-gradient are sent, and as what."""
+
+    reach: float
+    """An entry is clamped to one BF16 ulp of its weight plus this."""
+    quantum: float | None = None
+    """A power of two: entries are sent as int32 multiples of it. Without one they are sent as FP32."""
+    visible_only: bool = True
+    """Hold back entries that would not change their BF16 weight."""
+
+
+@dataclass(frozen=True)
+class Nesterov:
+    """The constants of one outer step. Each is rounded to FP32 before use."""
+
+    scale: float
+    """Turns a summed entry into a mean pseudo-gradient."""
+    rate: float
+    momentum: float

@@ -1,0 +1,25 @@
+"""pulse-swarm: reinforcement-learning post-training across volunteers' machines.
+
+The names exported here are the public library, PULSESync. Everything in the subpackages is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pulse_swarm.errors import PatchError
+
+if TYPE_CHECKING:
+    from pulse_swarm.sync.hashing import weights_hash
+    from pulse_swarm.sync.publisher import Publisher
+    from pulse_swarm.sync.replica import Replica
+
+__all__ = ["PatchError", "Publisher", "Replica", "weights_hash"]
+
+# Loaded on first use, so that the commands can start without importing torch.
+_HOMES = {"Publisher": "publisher", "Replica": "replica", "weights_hash": "hashing"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"pulse_swarm.sync.{_HOMES[name]}"), name)

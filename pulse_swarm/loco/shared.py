@@ -1,0 +1,87 @@
+"""The state that all trainers hold alike, bit for bit: FP32 weights and outer momentum."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+import pulse_kernels
+from pulse_kernels import Sparse
+from pulse_kernels.threads import parallel_map
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.loco.modes import outer_rule
+from pulse_swarm.loco.shards import decode_shard
+from pulse_swarm.run.settings import Settings
+from pulse_swarm.sync.hashing import digest, weights_hash
+from pulse_swarm.sync.publisher import make_patch
+from pulse_swarm.sync.tensors import State
+
+_STATE_CONTEXT = "pulse-swarm state hash v1"
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Where an outer step would lead."""
+
+    weights_hash: str
+    state_hash: str
+    patch: bytes
+
+
+class SharedState:
+    """Lives in host memory on every device. A step is previewed first, so a wrong commit changes nothing."""
+
+    def __init__(self, base: State, settings: Settings) -> None:
+        self._settings = settings
+        self.layout = Layout(base, settings.swarm.shards)
+        self.weights = self.layout.flatten(base)
+        """`theta` rounded to BF16: what rollout nodes hold."""
+        self.theta = self.weights.float()
+        self.momentum = torch.zeros_like(self.theta)
+
+    def reset(self, theta: Tensor, momentum: Tensor | None = None) -> None:
+        self.theta.copy_(theta)
+        self.weights.copy_(theta)
+        self.momentum.zero_() if momentum is None else self.momentum.copy_(momentum)
+
+    def weights_hash(self) -> str:
+        return weights_hash(self.layout.views(self.weights))
+
+    def state_hash(self) -> str:
+        return _state_hash((self.theta[span], self.momentum[span]) for span in self.layout.shards)
+
+    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> Preview:
+        """Works through the step shard by shard in scratch memory. `base_hash` is the present weights hash."""
+        rule = outer_rule(self._settings, total_steps)
+        weights = torch.empty_like(self.weights)
+        scratch = torch.empty(2, max(span.stop - span.start for span in self.layout.shards))
+
+        def stepped_shards() -> Iterator[tuple[Tensor, Tensor]]:
+            for span, total in self._decoded(sums):
+                theta, momentum = scratch[:, : span.stop - span.start]
+                theta.copy_(self.theta[span])
+                momentum.copy_(self.momentum[span])
+                pulse_kernels.outer_step(theta, momentum, weights[span], total, rule)
+                yield theta, momentum
+
+        state_hash = _state_hash(stepped_shards())
+        patch = make_patch(self.layout.views(self.weights), base_hash, self.layout.views(weights))
+        return Preview(patch.result_hash, state_hash, patch.to_bytes())
+
+    def step(self, sums: Iterable[bytes], total_steps: int) -> None:
+        rule = outer_rule(self._settings, total_steps)
+        for span, total in self._decoded(sums):
+            pulse_kernels.outer_step(self.theta[span], self.momentum[span], self.weights[span], total, rule)
+
+    def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
+        for span, data in zip(self.layout.shards, sums, strict=True):
+            yield span, decode_shard(data, span.stop - span.start, self._settings.swarm.exchange)
+
+
+def _state_hash(shards: Iterable[tuple[Tensor, Tensor]]) -> str:
+    root = blake3(derive_key_context=_STATE_CONTEXT)
+    for theta_and_momentum in shards:
+        root.update(b"".join(parallel_map(digest, theta_and_momentum)))
+    return root.hexdigest()

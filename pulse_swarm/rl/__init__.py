@@ -1,0 +1,1 @@
+"""GRPO on transformers causal language models: sampling, scoring and the inner step."""

@@ -1,0 +1,47 @@
+"""Turns a model from the Hub or a folder into the one form that a swarm shares: BF16, in a single file."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+from pulse_swarm.errors import UserError
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def quiet_transformers() -> None:
+    """Its progress bars and advice would tear through ours."""
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+def write_base_model(source: str, revision: str | None, folder: Path) -> None:
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            source,
+            revision=revision,
+            dtype=torch.bfloat16,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError, HFValidationError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Cannot load the model {source!r}: {cause}\n"
+            "Set `model` in the run file to a Hugging Face id, or to a folder with a causal language model "
+            "in safetensors and its tokenizer."
+        ) from None
+    if loading["missing_keys"]:
+        raise UserError(
+            f"The model {source!r} lacks {min(loading['missing_keys'])!r}, so it is not a whole causal language model."
+        )
+    if model.generation_config.eos_token_id is None:
+        model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.bfloat16().save_pretrained(folder, max_shard_size=2**60)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,22 @@
+"""The base of every setting and message: frozen, typed and checked when it is made."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Label = Annotated[str, Field(max_length=200)]
+
+
+class Frozen(BaseModel):
+    """Unknown fields are ignored, which lets a later release add optional ones to a message."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{place}: {reason}" if place else reason
