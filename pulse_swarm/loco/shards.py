@@ -1,7 +1,8 @@
 """The bytes of one shard of a contribution or of a sum. See docs/formats.md."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -17,6 +18,14 @@ VERSION = 1
 
 _HEADER = struct.Struct("<8sHHQ")  # magic, version, mode, elements in the shard
 _MODES: dict[Exchange, int] = {"packed": 1, "exact": 2, "dense": 3}
+
+
+class BadShardError(PeerError):
+    """`position` says which of several shards it was, and so whose."""
+
+    def __init__(self, reason: str, position: int) -> None:
+        super().__init__(reason)
+        self.position = position
 
 
 def encode_shard(entries: Sparse, size: int, mode: Exchange) -> bytes:
@@ -42,9 +51,18 @@ def decode_shard(data: bytes, size: int, mode: Exchange) -> Sparse:
     return Sparse(indices, bits.view(torch.float32))
 
 
+def decode_shards(shards: Iterable[bytes], sizes: Iterable[int], mode: Exchange) -> Iterator[Sparse]:
+    """One at a time, since all of them decoded can be larger than the model."""
+    for position, (data, size) in enumerate(zip(shards, sizes, strict=False)):
+        try:
+            yield decode_shard(data, size, mode)
+        except PeerError as error:
+            raise BadShardError(str(error), position) from error
+
+
 def sum_shards(parts: Iterable[bytes], size: int, mode: Exchange) -> bytes:
     """FP32 sums depend on order, so `parts` must come sorted by their senders' peer ids."""
-    total = pulse_kernels.sparse_sum([decode_shard(part, size, mode) for part in parts], size)
+    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(size), mode)), size)
     return encode_shard(total, size, mode)
 
 

@@ -12,7 +12,7 @@ from pulse_kernels import Sparse
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import outer_rule
-from pulse_swarm.loco.shards import decode_shard
+from pulse_swarm.loco.shards import decode_shards
 from pulse_swarm.run.settings import Settings
 from pulse_swarm.sync.hashing import digest, weights_hash
 from pulse_swarm.sync.publisher import make_patch
@@ -76,8 +76,9 @@ class SharedState:
             pulse_kernels.outer_step(self.theta[span], self.momentum[span], self.weights[span], total, rule)
 
     def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
-        for span, data in zip(self.layout.shards, sums, strict=True):
-            yield span, decode_shard(data, span.stop - span.start, self._settings.swarm.exchange)
+        spans = self.layout.shards
+        totals = decode_shards(sums, (span.stop - span.start for span in spans), self._settings.swarm.exchange)
+        return zip(spans, totals, strict=True)
 
 
 def _state_hash(shards: Iterable[tuple[Tensor, Tensor]]) -> str:

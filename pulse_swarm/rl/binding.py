@@ -38,7 +38,9 @@ def bind(model: PreTrainedModel, names: Collection[str]) -> dict[str, Binding]:
     if len(found) < len(names):
         found |= _trace(model, {name: home for name, home in tensors.items() if name not in names})
     if missing := sorted(set(names) - set(found)):
-        raise UserError(f"This model cannot be trained here: transformers does not keep {missing[0]!r} as it is stored.")
+        raise UserError(
+            f"This model cannot be trained here: transformers does not keep {missing[0]!r} as it is stored."
+        )
     return {name: found[name] for name in sorted(names)}
 
 
@@ -46,7 +48,9 @@ def _trace(model: PreTrainedModel, moved: dict[str, Tensor]) -> dict[str, Bindin
     """Numbers the elements, lets transformers rearrange the numbers as it would for saving, and reads them off."""
     homes = list(moved.values())
     starts = [0, *accumulate(home.numel() for home in homes)]
-    numbers = [torch.arange(start, start + home.numel()).view(home.shape) for start, home in zip(starts, homes, strict=False)]
+    numbers = [
+        torch.arange(start, start + home.numel()).view(home.shape) for start, home in zip(starts, homes, strict=False)
+    ]
     found = {}
     for name, stored in revert_weight_conversion(model, dict(zip(moved, numbers, strict=True))).items():
         first = int(stored.flatten()[0])

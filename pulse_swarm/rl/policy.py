@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.rl.binding import bind
-from pulse_swarm.run.model import WEIGHTS_FILE
+from pulse_swarm.run.model import quiet_transformers
+from pulse_swarm.run.weights import WEIGHTS_FILE
 from pulse_swarm.sync.tensors import State
 
 
@@ -32,6 +33,7 @@ class Context:
 
 class Policy:
     def __init__(self, folder: Path, device: torch.device, *, trainable: bool) -> None:
+        quiet_transformers()
         # BF16 matrix products are several times slower than FP32 on most CPUs.
         self._bf16_compute = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
@@ -44,7 +46,16 @@ class Policy:
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         stops = self.model.generation_config.eos_token_id
         self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
-        self.vocabulary_size: int = self.model.config.get_text_config().vocab_size
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        """Why the model cannot read these sequences and add `new_tokens` to each, if it cannot."""
+        config = self.model.config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
+        if context and (longest := max(map(len, sequences))) + new_tokens > context:
+            return f"{longest} + {new_tokens} tokens, where the model's context is {context}"
+        if max(map(max, sequences)) >= config.vocab_size:
+            return "a token id that the model does not have"
+        return None
 
     @torch.no_grad()
     def load(self, weights: State) -> None:

@@ -40,7 +40,7 @@ class Task:
         return self._job(rows, self._settings.grpo.num_generations, seed)
 
     def held_out_job(self) -> SamplingJob:
-        """Sampled as in training, so the score estimates the reward being optimised. The noise is the same each time."""
+        """Sampled as in training, so the score estimates the reward being optimised. The noise never changes."""
         return self._job(self.held_out, self._settings.task.eval_samples, self._settings.seed)
 
     def score(self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion]) -> list[Group]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -13,6 +14,10 @@ from pulse_swarm.errors import UserError
 class Row:
     prompt: str
     answer: str
+
+
+def read_rows(path: Path) -> list[Row]:
+    return parse_rows(read_file(path, "Give the path of a JSON Lines file of prompts and answers."), str(path))
 
 
 def parse_rows(content: bytes, source: str) -> list[Row]:
@@ -39,6 +44,13 @@ def split_rows(rows: Sequence[Row], held_out: int, seed: int) -> tuple[list[Row]
         )
     kept_out = set(prompts[:held_out])
     return [row for row in rows if row.prompt not in kept_out], [row for row in rows if row.prompt in kept_out]
+
+
+def read_file(path: Path, fix: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {fix}") from None
 
 
 def decode_text(content: bytes, source: str) -> str:

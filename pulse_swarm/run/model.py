@@ -10,8 +10,6 @@ from transformers.utils import logging
 
 from pulse_swarm.errors import UserError
 
-WEIGHTS_FILE = "model.safetensors"
-
 
 def quiet_transformers() -> None:
     """Its progress bars and advice would tear through ours."""
@@ -20,6 +18,7 @@ def quiet_transformers() -> None:
 
 
 def write_base_model(source: str, revision: str | None, folder: Path) -> None:
+    quiet_transformers()
     try:
         model, loading = AutoModelForCausalLM.from_pretrained(
             source,

@@ -6,10 +6,13 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from pulse_swarm.run.model import quiet_transformers
+
 _VOCABULARY = [*"0123456789", "<end>", "<unknown>"]
 
 
 def write_tiny_model(folder: Path) -> None:
+    quiet_transformers()
     words = Tokenizer(models.WordLevel({word: token for token, word in enumerate(_VOCABULARY)}, "<unknown>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", unk_token="<unknown>")

@@ -1,0 +1,1 @@
+"""pulse-node: the trainer and rollout roles."""

@@ -1,0 +1,9 @@
+from pulse_swarm.cli.process import run_command
+
+
+def main() -> None:
+    run_command("pulse_node.cli")
+
+
+if __name__ == "__main__":
+    main()

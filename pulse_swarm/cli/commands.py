@@ -1,0 +1,95 @@
+"""The pulse-swarm command."""
+
+import json
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.demo import Swarm, run_demo
+from pulse_swarm.cli.options import new_app
+from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
+from pulse_swarm.cli.status import print_status
+from pulse_swarm.errors import UserError
+from pulse_swarm.events import EventLog
+from pulse_swarm.net.address import PeerAddress
+from pulse_swarm.run.creation import create_run
+from pulse_swarm.store.atomic import require_vacant
+from pulse_swarm.store.folder import StateFolder
+
+app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
+
+Tiny = Annotated[bool, typer.Option("--tiny", help="A built-in toy model and task, with no download.")]
+Rounds = Annotated[int | None, typer.Option(min=1, help="How many rounds the run lasts.")]
+
+
+@app.command()
+def demo(
+    tiny: Tiny = False,
+    rounds: Rounds = None,
+    trainers: Annotated[int, typer.Option(min=1, max=255)] = 2,
+    rollouts: Annotated[int, typer.Option(min=0)] = 2,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the state folders. Default: runs/demo-<time>.")
+    ] = None,
+) -> None:
+    """Run a whole swarm on this machine, and show what it learned."""
+    run_demo(Swarm(tiny, trainers, rollouts), rounds, out)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    tiny: Tiny = False,
+    model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face id or a folder.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='JSON Lines with "prompt" and "answer". Default: small sums.')
+    ] = None,
+    is_open: Annotated[bool, typer.Option("--open", help="Record that anyone is welcome to train.")] = False,
+    rounds: Rounds = None,
+) -> None:
+    """Write DIR/run.toml, the description of a new run."""
+    path = create_run(folder, tiny=tiny, model=model, data=data, is_open=is_open, rounds=rounds)
+    print(f"Wrote {path}. Look it over, then start the run:\n  pulse-bootstrap --run {shlex.quote(str(path))}")
+
+
+@app.command()
+def status(
+    bootstrap: Annotated[str, typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print what /api/v1/state serves.")] = False,
+) -> None:
+    """Show a run's round, score and peers."""
+    address = PeerAddress.parse(bootstrap)
+    from pulse_swarm.swarm.visitor import read_state
+
+    state = json.loads(run_interruptibly(read_state(address)))
+    print(json.dumps(state, indent=2)) if as_json else print_status(state)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    state_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Of any node or bootstrap, running or not.")
+    ] = None,
+    bootstrap: Annotated[str | None, typer.Option(metavar="MADDR", help="Or fetch the model from the run.")] = None,
+) -> None:
+    """Write the latest round's model as a folder for `from_pretrained`."""
+    if (state_dir is None) == (bootstrap is None):
+        raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
+    require_vacant(out, "Pass another --out.")
+    source = StateFolder(state_dir) if state_dir else PeerAddress.parse(bootstrap or "")
+    from pulse_swarm.run import weights
+    from pulse_swarm.swarm.visitor import copy_latest_weights
+
+    events = EventLog(None)
+    with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch, showing(events):
+        if isinstance(source, PeerAddress):
+            with StateFolder.claim(Path(scratch)) as copy:
+                run_interruptibly(copy_latest_weights(source, copy, events))
+            source = copy
+        head = weights.export(source, out, lambda done, total: events.working("applying patches", done, total))
+    print(f"Wrote round {head.round} to {out}. Its weights hash is {head.weights_hash}")

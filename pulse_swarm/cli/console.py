@@ -1,0 +1,126 @@
+"""Events as a person reads them: a line for each that matters, under a live bar on a terminal."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
+from rich.table import Column
+
+from pulse_swarm.cli.process import printable
+from pulse_swarm.events import Event, EventLog
+
+# Where there is no bar to show it, an activity that has gone on for this long gets a line.
+PLAIN_ACTIVITY_SECONDS = 5.0
+
+
+class Display:
+    """One bar for each process that is watched."""
+
+    def __init__(self) -> None:
+        self.console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self.progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.fields[who]}", style="bold", markup=False),
+            BarColumn(bar_width=16),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis")),
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stderr=False,
+            disable=not self.console.is_terminal,
+        )
+        self._bars: dict[str, TaskID] = {}
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self.console.print(printable(text, keep="\n"), style=style)
+
+    def log(self, text: str, style: str | None = None) -> None:
+        self.say(f"{time.strftime('%H:%M:%S')}  {printable(text)}", style)
+
+    def show_bar(self, who: str, text: str, done: int | None = None, total: int | None = None) -> None:
+        if who not in self._bars:
+            self._bars[who] = self.progress.add_task("", who=who)
+        # `update` cannot take a bar back to having no total, which is what makes it pulse.
+        task = self.progress.tasks[self._bars[who]]
+        task.description, task.completed, task.total = printable(text), done or 0, total
+
+    def show_activity(self, who: str, event: Event) -> None:
+        if text := activity_of(event):
+            self.show_bar(who, text, event.get("done"), event.get("total"))
+
+
+@contextmanager
+def showing(events: EventLog) -> Iterator[None]:
+    """Shows a process's own events."""
+    display = Display()
+    last_line = 0.0
+
+    def show(event: Event) -> None:
+        nonlocal last_line
+        display.show_activity("", event)
+        if event["event"] == "inviting":
+            display.say(_invitation(event))
+        elif line := describe(event):
+            display.log(line, "red" if event["event"] == "rejected" else None)
+        elif (activity := activity_of(event)) and not display.console.is_terminal:
+            if event.get("done") and event["time"] - last_line < PLAIN_ACTIVITY_SECONDS:
+                return
+            display.log(f"{activity} ({event['done'] / event['total']:.0%})" if event.get("done") else activity)
+        last_line = event["time"]
+
+    events.subscribe(show)
+    with display.progress:
+        yield
+
+
+def activity_of(event: Event) -> str | None:
+    if event["event"] == "waiting":
+        return f"waiting for {event['reason']}"
+    return str(event["task"]) if event["event"] == "working" else None
+
+
+def describe(event: Event) -> str | None:
+    match event:
+        case {"event": "listening", "peer_id": peer}:
+            return f"online as {peer}"
+        case {"event": "joined", "name": name, "model": model, "rounds": rounds}:
+            return f"run {name!r}: {model}, {rounds} rounds"
+        case {"event": "dashboard", "url": url}:
+            return f"dashboard: {url}"
+        case {"event": "met" | "left" as change, "name": name, "role": role}:
+            return f"{name} ({role}) {'is here' if change == 'met' else 'has left'}"
+        case {"event": "step", "round": number, "step": step, "reward": reward, "seconds": seconds}:
+            return f"round {number}, step {step}: reward {reward:.2f} in {seconds:.1f} s"
+        case {"event": "synced" | "mirrored", "round": number, "weights_hash": digest, "contributors": contributors}:
+            source = counted(len(contributors), "trainer") if contributors else "the base model"
+            received = decimal(sum(event["received_bytes"].values()))
+            return f"round {number}: weights {digest[:12]} from {source}; {received} of updates received so far"
+        case {"event": "eval", "round": number, "score": score, "prompts": prompts}:
+            return f"round {number}: held-out score {score:.2f} on {counted(prompts, 'prompt')}"
+        case {"event": "fork", "round": number, "lost_rounds": lost}:
+            return f"a better history branches off at round {number}: leaving {counted(lost, 'round')} behind"
+        case {"event": "rejected", "peer_id": peer, "reason": reason}:
+            return f"refused from {peer}: {reason}"
+        case {"event": "saved", "round": number}:
+            return f"state saved at round {number}"
+        case {"event": "finished", "round": number, "weights_hash": digest}:
+            return f"the run is over: round {number} has weights {digest}"
+    return None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _invitation(event: Event) -> str:
+    note = (
+        "Only this machine can reach that address. For others, add --listen /ip4/0.0.0.0/tcp/31337."
+        if event["local"]
+        else "Anyone who has that address can train, and so change the model. Give it only to people you trust."
+    )
+    lines = [f"  pulse-node --role {role} --bootstrap {event['address']}" for role in ("trainer", "rollout")]
+    return "\n".join(["", "To join:", *lines, note, ""])

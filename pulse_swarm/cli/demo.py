@@ -1,0 +1,211 @@
+"""`pulse-swarm demo`: a bootstrap and its nodes as real processes on this machine."""
+
+import asyncio
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from pulse_swarm.cli.console import Display, counted, describe
+from pulse_swarm.cli.process import run_interruptibly
+from pulse_swarm.cli.summary import disagreements, summary
+from pulse_swarm.errors import UserError
+from pulse_swarm.events import Event, EventReader
+from pulse_swarm.run.creation import create_run
+from pulse_swarm.run.presets import DEMO_PARAMETERS
+from pulse_swarm.store.atomic import require_vacant
+
+POLL_SECONDS = 0.1
+STOP_SECONDS = 60.0
+SHOWN_ERROR_LINES = 20
+
+# Peak resident memory, measured on the demo's model.
+PROCESS_BYTES = 500e6
+TRAINER_BYTES_PER_PARAMETER = 38
+ROLLOUT_BYTES_PER_PARAMETER = 8
+
+
+@dataclass(frozen=True)
+class Swarm:
+    tiny: bool
+    trainers: int
+    rollouts: int
+
+    @property
+    def memory_bytes(self) -> float:
+        per_parameter = self.trainers * TRAINER_BYTES_PER_PARAMETER + self.rollouts * ROLLOUT_BYTES_PER_PARAMETER
+        return (1 + self.trainers + self.rollouts) * PROCESS_BYTES + (
+            0 if self.tiny else DEMO_PARAMETERS * per_parameter
+        )
+
+    @property
+    def command(self) -> str:
+        return f"pulse-swarm demo{' --tiny' * self.tiny} --trainers {self.trainers} --rollouts {self.rollouts}"
+
+
+def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
+    check_memory(swarm, available_memory())
+    out = out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
+    require_vacant(out, "Pass another --out.")
+    began = time.monotonic()
+    display = Display()
+    display.log(
+        f"starting a bootstrap, {counted(swarm.trainers, 'trainer')} and {counted(swarm.rollouts, 'rollout node')}"
+    )
+    run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers)
+    with display.progress:
+        logs = run_interruptibly(_Stage(swarm, run_file, display).play())
+    display.say(summary(logs, time.monotonic() - began))
+    if rounds_in_doubt := disagreements(logs):
+        raise UserError(f"The nodes did not all hold the same weights in rounds {rounds_in_doubt}. See {out}.")
+    source, target = (shlex.quote(str(out / name)) for name in ("bootstrap", "export"))
+    display.say(f"\nTo keep the model:\n  pulse-swarm export --state-dir {source} --out {target}")
+
+
+def check_memory(swarm: Swarm, available: float) -> None:
+    if swarm.memory_bytes <= available:
+        return
+    smaller = [
+        replace(swarm, tiny=tiny, trainers=trainers, rollouts=rollouts)
+        for tiny in (swarm.tiny, True)
+        for trainers, rollouts in ((2, 2), (2, 1), (1, 1), (1, 0))
+        if trainers <= swarm.trainers and rollouts <= swarm.rollouts
+    ]
+    offer = next((option for option in smaller if option.memory_bytes <= available), smaller[-1])
+    raise UserError(
+        f"This swarm needs about {swarm.memory_bytes / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
+        f"Close other programs, or run one that needs {offer.memory_bytes / 1e9:.1f} GB:\n  {offer.command}"
+    )
+
+
+def available_memory() -> float:
+    """In a container, the limit of its control group may be lower than what the machine has free."""
+    limits = [float(psutil.virtual_memory().available)]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(float(Path(path).read_text()))
+    return min(limits)
+
+
+@dataclass
+class _Child:
+    process: asyncio.subprocess.Process
+    reader: EventReader
+    errors: Path
+    events: list[Event] = field(default_factory=list)
+
+    def first(self, kind: str) -> Event | None:
+        return next((event for event in self.events if event["event"] == kind), None)
+
+
+class _Stage:
+    """Starts the processes, follows their event logs, and stops them whatever happens."""
+
+    def __init__(self, swarm: Swarm, run_file: Path, display: Display) -> None:
+        self._swarm = swarm
+        self._run_file = run_file
+        self._display = display
+        self._children: dict[str, _Child] = {}
+        self._reported: set[tuple[str, int]] = set()
+        self._rounds = 0
+
+    async def play(self) -> dict[str, list[Event]]:
+        """Returns the events of each node."""
+        try:
+            bootstrap = await self._start("bootstrap", "pulse_bootstrap", "--run", str(self._run_file))
+            await self._follow_until(lambda: bootstrap.first("inviting"))
+            address = (bootstrap.first("inviting") or {})["address"]
+            # Rollout nodes go first, or the trainers of a tiny run would be done before any was ready.
+            rollouts = await self._start_nodes("rollout", self._swarm.rollouts, address)
+            await self._follow_until(lambda: all(node.first("synced") for node in rollouts))
+            nodes = rollouts + await self._start_nodes("trainer", self._swarm.trainers, address)
+            await self._follow_until(lambda: all(node.process.returncode == 0 for node in nodes))
+        finally:
+            await self._stop_all()
+        return {name: child.events for name, child in self._children.items() if child is not bootstrap}
+
+    async def _start_nodes(self, role: str, count: int, address: str) -> list[_Child]:
+        threads = max(1, _cores() // (self._swarm.trainers + self._swarm.rollouts))
+        flags = ["--role", role, "--bootstrap", address, "--threads", str(threads)]
+        names = [f"{role}-{number + 1}" for number in range(count)]
+        return [await self._start(name, "pulse_node", "--name", name, *flags) for name in names]
+
+    async def _start(self, name: str, module: str, *flags: str) -> _Child:
+        folder = self._run_file.parent / name
+        folder.mkdir(mode=0o700)
+        with (folder / "stderr.log").open("wb") as errors:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, "--state-dir", str(folder), *flags),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.DEVNULL,
+                stderr=errors,
+            )
+        self._children[name] = _Child(process, EventReader(folder / "events.jsonl"), folder / "stderr.log")
+        return self._children[name]
+
+    async def _follow_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await asyncio.sleep(POLL_SECONDS)
+            self._read_events()
+            for name, child in self._children.items():
+                status = child.process.returncode
+                if status is not None and (status or not child.first("finished")):
+                    await asyncio.sleep(POLL_SECONDS)  # if Ctrl-C stopped it, this process is about to be told too
+                    cause = "\n".join(child.errors.read_text(errors="replace").splitlines()[-SHOWN_ERROR_LINES:])
+                    cause = cause or ("It was killed: is memory short?" if status == -9 else "It was told to stop.")
+                    raise UserError(f"{name} ended early, with status {status}.\n{cause.removeprefix('error: ')}")
+
+    def _read_events(self) -> None:
+        for name, child in self._children.items():
+            for event in child.reader.new_events():
+                child.events.append(event)
+                self._display.show_activity(name, event)
+                self._narrate(name, event)
+
+    def _narrate(self, name: str, event: Event) -> None:
+        """Says each thing once, though several nodes report it."""
+        kind, key = event["event"], (event["event"], event.get("round", 0))
+        if kind in ("rejected", "fork"):
+            self._display.log(f"{name}: {describe(event)}", "red")
+        elif kind in ("joined", "dashboard", "eval", "mirrored") and key not in self._reported:
+            self._reported.add(key)
+            self._rounds = event.get("rounds", self._rounds)
+            if kind != "mirrored":
+                self._display.log(describe(event) or "", "bold")
+            elif event["round"]:
+                self._display.log(self._round_line(event))
+
+    def _round_line(self, commit: Event) -> str:
+        events = (event for child in self._children.values() for event in child.events)
+        rewards = [
+            event["reward"] for event in events if event["event"] == "step" and event["round"] == commit["round"]
+        ]
+        reward = f"reward {sum(rewards) / len(rewards):.2f}, " if rewards else ""
+        trainers = counted(len(commit["contributors"]), "trainer")
+        return f"round {commit['round']} of {self._rounds}: {reward}{trainers}, weights {commit['weights_hash'][:12]}"
+
+    async def _stop_all(self) -> None:
+        running = [child.process for child in self._children.values() if child.process.returncode is None]
+        if len(running) > 1:
+            self._display.log("stopping: trainers save their state first")
+        await asyncio.gather(*map(_stop, running))
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+        except TimeoutError:
+            process.kill()
+    await process.wait()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

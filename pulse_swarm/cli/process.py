@@ -1,0 +1,119 @@
+"""How a command starts and stops: signals, exit statuses, and errors without tracebacks."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+from pulse_swarm.errors import UserError
+
+Result = TypeVar("Result")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_EXPLAINABLE = (UserError, OSError)  # the second: a full disk, a missing permission
+
+
+class StopRequested(BaseException):
+    def __init__(self, signal_number: int) -> None:
+        self.status = 128 + signal_number
+
+
+def run_command(module: str) -> None:
+    """Runs the module's Typer `app`.
+
+    Until a command has something to clean up, a signal ends it on the spot. That is the only clean way out of
+    importing torch, where an exception can turn into another error or an abort.
+    """
+    _on_stop_signals(_exit_now)
+    try:
+        import_module(module).app()
+    except ExceptionGroup as group:  # from a task group
+        if group.split(_EXPLAINABLE)[1] is not None:
+            raise
+        _fail(_first(group))
+    except _EXPLAINABLE as error:
+        _fail(error)
+    except StopRequested as stop:
+        sys.exit(stop.status)
+
+
+@contextmanager
+def cleaning_up_on_stop() -> Iterator[None]:
+    """Inside, a signal raises `StopRequested`, so that `finally` blocks run."""
+
+    def raise_stop(number: int, _frame: FrameType | None) -> None:
+        _on_stop_signals(_exit_now)
+        raise StopRequested(number)
+
+    _on_stop_signals(raise_stop)
+    try:
+        yield
+    finally:
+        _on_stop_signals(_exit_now)
+
+
+def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
+    """A signal cancels `work`, waits for it to clean up, and raises `StopRequested`. A second Ctrl-C does not wait."""
+    received: list[int] = []
+    outer_handler = signal.getsignal(signal.SIGINT)
+
+    async def supervise() -> Result:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task is not None
+
+        def on_signal(number: int, frame: FrameType | None) -> None:
+            if not received and not loop.is_closed():
+                loop.call_soon_threadsafe(task.cancel)
+            elif number == signal.SIGINT and number in received:
+                _exit_now(number, frame)
+            received.append(number)
+
+        _on_stop_signals(on_signal)
+        return await work
+
+    try:
+        return asyncio.run(supervise())
+    except asyncio.CancelledError:
+        raise StopRequested(received[0]) from None
+    finally:
+        if not received:
+            _on_stop_signals(outer_handler)
+
+
+def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
+    """For a service, being told to stop is success."""
+    with suppress(StopRequested):
+        run_interruptibly(work)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text from a peer or a model must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def _fail(error: BaseException) -> NoReturn:
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    sys.exit("error: " + printable(message, keep="\n"))
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, handler)
+
+
+def _exit_now(number: int, _frame: FrameType | None) -> NoReturn:
+    if os.isatty(1):
+        os.write(1, b"\x1b[?25h\n")  # a progress bar may have hidden the cursor
+    os._exit(128 + number)

@@ -1,0 +1,49 @@
+"""What a demo achieved, worked out from its nodes' events."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from pulse_swarm.cli.console import counted
+from pulse_swarm.cli.status import CHANNEL_NAMES, saving
+from pulse_swarm.events import Event
+
+Logs = Mapping[str, Sequence[Event]]
+
+
+def summary(logs: Logs, seconds: float) -> str:
+    evaluations = sorted(_of_kind(logs, "eval"), key=lambda event: event["round"])
+    before, after = evaluations[0], evaluations[-1]
+    last_sync = [
+        max(_of_kind({name: events}, "synced"), key=lambda event: event["time"]) for name, events in logs.items()
+    ]
+    received, dense = (
+        sum((Counter(e[key]) for e in last_sync), Counter()) for key in ("received_bytes", "dense_bytes")
+    )
+
+    lines = ["", f"{counted(after['round'], 'round')} in {seconds // 60:.0f} min {seconds % 60:02.0f} s", ""]
+    lines.append(f"Held-out score: {before['score']:.2f} before, {after['score']:.2f} after")
+    lines.append(f"  (the mean reward of sampled answers to {after['prompts']} prompts that no trainer trained on)")
+    lines += ["", "Sample answers:"]
+    for old, new in zip(before["examples"], after["examples"], strict=True):
+        lines += [f"  {old['prompt']}", f"    before: {_marked(old)}", f"    after:  {_marked(new)}"]
+    lines += ["", "Bytes received by all nodes:"]
+    lines += [
+        f"  {name + ':':<18}{saving(received[channel], dense[channel])}" for channel, name in CHANNEL_NAMES.items()
+    ]
+    if not disagreements(logs):
+        lines += ["", f"Every node held the same weights in every round. The last: {last_sync[0]['weights_hash']}"]
+    return "\n".join(lines)
+
+
+def disagreements(logs: Logs) -> list[int]:
+    """The rounds for which the nodes did not all end up reporting one weights hash."""
+    held = [{e["round"]: e["weights_hash"] for e in events if e["event"] == "synced"} for events in logs.values()]
+    return sorted(number for number in set().union(*held) if len({node.get(number) for node in held}) > 1)
+
+
+def _of_kind(logs: Logs, kind: str) -> list[Event]:
+    return [event for events in logs.values() for event in events if event["event"] == kind]
+
+
+def _marked(example: Event) -> str:
+    return f"{example['completion']!r} (reward {example['reward']:g})"

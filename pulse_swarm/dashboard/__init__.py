@@ -1,0 +1,1 @@
+"""The live page, /api/v1/state and /metrics."""

@@ -1,0 +1,91 @@
+"""The JSON behind the page and `pulse-swarm status`. See docs/dashboard.md."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.messages import Evaluation, Manifest, total_steps
+from pulse_swarm.protocol.roster import Sighting
+
+Json = dict[str, Any]
+
+_ROLE_ORDER = {"trainer": 0, "rollout": 1, "bootstrap": 2}
+
+
+def swarm_state(manifest: Manifest, chain: Chain, head: Link, peers: Mapping[str, Sighting], now: float) -> Json:
+    links = chain.between(chain.root, head)
+    history = [_round(link, manifest) for link in links]
+    reported = [c.body.evaluation for link in links for c in link.contributions]
+    reported += [seen.status.body.evaluation for seen in peers.values()]
+    evaluations = _evaluations(reported, {link.id: link.round for link in (chain.root, *links)})
+    return {
+        "run": chain.root.id,
+        "name": manifest.settings.name,
+        "model": manifest.model_name,
+        "parameters": manifest.parameters,
+        "exchange": manifest.settings.swarm.exchange,
+        "round": head.round,
+        "rounds": manifest.settings.rounds,
+        "commit": head.id,
+        "weights_hash": head.weights_hash,
+        "peers": sorted(
+            (_peer(seen, chain, head, now) for seen in peers.values()),
+            key=lambda peer: (_ROLE_ORDER[peer["role"]], peer["name"], peer["peer_id"]),
+        ),
+        "history": history,
+        "evaluations": [evaluation.model_dump(exclude={"examples"}) for evaluation in evaluations],
+        "examples": [example.model_dump() for latest in evaluations[-1:] for example in latest.examples],
+        "bytes": {
+            channel: {size: sum(entry["bytes"][channel][size] for entry in history) for size in ("sent", "dense")}
+            for channel in ("updates", "patches")
+        },
+    }
+
+
+def _round(link: Link, manifest: Manifest) -> Json:
+    """Sizes are those of the blobs that the commit names: each counted once, however many peers fetched it."""
+    assert link.commit is not None
+    commit, contributions = link.commit.body, [contribution.body for contribution in link.contributions]
+    samples = sum(contribution.samples for contribution in contributions)
+    shards = [*commit.sums, *(shard for contribution in contributions for shard in contribution.shards)]
+    return {
+        "round": link.round,
+        "commit": link.id,
+        "contributors": link.contributors,
+        "steps": total_steps(link.contributions),
+        "samples": samples,
+        "reward": sum(c.mean_reward * (c.samples / samples) for c in contributions if samples),
+        "bytes": {
+            "updates": {
+                "sent": sum(s.size for s in shards),
+                "dense": 4 * manifest.parameters * (len(contributions) + 1),
+            },
+            "patches": {"sent": commit.outcome.patch.size, "dense": 2 * manifest.parameters},
+        },
+    }
+
+
+def _evaluations(reported: Iterable[Evaluation | None], rounds: Mapping[str, int]) -> list[Evaluation]:
+    """One for each scored round of this history. A score in the chain goes before one in a status."""
+    by_round: dict[int, Evaluation] = {}
+    for evaluation in reported:
+        if evaluation and rounds.get(evaluation.commit) == evaluation.round:
+            by_round.setdefault(evaluation.round, evaluation)
+    return [by_round[number] for number in sorted(by_round)]
+
+
+def _peer(seen: Sighting, chain: Chain, head: Link, now: float) -> Json:
+    status, online = seen.status.body, seen.is_live(now)
+    at = status.head
+    comparable = at is not None and at.round <= head.round and status.role != "bootstrap"
+    return {
+        "peer_id": seen.status.author,
+        "name": status.name,
+        "role": status.role,
+        "device": status.device,
+        "online": online,
+        "activity": status.activity if online or status.activity == "finished" else "gone",
+        "round": at and at.round,
+        "weights_hash": at and at.weights_hash,
+        "agrees": at.weights_hash == chain.ancestor_at(head, at.round).weights_hash if at and comparable else None,
+    }

@@ -1,0 +1,81 @@
+"""The event log. Everything that a process shows or reports goes through here first. See docs/events.md."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+
+MIN_PROGRESS_SECONDS = 0.25
+
+
+class EventLog:
+    """Used from one thread: the event loop's, once there is one. Without a path, only listeners hear."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._listeners: list[Callable[[Event], None]] = []
+        self._last_progress = 0.0
+        self.activity = "starting"
+        """What the process is doing or waiting for, in a few words."""
+        if path and path.exists() and path.stat().st_size:
+            with path.open("rb+") as file:  # a crash may have cut the last line short
+                file.seek(-1, 2)
+                file.write(b"" if file.read(1) == b"\n" else b"\n")
+
+    def subscribe(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.append(listener)
+
+    def emit(self, event: str, **fields: object) -> None:
+        record = {"event": event, "time": time.time(), **fields}
+        if self._path:
+            with self._path.open("a") as file:
+                file.write(json.dumps(record) + "\n")
+        for listener in self._listeners:
+            listener(record)
+
+    def waiting(self, reason: str) -> None:
+        """`reason` completes "waiting for"."""
+        if self.activity != f"waiting for {reason}":
+            self.activity = f"waiting for {reason}"
+            self.emit("waiting", reason=reason)
+
+    def working(self, task: str, done: int | None = None, total: int | None = None) -> None:
+        now = time.monotonic()
+        if task != self.activity or (done is not None and now - self._last_progress >= MIN_PROGRESS_SECONDS):
+            self.activity, self._last_progress = task, now
+            self.emit("working", task=task, done=done, total=total)
+
+    def counter(self, task: str, total: int) -> Callable[[int], None]:
+        """Returns a function that reports so much more of `task` done."""
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done = min(done + amount, total)
+            self.working(task, done, total)
+
+        return advance
+
+
+class EventReader:
+    """Follows another process's log, which may not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_events(self) -> Iterator[Event]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._offset += sum(map(len, lines))
+        for line in lines:
+            try:
+                yield json.loads(line)
+            except json.JSONDecodeError:
+                continue  # the stump that a crash left

@@ -1,0 +1,1 @@
+"""libp2p and the DHT. No other package imports hivemind."""

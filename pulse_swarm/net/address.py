@@ -1,0 +1,107 @@
+"""The addresses that users type, checked before anything slow starts."""
+
+import errno
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass, replace
+from typing import Self
+
+import base58
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.identity import PEER_ID_PATTERN
+
+_ENDPOINT = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([\w.:-]+)/tcp/(\d{1,5})/?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A TCP multiaddr. QUIC is not offered: the daemon's loses the tails of streams."""
+
+    family: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, flag: str) -> Self:
+        match = _ENDPOINT.fullmatch(text.strip())
+        if not match or int(match[3]) > 65535 or (match[1].startswith("ip") and _family_of(match[2]) != match[1]):
+            raise UserError(f"{flag} {text!r} is not a valid address. Write it like /ip4/127.0.0.1/tcp/31337.")
+        return cls(match[1], match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"/{self.family}/{self.host}/tcp/{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.host).is_loopback if _family_of(self.host) else self.host == "localhost"
+
+    def on_port(self, port: int) -> Self:
+        return replace(self, port=port)
+
+
+LOOPBACK = Endpoint("ip4", "127.0.0.1", 0)
+EVERY_INTERFACE = Endpoint("ip4", "0.0.0.0", 0)
+
+
+@dataclass(frozen=True)
+class PeerAddress:
+    endpoint: Endpoint
+    peer_id: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        location, _, peer_id = text.strip().partition("/p2p/")
+        try:
+            endpoint = Endpoint.parse(location, "--bootstrap")
+        except UserError:
+            problem = "it must start like /ip4/HOST/tcp/PORT"
+        else:
+            if re.fullmatch(PEER_ID_PATTERN, peer_id) and base58.b58decode(peer_id)[5] == 32:
+                return cls(endpoint, peer_id)
+            problem = "its peer id is cut short or mistyped" if peer_id else "it must end in /p2p/PEER_ID"
+        raise UserError(
+            f"--bootstrap {text!r} is not a valid address: {problem}. "
+            "Copy the whole address that pulse-bootstrap prints."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.endpoint}/p2p/{self.peer_id}"
+
+
+def default_listen(entry_points: list[PeerAddress]) -> Endpoint:
+    """A node that joins over loopback has no reason to open a port to the network."""
+    return LOOPBACK if all(address.endpoint.is_loopback for address in entry_points) else EVERY_INTERFACE
+
+
+def parse_host_port(text: str, flag: str) -> Endpoint:
+    host, _, port = text.strip().rpartition(":")
+    host = host.strip("[]") or LOOPBACK.host
+    if not (port.isascii() and port.isdigit() and int(port) <= 65535):
+        raise UserError(f"{flag} {text!r} is not a valid HOST:PORT. Write it like 127.0.0.1:8787.")
+    return Endpoint(_family_of(host) or "dns", host, int(port))
+
+
+def bind(endpoint: Endpoint, flag: str) -> socket.socket:
+    """Also serves as a probe for the daemon, which shares a port with another daemon without a word."""
+    try:
+        family = socket.AF_INET6 if endpoint.family == "ip6" else socket.AF_INET
+        return socket.create_server((endpoint.host, endpoint.port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(
+                f"Port {endpoint.port} on {endpoint.host} is already in use. "
+                f"Stop the program that has it, or choose another port with {flag}."
+            ) from None
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise UserError(
+            f"Cannot listen on {endpoint.host}, port {endpoint.port}: {cause}. Give {flag} an address of this machine."
+        ) from None
+
+
+def _family_of(host: str) -> str | None:
+    try:
+        return f"ip{ipaddress.ip_address(host).version}"
+    except ValueError:
+        return None

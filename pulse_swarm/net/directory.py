@@ -1,0 +1,88 @@
+"""The DHT: short-lived, signed records that say which peers are a run's trainers and entry points."""
+
+import struct
+import time
+from typing import Self
+
+import msgpack
+from hivemind.dht import DHTNode
+from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+from hivemind.p2p import P2P, PeerID
+
+from pulse_swarm.net.remedies import repair_timed_storage
+from pulse_swarm.protocol.identity import Identity, is_signed_by
+from pulse_swarm.protocol.messages import Role
+from pulse_swarm.protocol.wire import PROTOCOL_VERSION
+
+RECORD_SECONDS = 60.0
+MAX_RECORD_SECONDS = 3600.0
+MAX_RECORD_BYTES = 256
+REQUEST_SECONDS = 5.0
+
+_SIGNATURE_BYTES = 64
+
+
+class OwnerSigned(RecordValidatorBase):  # type: ignore[misc]
+    """A record's subkey is a peer id, and only that peer can write it. Records without a subkey are refused."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+
+    def sign_value(self, record: DHTRecord) -> bytes:
+        return bytes(record.value) + self._identity.sign(_signed_part(record, record.value))
+
+    def strip_value(self, record: DHTRecord) -> bytes:
+        return bytes(record.value[:-_SIGNATURE_BYTES])
+
+    def validate(self, record: DHTRecord) -> bool:
+        if len(record.value) > MAX_RECORD_BYTES or not record.expiration_time <= time.time() + MAX_RECORD_SECONDS:
+            return False
+        try:
+            owner = msgpack.unpackb(record.subkey)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            return False
+        signed = _signed_part(record, self.strip_value(record))
+        return isinstance(owner, str) and is_signed_by(owner, signed, record.value[-_SIGNATURE_BYTES:])
+
+
+class Directory:
+    def __init__(self, node: DHTNode, peer_id: str) -> None:
+        self._node = node
+        self._peer_id = peer_id
+
+    @classmethod
+    async def start(cls, p2p: P2P, identity: Identity, *, stores: bool) -> Self:
+        repair_timed_storage()
+        node = await DHTNode.create(
+            p2p=p2p,
+            client_mode=not stores,
+            record_validator=OwnerSigned(identity),
+            wait_timeout=REQUEST_SECONDS,
+            # Lists of peers change, and a cached copy would hide that.
+            cache_locally=False,
+            cache_nearest=0,
+            cache_on_store=False,
+            cache_refresh_before_expiry=0,
+        )
+        return cls(node, identity.peer_id)
+
+    async def meet(self, peer: str) -> None:
+        """Adds a connected peer to the routing table."""
+        if responder := await self._node.protocol.call_ping(PeerID.from_base58(peer)):
+            await self._node.protocol.update_routing_table(responder, PeerID.from_base58(peer))
+
+    async def enlist(self, run: str, role: Role) -> None:
+        await self._node.store(_key(run, role), PROTOCOL_VERSION, time.time() + RECORD_SECONDS, subkey=self._peer_id)
+
+    async def look_up(self, run: str, role: Role) -> set[str]:
+        found = await self._node.get(_key(run, role), latest=True)
+        return set(found.value) if found and isinstance(found.value, dict) else set()
+
+
+def _key(run: str, role: Role) -> str:
+    return f"pulse-swarm/{PROTOCOL_VERSION}/{run}/{role}"
+
+
+def _signed_part(record: DHTRecord, value: bytes) -> bytes:
+    fields = [record.key, record.subkey, value, struct.pack("<d", record.expiration_time)]
+    return b"pulse-swarm record v1" + bytes(msgpack.packb(fields))

@@ -1,0 +1,111 @@
+"""The tree of commits that a node knows, and the rule that picks one history from it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.checks import check_commit
+from pulse_swarm.protocol.messages import Commit, Contribution, Manifest, Position, authors, total_steps
+from pulse_swarm.protocol.wire import Signed
+
+
+@dataclass(frozen=True)
+class Link:
+    """A place in the tree. The root is round 0: the base model, with the run's id and no commit."""
+
+    id: str
+    weights_hash: str
+    epoch: int = 0
+    round: int = 0
+    work: int = 0
+    """Inner steps contributed since the root."""
+    commit: Signed[Commit] | None = field(default=None, repr=False)
+
+    @property
+    def contributions(self) -> tuple[Signed[Contribution], ...]:
+        return self.commit.body.contributions if self.commit else ()
+
+    @property
+    def contributors(self) -> tuple[str, ...]:
+        return authors(self.contributions)
+
+    @property
+    def position(self) -> Position:
+        return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
+
+
+def preferred(links: Iterable[Link]) -> Link:
+    """Fork choice: the later epoch, then more work, then the lower id."""
+    return min(links, key=lambda link: (-link.epoch, -link.work, link.id))
+
+
+class Chain:
+    def __init__(self, run: Signed[Manifest]) -> None:
+        self._run = run
+        self.root = Link(run.id, run.body.weights_hash)
+        self._links = {run.id: self.root}  # parents come before their children
+        self._refused: set[str] = set()
+
+    def __contains__(self, commit_id: str) -> bool:
+        return commit_id in self._links
+
+    def __getitem__(self, commit_id: str) -> Link:
+        return self._links[commit_id]
+
+    def commits(self) -> list[Signed[Commit]]:
+        """Every known commit, on any branch."""
+        return [link.commit for link in self._links.values() if link.commit]
+
+    def add(self, commit: Signed[Commit]) -> Link:
+        body = commit.body
+        parent = self._links.get(body.parent)
+        if parent is None:
+            raise PeerError("a commit whose parent is unknown")
+        check_commit(self._run, commit, parent.epoch, parent.round)
+        work = parent.work + total_steps(body.contributions)
+        if parent.id in self._refused:
+            self._refused.add(commit.id)
+        link = Link(commit.id, body.outcome.weights_hash, body.epoch, body.round, work, commit)
+        return self._links.setdefault(commit.id, link)
+
+    def refuse(self, commit_id: str) -> None:
+        """Rules out a commit that proved wrong, and everything built on it."""
+        self._refused.add(commit_id)
+        for commit in self.commits():
+            if commit.body.parent in self._refused:
+                self._refused.add(commit.id)
+
+    def choose(self, heads: Iterable[str]) -> Link:
+        """The best history among those that end in `heads`, each cut short before any refused commit."""
+        known = (self._links[head] for head in heads if head in self._links)
+        sound = (next(link for link in self.ancestry(head) if link.id not in self._refused) for head in known)
+        return preferred([self.root, *sound])
+
+    def ancestry(self, link: Link) -> Iterator[Link]:
+        """From `link` itself back to the root."""
+        yield link
+        while link.commit:
+            link = self._links[link.commit.body.parent]
+            yield link
+
+    def ancestor_at(self, link: Link, round_number: int) -> Link:
+        """`link` itself, if it is not past that round."""
+        return next(ancestor for ancestor in self.ancestry(link) if ancestor.round <= round_number)
+
+    def leads_to(self, earlier: str, later: Link) -> bool:
+        return earlier in self._links and self.ancestor_at(later, self._links[earlier].round).id == earlier
+
+    def fork_point(self, one: Link, other: Link) -> Link:
+        """The latest link that both histories have."""
+        level = min(one.round, other.round)
+        pairs = zip(*(self.ancestry(self.ancestor_at(link, level)) for link in (one, other)), strict=True)
+        return next(left for left, right in pairs if left.id == right.id)
+
+    def between(self, ancestor: Link, link: Link) -> list[Link]:
+        """The links after `ancestor`, up to and including `link`, oldest first."""
+        ancestry = self.ancestry(link)
+        return [next(ancestry) for _ in range(link.round - ancestor.round)][::-1]
+
+    def includes(self, head: Link, contribution: Signed[Contribution]) -> bool:
+        parent = self._links.get(contribution.body.parent)
+        return parent is not None and contribution in self.ancestor_at(head, parent.round + 1).contributions

@@ -1,0 +1,37 @@
+"""A trainer's account of what it sent: each contribution is in the chain once, or back in the residual."""
+
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.messages import Contribution
+from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.schema import Frozen
+
+# A fork that undoes more of a trainer's contributions than this loses the older ones.
+KEPT_CONTRIBUTIONS = 4
+
+
+class Entry(Frozen):
+    contribution: Signed[Contribution]
+    returned: bool = False
+    """Whether it has been added back to the residual."""
+
+
+class Ledger(Frozen):
+    entries: tuple[Entry, ...] = ()
+
+    def record(self, contribution: Signed[Contribution]) -> "Ledger":
+        return Ledger(entries=(*self.entries, Entry(contribution=contribution))[-KEPT_CONTRIBUTIONS:])
+
+    def open_at(self, head: Link) -> Signed[Contribution] | None:
+        """The contribution that still waits for a commit after `head`, if there is one."""
+        waiting = (entry.contribution for entry in self.entries if not entry.returned)
+        return next((contribution for contribution in waiting if contribution.body.parent == head.id), None)
+
+    def reconcile(self, chain: Chain, head: Link) -> tuple["Ledger", list[Entry]]:
+        """Returns the ledger as it stands at `head`, and the entries that changed sides on the way there."""
+        still_open = self.open_at(head)
+        entries = tuple(
+            Entry(contribution=sent, returned=sent != still_open and not chain.includes(head, sent))
+            for sent in (entry.contribution for entry in self.entries)
+        )
+        moved = [new for old, new in zip(self.entries, entries, strict=True) if old.returned != new.returned]
+        return Ledger(entries=entries), moved

@@ -1,0 +1,134 @@
+"""The messages that peers sign."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pulse_swarm.protocol.identity import PeerId
+from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.run.settings import Settings
+from pulse_swarm.schema import Count, Frozen, Hash, Label
+
+MAX_CONTRIBUTORS = 255
+
+Role = Literal["bootstrap", "trainer", "rollout"]
+# A plain name with a data format's suffix: it can neither leave its folder nor be code.
+ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
+
+
+class BlobRef(Frozen):
+    hash: Hash
+    size: Count
+
+
+class Manifest(Frozen):
+    """Defines a run. The organiser signs it, and its id is the run's id."""
+
+    settings: Settings
+    model_name: Label
+    model_files: dict[ModelFileName, BlobRef]
+    parameters: Count
+    weights_hash: Hash
+    data: BlobRef
+
+
+class Example(Frozen):
+    prompt: Label
+    completion: Label
+    reward: float
+
+
+class Evaluation(Frozen):
+    round: Count
+    commit: Hash
+    score: float
+    prompts: Count
+    examples: Annotated[tuple[Example, ...], Field(max_length=8)]
+
+
+class Contribution(Frozen):
+    """A trainer's pseudo-gradient. Only a child of `parent` may include it, so no chain can count it twice."""
+
+    run: Hash
+    parent: Hash
+    steps: Annotated[int, Field(ge=1)]
+    shards: tuple[BlobRef, ...]
+    pace_seconds: Annotated[float, Field(ge=0)]
+    """How long this trainer takes for a whole round's steps."""
+    samples: Count
+    mean_reward: float
+    evaluation: Evaluation | None = None
+    """The trainer's latest, if no contribution has carried it yet. This is how scores enter the chain."""
+
+
+Contributions = Annotated[tuple[Signed[Contribution], ...], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
+
+
+class Plan(Frozen):
+    """Closes a round: who is in it, and who sums each shard."""
+
+    run: Hash
+    parent: Hash
+    attempt: Count
+    contributions: Contributions
+    owners: tuple[PeerId, ...]
+
+
+class ShardSum(Frozen):
+    run: Hash
+    parent: Hash
+    plan: Hash
+    shard: Count
+    blob: BlobRef
+
+
+class Outcome(Frozen):
+    """What an outer step leads to."""
+
+    weights_hash: Hash
+    state_hash: Hash
+    patch: BlobRef
+
+
+class Commit(Frozen):
+    run: Hash
+    parent: Hash
+    epoch: Count
+    round: Count
+    contributions: Contributions
+    sums: tuple[BlobRef, ...]
+    outcome: Outcome
+
+
+class Position(Frozen):
+    round: Count
+    commit: Hash
+    weights_hash: Hash
+
+
+class Status(Frozen):
+    """What a peer says of itself."""
+
+    run: Hash
+    serial: Count
+    """Grows with each status, so that a late one cannot replace a newer one."""
+    role: Role
+    name: Label
+    device: Label
+    head: Position | None
+    """None until it holds the base model."""
+    activity: Label
+    evaluation: Evaluation | None = None
+    leaving: bool = False
+
+
+RoundMessage = Signed[Contribution | Plan | ShardSum]
+
+
+def total_steps(contributions: Sequence[Signed[Contribution]]) -> int:
+    return sum(contribution.body.steps for contribution in contributions)
+
+
+def authors(contributions: Sequence[Signed[Contribution]]) -> tuple[str, ...]:
+    return tuple(contribution.author for contribution in contributions)

@@ -1,0 +1,71 @@
+"""The events that go into a `Round`, and the actions that come out."""
+
+from dataclasses import dataclass
+
+from pulse_swarm.protocol.messages import BlobRef, Commit, Outcome, RoundMessage
+from pulse_swarm.protocol.wire import Signed
+
+Source = tuple[str, BlobRef]
+"""A blob, and a peer that is known to hold it."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The other trainers, as now seen. Given again whenever time passes."""
+
+    live: frozenset[str]
+    at_head: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A `Reduce` is done, and its result is stored."""
+
+    plan: str
+    shard: int
+    blob: BlobRef
+
+
+@dataclass(frozen=True)
+class Previewed:
+    """A `Preview` is done, and its sums and patch are stored."""
+
+    plan: str
+    sums: tuple[BlobRef, ...]
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: RoundMessage
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Fetch these parts of a shard, and add them up in this order."""
+
+    plan: str
+    shard: int
+    parts: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Fetch the summed shards, and work out where the outer step leads without taking it."""
+
+    plan: str
+    sums: tuple[Source, ...]
+    steps: int
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Store this commit, then adopt it."""
+
+    commit: Signed[Commit]
+
+
+# A trainer's own contribution comes in as a message too.
+Event = Peers | RoundMessage | Reduced | Previewed
+Action = Send | Reduce | Preview | Publish

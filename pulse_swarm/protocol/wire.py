@@ -1,0 +1,88 @@
+"""Messages as bytes, and signed envelopes around them. See docs/protocol.md."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, get_args
+
+import msgpack
+from blake3 import blake3
+from pydantic import GetCoreSchemaHandler, ValidationError
+from pydantic_core import CoreSchema, core_schema
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.identity import Identity, PeerId, is_signed_by
+from pulse_swarm.schema import Frozen, first_problem
+
+PROTOCOL_VERSION = 1
+
+Message = TypeVar("Message", bound=Frozen)
+Body = TypeVar("Body", bound=Frozen, covariant=True)
+
+
+def encode(message: Frozen) -> bytes:
+    return bytes(msgpack.packb(message.model_dump()))
+
+
+def decode(kind: type[Message], data: bytes) -> Message:
+    try:
+        return kind.model_validate(msgpack.unpackb(data))
+    except ValidationError as error:
+        raise PeerError(f"invalid {kind.__name__}: {first_problem(error)}") from None
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise PeerError(f"invalid {kind.__name__}: not MessagePack") from None
+
+
+@dataclass(frozen=True)
+class Signed(Generic[Body]):
+    """A message whose signature has been checked. It travels on as the very bytes that its author made."""
+
+    id: str
+    author: str = field(compare=False)
+    body: Body = field(compare=False)
+    raw: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, _handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Inside another message, a signed one is a byte string that is checked when it is read."""
+        (kind,) = get_args(source)
+
+        def read(value: object) -> Signed[Frozen]:
+            if isinstance(value, Signed) and isinstance(value.body, kind):
+                return value
+            if not isinstance(value, bytes):
+                raise ValueError("a signed message must be a byte string")
+            return verify(kind, value)
+
+        write = core_schema.plain_serializer_function_ser_schema(lambda signed: signed.raw)
+        return core_schema.no_info_plain_validator_function(read, serialization=write)
+
+
+class _Envelope(Frozen):
+    version: int
+    author: PeerId
+    body: bytes
+    signature: bytes
+
+
+def sign(identity: Identity, body: Message) -> Signed[Message]:
+    encoded = encode(body)
+    digest = _digest(type(body), identity.peer_id, encoded)
+    envelope = _Envelope(
+        version=PROTOCOL_VERSION, author=identity.peer_id, body=encoded, signature=identity.sign(digest)
+    )
+    return Signed(digest.hex(), identity.peer_id, body, encode(envelope))
+
+
+def verify(kind: type[Message], raw: bytes) -> Signed[Message]:
+    envelope = decode(_Envelope, raw)
+    if envelope.version != PROTOCOL_VERSION:
+        raise PeerError(f"a message of protocol version {envelope.version}; this release speaks {PROTOCOL_VERSION}")
+    digest = _digest(kind, envelope.author, envelope.body)
+    if not is_signed_by(envelope.author, digest, envelope.signature):
+        raise PeerError(f"a {kind.__name__} with a wrong signature")
+    return Signed(digest.hex(), envelope.author, decode(kind, envelope.body), raw)
+
+
+def _digest(kind: type[Frozen], author: str, body: bytes) -> bytes:
+    """Covers the class's name, so a signature cannot be moved to another kind of message. Renaming one is a break."""
+    context = f"pulse-swarm {kind.__name__} v{PROTOCOL_VERSION}"
+    return blake3(author.encode() + body, derive_key_context=context).digest()

@@ -1,0 +1,66 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pulse_swarm.errors import UserError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yields a private path to write. It is synced and renamed to `target` if the block succeeds."""
+    descriptor, name = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=target.parent)
+    os.close(descriptor)
+    staged = Path(name)
+    try:
+        yield staged
+        _sync(staged)
+        staged.replace(target)
+        _sync(target.parent)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def write_file(target: Path, content: bytes) -> None:
+    with staged_file(target) as staged:
+        staged.write_bytes(content)
+
+
+def require_vacant(folder: Path, fix: str) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise UserError(f"{folder} already exists and is not an empty folder. {fix}")
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill. Its files become those of `target`, which is absent or empty, if the block succeeds."""
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # An existing folder is filled, not replaced: it may be somebody's working directory.
+    existed = target.exists()
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=target if existed else target.parent) as scratch:
+        staged = Path(scratch, "contents")
+        staged.mkdir()
+        yield staged
+        for source in list(staged.iterdir()) if existed else [staged]:
+            source.rename(target / source.name if existed else target)
+
+
+def remove_partials(folder: Path) -> None:
+    """Clears what a crash in the middle of a write left behind."""
+    for path in list(folder.rglob(f"{PARTIAL_PREFIX}*")):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

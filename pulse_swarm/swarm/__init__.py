@@ -1,0 +1,1 @@
+"""What every process does as a member of a run: joining, keeping in touch, fetching, and following the chain."""
