@@ -1,6 +1,7 @@
 """How a command starts and stops: signals, exit statuses, and errors without tracebacks."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -30,6 +31,7 @@ def run_command(module: str) -> None:
     importing torch, where an exception can turn into another error or an abort.
     """
     _on_stop_signals(_exit_now)
+    gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch's world
     try:
         import_module(module).app()
     except ExceptionGroup as group:  # from a task group
@@ -59,6 +61,8 @@ def cleaning_up_on_stop() -> Iterator[None]:
 
 def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
     """A signal cancels `work`, waits for it to clean up, and raises `StopRequested`. A second Ctrl-C does not wait."""
+    gc.freeze()
+    gc.enable()
     received: list[int] = []
     outer_handler = signal.getsignal(signal.SIGINT)
 

@@ -16,9 +16,10 @@ def summary(logs: Logs, seconds: float) -> str:
     last_sync = [
         max(_of_kind({name: events}, "synced"), key=lambda event: event["time"]) for name, events in logs.items()
     ]
-    received, dense = (
-        sum((Counter(e[key]) for e in last_sync), Counter()) for key in ("received_bytes", "dense_bytes")
-    )
+    received, dense = Counter[str](), Counter[str]()
+    for event in last_sync:
+        received.update(event["received_bytes"])
+        dense.update(event["dense_bytes"])
 
     lines = ["", f"{counted(after['round'], 'round')} in {seconds // 60:.0f} min {seconds % 60:02.0f} s", ""]
     lines.append(f"Held-out score: {before['score']:.2f} before, {after['score']:.2f} after")

@@ -98,7 +98,9 @@ class Chain:
     def fork_point(self, one: Link, other: Link) -> Link:
         """The latest link that both histories have."""
         level = min(one.round, other.round)
-        pairs = zip(*(self.ancestry(self.ancestor_at(link, level)) for link in (one, other)), strict=True)
+        pairs = zip(
+            self.ancestry(self.ancestor_at(one, level)), self.ancestry(self.ancestor_at(other, level)), strict=True
+        )
         return next(left for left, right in pairs if left.id == right.id)
 
     def between(self, ancestor: Link, link: Link) -> list[Link]:

@@ -39,7 +39,7 @@ class Policy:
         dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
         self.device = device
-        self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)  # type: ignore[arg-type]
+        self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
         with safe_open(folder / WEIGHTS_FILE, "pt") as checkpoint:
             self._bindings = bind(self.model, set(checkpoint.keys()))
         # transformers renamed this argument, and the output that goes with it, during its 5.x releases.

@@ -1,6 +1,7 @@
 """Turns a model from the Hub or a folder into the one form that a swarm shares: BF16, in a single file."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
@@ -20,7 +21,7 @@ def quiet_transformers() -> None:
 def write_base_model(source: str, revision: str | None, folder: Path) -> None:
     quiet_transformers()
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
             revision=revision,
             dtype=torch.bfloat16,
@@ -36,6 +37,7 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
             "Set `model` in the run file to a Hugging Face id, or to a folder with a causal language model "
             "in safetensors and its tokenizer."
         ) from None
+    model, loading = loaded
     if loading["missing_keys"]:
         raise UserError(
             f"The model {source!r} lacks {min(loading['missing_keys'])!r}, so it is not a whole causal language model."

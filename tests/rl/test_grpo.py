@@ -1,0 +1,110 @@
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.rl import grpo
+from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.samples import Completion
+from pulse_swarm.run.settings import GrpoSettings
+from support.groups import sampled_groups
+from support.tensors import same_state
+
+SETTINGS = GrpoSettings(temperature=0.6, learning_rate=1e-4)
+
+
+def naive_loss(model, groups):
+    """One sequence and one token at a time, with no cache, padding or sharing. Also says which cases it met."""
+    losses, cases = [], set()
+    for group in groups:
+        mean, deviation = statistics.mean(group.rewards), statistics.stdev(group.rewards)
+        for completion, reward in zip(group.completions, group.rewards, strict=True):
+            advantage = (reward - mean) / (deviation + 1e-4)
+            logits = model(torch.tensor([group.prompt + completion.tokens])).logits[0, len(group.prompt) - 1 :]
+            for position, (token, old) in enumerate(zip(completion.tokens, completion.log_probs, strict=True)):
+                ratio = (torch.log_softmax(logits[position] / 0.6, dim=0)[token] - old).exp()
+                objective = min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
+                if advantage < 0:
+                    objective = max(objective, torch.tensor(3 * advantage))
+                losses.append(-objective)
+                cases.add((advantage > 0, sum(ratio.item() > edge for edge in (0.8, 1.28, 3))))
+    return torch.stack(losses).mean(), cases
+
+
+def off_policy(group):
+    def shifted(c):
+        log_probs = (torch.tensor(c.log_probs) + torch.randn(len(c.tokens))).clamp(max=0)
+        return Completion(tokens=c.tokens, log_probs=log_probs.tolist())
+
+    return replace(group, completions=tuple(map(shifted, group.completions)))
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [grpo.MICRO_BATCH_TOKENS, 1])
+def test_loss_and_gradient_match_a_naive_implementation(policy, monkeypatch, micro_batch_tokens):
+    monkeypatch.setattr(grpo, "MICRO_BATCH_TOKENS", micro_batch_tokens)
+    groups = sampled_groups(policy, temperature=0.6, samples_per_prompt=10)
+    groups.append(replace(groups[0], rewards=(1.0,) * 10))
+    groups.append(replace(groups[1], completions=groups[1].completions[:5] * 2))
+    groups = [off_policy(group) for group in groups]
+    assert len({len(c.tokens) for group in groups for c in group.completions}) > 2
+
+    loss = grpo.backward(policy, groups, SETTINGS)
+    gradients = policy.take_gradients()
+    expected, cases = naive_loss(policy.model, groups)
+    expected.backward()
+
+    assert len(cases) == 8, "both signs of advantage, in each range of the ratio"
+    assert loss.value == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradients, policy.take_gradients(), rtol=1e-3, atol=1e-5)
+
+
+def test_the_ratio_is_one_on_fresh_samples_at_temperature_point_six(policy):
+    groups = sampled_groups(policy, temperature=0.6)
+    sampled = torch.tensor([p for group in groups for c in group.completions for p in c.log_probs])
+    assert ((grpo.log_probs(policy, groups, 0.6) - sampled).exp() - 1).abs().max() < 1e-4
+    assert ((grpo.log_probs(policy, groups, 1.0) - sampled).exp() - 1).abs().max() > 0.1
+    assert grpo.backward(policy, groups, SETTINGS).mean_ratio == pytest.approx(1, abs=1e-5)
+
+
+def test_an_absurd_log_prob_cannot_rule_the_step():
+    log_ratio = torch.tensor([1e4, 1e4], requires_grad=True)
+    losses = grpo.token_losses(log_ratio, torch.tensor([-1.0, 1.0]), SETTINGS)
+    losses.sum().backward()
+    assert losses.tolist() == pytest.approx([3, -1.28])
+    assert log_ratio.grad.tolist() == [0, 0]
+
+
+@pytest.fixture
+def learner(policy, tiny_weights):
+    layout = Layout(tiny_weights, 1)
+    learner = Learner(policy, layout, SETTINGS)
+    learner.start_from(layout.flatten(tiny_weights).float())
+    return learner
+
+
+def test_the_forward_pass_sees_rounded_master_weights(learner, tiny_weights):
+    learner.step(sampled_groups(learner.policy, temperature=0.6))
+    rounded = learner.master.bfloat16().float()
+    assert not torch.equal(rounded, learner.master)
+    assert same_state(learner.policy.model.state_dict(), Layout(tiny_weights, 1).views(rounded))
+
+
+def test_no_signal_or_an_overflow_moves_nothing(learner, tiny_weights):
+    before = learner.master.clone()
+    learner.step([replace(group, rewards=(0.0,) * 6) for group in sampled_groups(learner.policy)])
+    learner.descend({name: torch.full(weight.shape, torch.inf) for name, weight in tiny_weights.items()})
+    assert torch.equal(learner.master, before)
+
+
+def test_restored_adam_state_gives_the_same_next_step(learner, tiny_weights):
+    groups = sampled_groups(learner.policy, temperature=0.6)
+    learner.step(groups)
+    resumed = Learner(learner.policy, Layout(tiny_weights, 1), SETTINGS)
+    resumed.restore_adam_state(learner.adam_state())
+    theta = learner.master.clone()
+    for each in (learner, resumed):
+        each.start_from(theta)
+        each.step(groups)
+    assert torch.equal(resumed.master, learner.master)

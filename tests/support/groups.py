@@ -1,0 +1,22 @@
+import random
+
+from pulse_swarm.rl.samples import Group, SamplingJob
+from pulse_swarm.rl.sampling import sample
+
+PROMPTS = ((1, 2, 3, 4, 5), (7,), (3, 3, 9))
+
+
+def job(**changes):
+    fields = {"prompts": PROMPTS, "samples_per_prompt": 6, "max_tokens": 7, "temperature": 1.0, "seed": 0}
+    return SamplingJob(**fields | changes)
+
+
+def sampled_groups(policy, **changes):
+    """Real samples of prompts of unequal length, with made-up rewards."""
+    request = job(**changes)
+    completions, size = sample(policy, request), request.samples_per_prompt
+    rng = random.Random(request.seed)
+    return [
+        Group(prompt, tuple(completions[n * size : (n + 1) * size]), tuple(rng.random() for _ in range(size)))
+        for n, prompt in enumerate(request.prompts)
+    ]

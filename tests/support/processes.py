@@ -1,0 +1,164 @@
+"""Real processes of the installed commands, watched through their event logs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from pulse_swarm.events import EventReader
+from pulse_swarm.run import presets
+from pulse_swarm.run.data import format_rows
+from pulse_swarm.run.runfile import RunFile
+from support.runs import settings_with
+
+PATIENCE_SECONDS = 150
+ABSENT_BOOTSTRAP = "/ip4/127.0.0.1/tcp/9/p2p/12D3KooWBhV6NmEp5mzDgUWLyRkEkGmLJTKEnJ9DVZyzFJUNkqMo"
+
+
+def command_line(command, *arguments):
+    return [str(Path(sys.executable).with_name(command)), *map(str, arguments)]
+
+
+def run(*arguments, timeout=PATIENCE_SECONDS, **options):
+    return subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=timeout, **options)
+
+
+def wait_until(condition, what, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def events_in(folder, kind):
+    return [event for event in EventReader(folder / "events.jsonl").new_events() if event["event"] == kind]
+
+
+def hashes_in(folder):
+    return {event["round"]: event["weights_hash"] for event in events_in(folder, "synced")}
+
+
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    """In its own process group, as under a shell. Sees only the events of this start."""
+
+    def __init__(self, folder, *arguments):
+        self.folder = folder
+        self._reader = EventReader(folder / "events.jsonl")
+        list(self._reader.new_events())
+        self._events = []
+        self._output = folder.with_name(f"{folder.name}.out")
+        with self._output.open("w") as output:
+            self.popen = subprocess.Popen(
+                command_line(*arguments), stdout=output, stderr=output, start_new_session=True
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def events(self, kind):
+        self._events += self._reader.new_events()
+        return [event for event in self._events if event["event"] == kind]
+
+    def expect(self, kind, condition=lambda event: True):
+        def found():
+            ended = self.popen.poll() is not None
+            event = next(filter(condition, self.events(kind)), None)
+            assert event or not ended, f"{self.folder.name} ended without the {kind} event:\n{self.output}"
+            return event
+
+        return wait_until(found, f"the {kind} event of {self.folder.name}")
+
+    def reach(self, round_number):
+        return self.expect("synced", lambda event: event["round"] >= round_number)
+
+    @property
+    def peer_id(self):
+        return self.expect("listening")["peer_id"]
+
+    @property
+    def address(self):
+        return self.expect("inviting")["address"]
+
+    def state(self):
+        return json.loads(fetch(self.expect("dashboard")["url"] + "/api/v1/state"))
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, number)
+
+    def finish(self, status=0):
+        assert self.popen.wait(PATIENCE_SECONDS) == status, self.output
+        assert "Traceback" not in self.output, self.output
+
+    def interrupt(self, status=0):
+        """Ctrl-C, which must end it cleanly along with everything that it started."""
+        family = psutil.Process(self.popen.pid).children(recursive=True)
+        self.signal(signal.SIGINT)
+        self.finish(status)
+        wait_until(lambda: not any(map(is_running, family)), "its children to end", seconds=5)
+
+    def kill(self):
+        if self.popen.poll() is None:
+            self.signal(signal.SIGKILL)
+            self.popen.wait()
+
+
+class Swarm:
+    """Starts processes for one tiny run under a folder, and kills what is left at the end."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self._model = model
+        self._processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+
+    def write_run(self, **changes):
+        preset = presets.successor()
+        (self.folder / "prompts.jsonl").write_text(format_rows(preset.rows))
+        settings = settings_with(preset.settings, **changes).model_dump()
+        (self.folder / "run.toml").write_text(
+            RunFile(**settings, model=str(self._model), data="prompts.jsonl").to_toml()
+        )
+        return self.folder / "run.toml"
+
+    def start(self, name, *arguments):
+        self._processes.append(Process(self.folder / name, *arguments))
+        return self._processes[-1]
+
+    def bootstrap(self, name="bootstrap", helping=None):
+        source = ("--bootstrap", helping) if helping else ("--run", self.folder / "run.toml")
+        return self.start(
+            name, "pulse-bootstrap", *source, "--state-dir", self.folder / name, "--dashboard", "127.0.0.1:0"
+        )
+
+    def node(self, name, address, *flags):
+        """The name begins with the role."""
+        role = ("--role", name.split("-")[0], "--name", name, "--threads", 1)
+        return self.start(name, "pulse-node", *role, "--bootstrap", address, "--state-dir", self.folder / name, *flags)

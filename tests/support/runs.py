@@ -1,0 +1,68 @@
+"""Settings and signed messages for tests that need no model."""
+
+from blake3 import blake3
+
+from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Manifest, Outcome
+from pulse_swarm.protocol.wire import sign
+from pulse_swarm.run.settings import Settings
+
+
+def settings_with(base=None, **changes):
+    """Finds each setting's section by its name."""
+    table = (base or Settings()).model_dump()
+    for name, value in changes.items():
+        next(part for part in (table, table["task"], table["grpo"], table["swarm"]) if name in part)[name] = value
+    return Settings.model_validate(table)
+
+
+def digest(*parts):
+    return blake3(repr(parts).encode()).hexdigest()
+
+
+def identity(name):
+    return Identity(bytes.fromhex(digest(name)))
+
+
+def blob(*parts):
+    return BlobRef(hash=digest(*parts), size=1)
+
+
+def manifest(**changes):
+    body = Manifest(
+        settings=settings_with(**{"shards": 3, "inner_steps": 4, **changes}),
+        model_name="test",
+        model_files={"model.safetensors": blob("model")},
+        parameters=1000,
+        weights_hash=digest("base"),
+        data=blob("data"),
+    )
+    return sign(identity("organiser"), body)
+
+
+def contribution(run, author, parent, **changes):
+    fields = {
+        "run": run.id,
+        "parent": parent.id,
+        "steps": run.body.settings.swarm.inner_steps,
+        "shards": [blob(author.peer_id, parent.id, shard) for shard in range(run.body.settings.swarm.shards)],
+        "pace_seconds": 10.0,
+        "samples": 8,
+        "mean_reward": 0.5,
+    }
+    return sign(author, Contribution(**fields | changes))
+
+
+def commit(run, author, parent, contributions=None, **changes):
+    contributions = contributions or [contribution(run, author, parent)]
+    seed = [c.id for c in contributions]
+    fields = {
+        "run": run.id,
+        "parent": parent.id,
+        "epoch": parent.epoch,
+        "round": parent.round + 1,
+        "contributions": sorted(contributions, key=lambda c: c.author),
+        "sums": [blob(seed, shard) for shard in range(run.body.settings.swarm.shards)],
+        "outcome": Outcome(weights_hash=digest(seed), state_hash=digest(seed, "state"), patch=blob(seed)),
+    }
+    return sign(author, Commit(**fields | changes))
