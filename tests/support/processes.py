@@ -19,7 +19,6 @@ from pulse_swarm.run.runfile import RunFile
 from support.runs import settings_with
 
 PATIENCE_SECONDS = 150
-ABSENT_BOOTSTRAP = "/ip4/127.0.0.1/tcp/9/p2p/12D3KooWBhV6NmEp5mzDgUWLyRkEkGmLJTKEnJ9DVZyzFJUNkqMo"
 
 
 def command_line(command, *arguments):

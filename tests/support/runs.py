@@ -40,7 +40,7 @@ def manifest(**changes):
     return sign(identity("organiser"), body)
 
 
-def contribution(run, author, parent, **changes):
+def contribution(run, author, parent, /, **changes):
     fields = {
         "run": run.id,
         "parent": parent.id,
@@ -53,7 +53,7 @@ def contribution(run, author, parent, **changes):
     return sign(author, Contribution(**fields | changes))
 
 
-def commit(run, author, parent, contributions=None, **changes):
+def commit(run, author, parent, /, contributions=None, **changes):
     contributions = contributions or [contribution(run, author, parent)]
     seed = [c.id for c in contributions]
     fields = {

@@ -1,0 +1,109 @@
+"""What a user sees after a slip: a short message with the cause and the fix."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from pulse_swarm.cli.process import printable
+from pulse_swarm.store.folder import StateFolder
+from support.processes import run
+from support.runs import identity
+
+
+@pytest.fixture
+def dead_address():
+    """Of a port that is ours, and that nothing listens on."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"/ip4/127.0.0.1/tcp/{held.getsockname()[1]}/p2p/{identity('absent').peer_id}"
+
+
+def assert_refused(arguments, *phrases):
+    result = run(*arguments)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: ")
+    assert len(result.stderr.splitlines()) <= 3, result.stderr
+    for phrase in phrases:
+        assert phrase in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("address", "problem"),
+    [
+        ("localhost:31337", "must start like"),
+        ("/ip4/127.0.0.999/tcp/1/p2p/x", "must start like"),
+        ("/ip4/127.0.0.1/tcp/99999/p2p/x", "must start like"),
+        ("/ip4/127.0.0.1/tcp/1", "must end in /p2p/"),
+        ("/ip4/127.0.0.1/tcp/1/p2p/12D3KooWabc", "cut short"),
+    ],
+)
+def test_a_malformed_address(address, problem):
+    assert_refused(["pulse-node", "--role", "trainer", "--bootstrap", address], problem, "Copy the whole address")
+
+
+@pytest.mark.parametrize(("flag", "form"), [("--listen", "/ip4/127.0.0.1/tcp/{}"), ("--dashboard", "127.0.0.1:{}")])
+def test_a_busy_or_malformed_port(swarm, flag, form):
+    command = ["pulse-bootstrap", "--run", swarm.write_run(), flag]
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as busy:
+        port = busy.getsockname()[1]
+        assert_refused([*command, form.format(port)], f"Port {port}", "already in use", flag)
+    assert_refused([*command, form.format("http")], flag, "Write it like")
+
+
+def test_a_state_folder_in_use(tmp_path, dead_address):
+    with StateFolder.claim(tmp_path):
+        command = ["pulse-node", "--role", "rollout", "--bootstrap", dead_address, "--state-dir", tmp_path]
+        assert_refused(command, "in use by process", "its own --state-dir")
+
+
+def test_an_unknown_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    run("pulse-swarm", "init", tmp_path, "--model", "nobody/no-such-model")
+    assert_refused(["pulse-bootstrap", "--run", tmp_path / "run.toml"], "'nobody/no-such-model'", "Set `model`")
+
+
+def test_a_misspelt_setting_or_a_missing_run_file(swarm):
+    path = swarm.write_run()
+    path.write_text(path.read_text().replace("temperature", "temprature"))
+    assert_refused(["pulse-bootstrap", "--run", path], "'temprature'", "Did you mean 'temperature'")
+    assert_refused(["pulse-bootstrap", "--run", path.with_name("absent.toml")], "absent.toml", "pulse-swarm init")
+
+
+def test_an_unknown_device(tmp_path, dead_address):
+    command = ["pulse-node", "--role", "rollout", "--bootstrap", dead_address, "--state-dir", tmp_path]
+    assert_refused([*command, "--device", "cuda:99"], "no device 'cuda:99'", "auto, cpu")
+
+
+def test_asking_a_bootstrap_that_is_down(dead_address):
+    assert_refused(["pulse-swarm", "status", "--bootstrap", dead_address], "does not answer", "is running")
+
+
+def test_folders_that_would_be_overwritten_or_hold_nothing(tmp_path):
+    (tmp_path / "precious").touch()
+    assert_refused(["pulse-swarm", "demo", "--tiny", "--out", tmp_path], "already exists")
+    assert_refused(["pulse-swarm", "export", "--state-dir", tmp_path, "--out", tmp_path], "already exists")
+    assert_refused(["pulse-swarm", "export", "--state-dir", tmp_path, "--out", tmp_path / "new"], "not a state folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["precious"]
+
+
+@pytest.mark.parametrize(("moment", "status"), [("working", 130), ("waiting", 0)])
+def test_ctrl_c_while_starting_or_waiting(swarm, dead_address, moment, status):
+    node = swarm.node("trainer-1", dead_address)
+    node.expect(moment)
+    node.interrupt(status)
+
+
+@pytest.mark.parametrize("package", ["pulse_swarm", "pulse_node", "pulse_bootstrap"])
+def test_help_does_not_import_torch(package):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", package, "--help"], capture_output=True, text=True
+    )
+    assert "Usage:" in result.stdout
+    assert "typer" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_a_peers_text_cannot_steer_the_terminal():
+    assert printable("caf\u00e9\x1b[2J\r\n\u202e") == "caf\u00e9\\x1b[2J\\r\\n\\u202e"

@@ -1,0 +1,86 @@
+"""The DHT, and the repairs to hivemind that it rests on."""
+
+import asyncio
+import time
+from uuid import uuid4
+
+from hivemind.p2p.p2p_daemon_bindings.utils import write_pbmsg
+from hivemind.proto import p2pd_pb2
+from hivemind.utils import timed_storage
+
+from pulse_swarm.net.directory import _key
+from pulse_swarm.net.remedies import repair_timed_storage
+from pulse_swarm.protocol.methods import Method, Nothing
+
+PING = Method("ping", Nothing, Nothing)
+
+
+async def pong(_peer, _request):
+    return Nothing()
+
+
+async def test_a_node_that_knows_only_the_entry_point_finds_and_reaches_the_trainers(start_peer):
+    entry = await start_peer()
+    trainers = [await start_peer(entry) for _ in range(2)]
+    for trainer in trainers:
+        await trainer.rpc.serve(PING, pong)
+        await trainer.directory.enlist("run", "trainer")
+    rollout = await start_peer(entry, stores=False)
+    assert await rollout.directory.look_up("run", "trainer") == {trainer.id for trainer in trainers}
+    assert await rollout.directory.look_up("other run", "trainer") == set()
+    assert await rollout.rpc.call(trainers[1].id, PING, Nothing()) == Nothing()
+
+
+async def test_records_that_are_not_the_writers_own_or_are_outsized_are_not_stored(start_peer):
+    entry = await start_peer()
+    other = await start_peer(entry, stores=False)
+    await entry.directory.enlist("run", "trainer")
+    soon = time.time() + 600
+    for value, expiry, subkey in [
+        (1, soon, None),
+        (1, soon, entry.id),
+        ("x" * 999, soon, other.id),
+        (1, 1e12, other.id),
+    ]:
+        assert not await other.directory._node.store(_key("run", "trainer"), value, expiry, subkey=subkey)
+    assert await other.directory.look_up("run", "trainer") == {entry.id}
+
+
+def test_a_refused_older_record_does_not_take_the_newer_one_with_it(monkeypatch):
+    repair_timed_storage()
+    storage, now = timed_storage.TimedStorage(), time.time()
+    assert storage.store("key", "newer", now + 100)
+    assert not storage.store("key", "older", now + 10)
+    monkeypatch.setattr(timed_storage, "get_dht_time", lambda: now + 50)
+    assert storage.get("key").value == "newer"
+
+
+async def test_a_reply_to_a_call_that_just_timed_out_does_not_kill_the_reader(start_peer):
+    control, call = (await start_peer()).p2p._client.control, uuid4()
+    timed_out = control._pending_calls[call] = asyncio.Future()
+    timed_out.cancel()
+
+    class Pipe(asyncio.StreamReader):
+        write = asyncio.StreamReader.feed_data
+
+    pipe, reply = Pipe(), p2pd_pb2.CallUnaryResponse(response=b"late")
+    await write_pbmsg(pipe, p2pd_pb2.PersistentConnectionResponse(callId=call.bytes, callUnaryResponse=reply))
+    pipe.feed_eof()
+    await control._read_from_persistent_conn(pipe)
+    assert pipe.at_eof()
+
+
+async def test_a_cancelled_call_leaves_no_handler_behind(start_peer):
+    server = await start_peer()
+    client, started = await start_peer(server), asyncio.Future()
+
+    async def hang(_request, _peer):
+        started.set_result(asyncio.current_task())
+        await asyncio.Event().wait()
+
+    await server.p2p._client.add_unary_handler("hang", hang)
+    call = asyncio.create_task(client.p2p._client.call_unary_handler(server.p2p.peer_id, "hang", b""))
+    handler = await started
+    call.cancel()
+    await asyncio.wait([handler])
+    assert handler not in server.p2p._client.control._handler_tasks.values()

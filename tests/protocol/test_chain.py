@@ -1,0 +1,90 @@
+import pytest
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.ledger import Ledger
+from support.runs import blob, commit, contribution, digest, identity, manifest
+
+ALICE, BOB = identity("alice"), identity("bob")
+RUN = manifest(rounds=5)
+
+
+@pytest.fixture
+def chain():
+    return Chain(RUN)
+
+
+def grow(chain, link, author, rounds, **changes):
+    for _ in range(rounds):
+        link = chain.add(commit(RUN, author, link, [contribution(RUN, author, link, **changes)]))
+    return link
+
+
+def test_more_work_wins_over_more_rounds_and_a_tie_goes_to_the_lower_id(chain):
+    long, heavy, tied = (
+        grow(chain, chain.root, ALICE, 3, steps=1),
+        grow(chain, chain.root, BOB, 1),
+        grow(chain, chain.root, ALICE, 1),
+    )
+    assert chain.choose([long.id, heavy.id, digest("unknown")]) == heavy
+    assert chain.choose([heavy.id, tied.id]).id == chain.choose([tied.id, heavy.id]).id == min(heavy.id, tied.id)
+
+
+def test_the_way_between_two_branches(chain):
+    shared = grow(chain, chain.root, ALICE, 2)
+    ours, theirs = grow(chain, shared, ALICE, 1), grow(chain, shared, BOB, 3)
+    assert chain.fork_point(ours, theirs) == chain.fork_point(theirs, shared) == shared
+    assert [link.round for link in chain.between(shared, theirs)] == [3, 4, 5]
+    assert chain.leads_to(shared.id, theirs)
+    assert not chain.leads_to(ours.id, theirs)
+    assert not chain.leads_to(theirs.id, shared)
+
+
+def test_a_refused_commit_takes_its_descendants_with_it(chain):
+    sound = grow(chain, chain.root, ALICE, 1)
+    wrong = grow(chain, sound, BOB, 1)
+    child = grow(chain, wrong, BOB, 1)
+    chain.refuse(wrong.id)
+    assert chain.choose([child.id, grow(chain, child, BOB, 1).id]) == sound
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"run": digest("other")}, "another run"),
+        ({"round": 2}, "does not follow"),
+        ({"epoch": 1}, "does not follow"),
+        ({"sums": [blob()]}, "number of shards"),
+    ],
+)
+def test_a_commit_that_breaks_the_rules_is_refused(chain, changes, reason):
+    with pytest.raises(PeerError, match=reason):
+        chain.add(commit(RUN, ALICE, chain.root, **changes))
+
+
+def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
+    first = grow(chain, chain.root, ALICE, 1)
+    fresh = contribution(RUN, ALICE, first)
+    for contributions, reason in [
+        (first.contributions, "another round"),
+        ([fresh, fresh], "repeated"),
+        ([contribution(RUN, BOB, first)], "does not contribute"),
+        ([contribution(RUN, ALICE, first, steps=5)], "too many steps"),
+    ]:
+        with pytest.raises(PeerError, match=reason):
+            chain.add(commit(RUN, ALICE, first, contributions))
+    with pytest.raises(PeerError, match="last round"):
+        grow(chain, first, ALICE, 5)
+
+
+def test_a_contribution_is_in_the_chain_or_back_in_the_residual(chain):
+    sent = contribution(RUN, ALICE, chain.root)
+    with_it, without_it = chain.add(commit(RUN, ALICE, chain.root, [sent])), grow(chain, chain.root, BOB, 1)
+    ledger = Ledger().record(sent)
+    assert ledger.open_at(chain.root) == sent
+
+    moves = []
+    for head in (chain.root, with_it, without_it, grow(chain, without_it, BOB, 1), grow(chain, with_it, BOB, 2)):
+        ledger, moved = ledger.reconcile(chain, head)
+        moves.append([entry.returned for entry in moved])
+    assert moves == [[], [], [True], [], [False]]

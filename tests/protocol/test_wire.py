@@ -1,0 +1,81 @@
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Plan, Status
+from pulse_swarm.protocol.roster import LIVE_SECONDS, Roster
+from pulse_swarm.protocol.wire import decode, sign, verify
+from support.runs import blob, commit, digest, identity, manifest
+
+ALICE, BOB = identity("alice"), identity("bob")
+RUN = manifest()
+COMMIT = commit(RUN, ALICE, Chain(RUN).root)
+
+
+def test_a_signed_message_comes_back_with_those_inside_it():
+    read = verify(Commit, COMMIT.raw)
+    assert (read.id, read.author, read.body) == (COMMIT.id, ALICE.peer_id, COMMIT.body)
+    assert read.body.contributions[0].body == COMMIT.body.contributions[0].body
+
+
+def test_every_altered_byte_is_refused():
+    for place, byte in enumerate(COMMIT.raw):
+        with pytest.raises(PeerError):
+            verify(Commit, COMMIT.raw[:place] + bytes([byte ^ 1]) + COMMIT.raw[place + 1 :])
+
+
+def test_a_signature_holds_for_one_author_and_one_kind():
+    with pytest.raises(PeerError, match="signature"):
+        verify(Plan, COMMIT.raw)
+    with pytest.raises(PeerError, match="signature"):
+        verify(Commit, COMMIT.raw.replace(ALICE.peer_id.encode(), BOB.peer_id.encode(), 1))
+
+
+def test_another_protocol_version_is_named():
+    with pytest.raises(PeerError, match="version 2"):
+        verify(Commit, msgpack.packb(msgpack.unpackb(COMMIT.raw) | {"version": 2}))
+
+
+def test_a_field_from_a_later_release_is_ignored():
+    assert decode(BlobRef, msgpack.packb(blob().model_dump() | {"new": 1})) == blob()
+
+
+@given(st.binary(max_size=60))
+def test_noise_is_the_peers_fault(noise):
+    with pytest.raises(PeerError):
+        verify(Commit, noise)
+
+
+@pytest.mark.parametrize(
+    "name", ["../config.json", "/etc/x.json", "a/b.json", "model.py", "w.bin", ".json", "a.json\n"]
+)
+def test_a_manifest_names_only_plain_data_files(name):
+    with pytest.raises(ValidationError):
+        Manifest.model_validate(RUN.body.model_dump() | {"model_files": {name: blob()}})
+
+
+def test_a_key_file_gives_the_same_peer_and_a_damaged_one_none():
+    assert Identity.from_key_file(ALICE.key_file()).peer_id == ALICE.peer_id
+    with pytest.raises(ValueError, match="key"):
+        Identity.from_key_file(ALICE.key_file()[:-1])
+
+
+def test_the_roster_keeps_the_newest_status_and_forgets_the_silent():
+    def status(serial, **changes):
+        fields = {"run": digest(), "role": "trainer", "name": "a", "device": "", "head": None, "activity": ""}
+        return sign(ALICE, Status(serial=serial, **fields, **changes))
+
+    roster = Roster()
+    roster.note(status(5), heard=0)
+    roster.note(status(4, leaving=True), heard=1)
+    assert list(roster.live(1, "trainer")) == [ALICE.peer_id]
+    assert roster.live(1, "rollout") == roster.live(LIVE_SECONDS) == {}
+    roster.note(status(1), heard=100)  # restarted, with its clock set back
+    assert roster.live(100)
+    roster.note(status(2, leaving=True), heard=101)
+    assert not roster.live(101)

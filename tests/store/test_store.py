@@ -1,0 +1,64 @@
+import pytest
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.events import EventLog, EventReader
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.store.atomic import PARTIAL_PREFIX, staged_file, staged_folder
+from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.folder import StateFolder
+from support.runs import commit, identity, manifest
+
+
+def test_a_failed_write_leaves_things_as_they_were(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(OSError, match="full"), staged_file(tmp_path / "file") as staged:
+        staged.write_text("half")
+        raise OSError("full")
+    with pytest.raises(OSError, match="full"), staged_folder(tmp_path / "folder") as staged:
+        (staged / "file").write_text("half")
+        raise OSError("full")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+def test_a_folder_keeps_its_private_key_and_its_run_and_drops_half_written_files(tmp_path):
+    with StateFolder.claim(tmp_path) as folder:
+        peer_id = folder.key().peer_id
+        folder.pin(manifest())
+    (tmp_path / "blobs" / f"{PARTIAL_PREFIX}x").touch()
+    with StateFolder.claim(tmp_path) as folder:
+        assert (folder.key().peer_id, folder.run()) == (peer_id, manifest())
+        assert (tmp_path / "identity.key").stat().st_mode & 0o077 == 0
+        assert list((tmp_path / "blobs").iterdir()) == []
+        with pytest.raises(UserError, match="belongs to the run 'pulse'"):
+            folder.pin(manifest(name="other"))
+
+
+def test_a_later_format_is_left_alone(tmp_path):
+    (tmp_path / "format").write_text("2\n")
+    with pytest.raises(UserError, match="Upgrade"), StateFolder.claim(tmp_path):
+        pass
+    assert (tmp_path / "format").read_text() == "2\n"
+
+
+def test_damage_is_reported_by_name(tmp_path):
+    run = manifest()
+    first = commit(run, identity("alice"), Chain(run).root)
+    with StateFolder.claim(tmp_path) as folder:
+        folder.save_commit(first)
+        folder.set_note("head", first.id)
+        assert folder.load_head(Chain(run)).id == first.id
+        (tmp_path / "commits" / first.id).write_bytes(first.raw[:-1])
+        with pytest.raises(UserError, match=f"damaged: commits/{first.id}"):
+            folder.load_head(Chain(run))
+        folder.checkpoint_file.write_bytes(b"stump")
+        with pytest.raises(UserError, match=r"trainer\.safetensors is damaged"):
+            load_checkpoint(folder.checkpoint_file)
+
+
+def test_the_event_log_survives_a_cut_line_and_says_each_wait_once(tmp_path):
+    (tmp_path / "log").write_text('{"event": "syn')
+    log, reader = EventLog(tmp_path / "log"), EventReader(tmp_path / "log")
+    for reason in ("a", "a", "b"):
+        log.waiting(reason)
+    assert [event["reason"] for event in reader.new_events()] == ["a", "b"]
+    assert list(reader.new_events()) == []
