@@ -131,9 +131,10 @@ class Round:
         attempt = self._plan.body.attempt + 1
         if turn == 0 and not all(map(self._is_live, authors(self._plan.body.contributions))):
             return self._new_plan(candidates, attempt)
+        stalling = set(self._owners_awaited() or [self._plan.author]) - {self._me}
+        # A trainer that waits only for itself goes last, and alone: its retries would restart everybody's timeout.
+        turn = turn if stalling else len(candidates)
         if now >= cast(float, self._since) + (turn + 1) * self._rules.exchange_timeout_seconds:
-            # Leave out whoever the exchange waits for. If that is only this trainer, it cannot reach the others.
-            stalling = set(self._owners_awaited() or [self._plan.author]) - {self._me}
             return self._new_plan([peer for peer in candidates if peer not in stalling] if stalling else [], attempt)
         return None
 
