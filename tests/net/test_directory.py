@@ -63,6 +63,9 @@ async def test_a_reply_to_a_call_that_just_timed_out_does_not_kill_the_reader(st
     class Pipe(asyncio.StreamReader):
         write = asyncio.StreamReader.feed_data
 
+        async def drain(self):
+            pass
+
     pipe, reply = Pipe(), p2pd_pb2.CallUnaryResponse(response=b"late")
     await write_pbmsg(pipe, p2pd_pb2.PersistentConnectionResponse(callId=call.bytes, callUnaryResponse=reply))
     pipe.feed_eof()
