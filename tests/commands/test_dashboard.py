@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -81,7 +82,7 @@ def test_the_page_follows_the_run(live, page):
     expect(page.locator("#score-note")).to_contain_text("64 prompts")
     expect(page.locator("#patches")).to_contain_text("instead of")
     expect(page.locator("#chart canvas")).to_be_visible()
-    row = page.locator("#peers tr", has_text="<img src=x")
+    row = page.locator("#peers tr", has_text=re.compile("^<img src=x"))
     expect(row).to_contain_text("✓")
     assert page.locator("#peers img").count() == 0
 
