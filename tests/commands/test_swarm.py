@@ -49,6 +49,7 @@ def test_latecomers_catch_up_and_the_run_outlives_its_first_trainer_and_bootstra
     assert together["round"] > 3
     second.expect("step", lambda event: event["sampler"] == rollout.peer_id)
 
+    first.reach(together["round"])
     first.kill()
     bootstrap.kill()
     alone = second.expect("synced", lambda event: event["contributors"] == [second.peer_id])
