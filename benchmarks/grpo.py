@@ -1,0 +1,100 @@
+"""Real data for the benchmarks: GRPO on the demo's model and task, at the paper's settings. Made once, then cached."""
+
+from pathlib import Path
+
+import torch
+from rich.progress import track
+from safetensors.torch import load_file, save_file
+
+import pulse_kernels
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.loco.modes import gate_rule, outer_rule
+from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.task import Share, Task
+from pulse_swarm.run import presets
+from pulse_swarm.run.model import write_base_model
+from pulse_swarm.run.settings import SwarmSettings
+from pulse_swarm.store.atomic import staged_folder
+
+CACHE = Path(__file__).parent.parent / "runs" / "benchmarks"
+STEPS = 11
+TRAINERS, ROUNDS = 2, 3
+
+_DEMO = presets.sums()
+SETTINGS = _DEMO.settings.model_copy(
+    update={"grpo": _DEMO.settings.grpo.model_copy(update={"learning_rate": 1e-6}), "swarm": SwarmSettings()}
+)
+
+
+class Trainer:
+    """Samples for itself."""
+
+    def __init__(self, layout: Layout, share: Share) -> None:
+        policy = Policy(base_model(), torch.device("cpu"), trainable=True)
+        self.learner = Learner(policy, layout, SETTINGS.grpo)
+        self._task = Task(base_model(), _DEMO.rows, SETTINGS, policy.stop_tokens)
+        self._share = share
+        self._batches = 0
+
+    def step(self) -> None:
+        """A batch whose rewards teach nothing moves no weight, so it does not count."""
+        while True:
+            self._batches += 1
+            rows = self._task.draw(self._share, self._batches)
+            job = self._task.training_job(rows, seed=self._batches * self._share.trainers + self._share.slot)
+            groups = self._task.score(rows, job, sample(self.learner.policy, job))
+            if any(len(set(group.rewards)) > 1 for group in groups):
+                self.learner.step(groups)
+                return
+
+
+def base_model() -> Path:
+    if not (CACHE / "base").exists():
+        with staged_folder(CACHE / "base") as staged:
+            write_base_model(presets.DEMO_MODEL, None, staged)
+    return CACHE / "base"
+
+
+def checkpoints() -> tuple[Path, Path]:
+    """The BF16 weights before and after the last of `STEPS` AdamW steps."""
+    folder = CACHE / "steps"
+    if not folder.exists():
+        layout, theta = _start()
+        trainer = Trainer(layout, Share(0, 1))
+        trainer.learner.start_from(theta)
+        with staged_folder(folder) as staged:
+            for step in track(range(1, STEPS + 1), "GRPO steps"):
+                trainer.step()
+                if step >= STEPS - 1:
+                    save_file(layout.views(trainer.learner.master.bfloat16()), staged / f"{step}.safetensors")
+    return folder / f"{STEPS - 1}.safetensors", folder / f"{STEPS}.safetensors"
+
+
+def rounds() -> list[Path]:
+    """For each round of PULSELoCo: `theta` and `momentum` before it, and each trainer's indices and values."""
+    folder = CACHE / "rounds"
+    if not folder.exists():
+        layout, theta = _start()
+        momentum, steps = torch.zeros_like(theta), SETTINGS.swarm.inner_steps
+        trainers = [(Trainer(layout, Share(slot, TRAINERS)), torch.zeros_like(theta)) for slot in range(TRAINERS)]
+        with staged_folder(folder) as staged:
+            for number in range(1, ROUNDS + 1):
+                record, sent = {"theta": theta, "momentum": momentum}, []
+                for slot, (trainer, residual) in enumerate(trainers):
+                    trainer.learner.start_from(theta)
+                    for _ in track(range(steps), f"Round {number}, trainer {slot + 1}"):
+                        trainer.step()
+                    sent.append(pulse_kernels.gate(theta, trainer.learner.master, residual, gate_rule(SETTINGS)))
+                    record[f"indices-{slot}"], record[f"values-{slot}"] = sent[-1]
+                save_file(record, staged / f"{number}.safetensors")
+                total, rule = pulse_kernels.sparse_sum(sent, len(theta)), outer_rule(SETTINGS, TRAINERS * steps)
+                pulse_kernels.outer_step(theta, momentum, theta.bfloat16(), total, rule)
+    return [folder / f"{number}.safetensors" for number in range(1, ROUNDS + 1)]
+
+
+def _start() -> tuple[Layout, torch.Tensor]:
+    base = load_file(base_model() / "model.safetensors")
+    layout = Layout(base, SETTINGS.swarm.shards)
+    return layout, layout.flatten(base).float()
