@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pulse_kernels import loops
-from pulse_kernels.loops import Array
+from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_kernels.types import Gate, Nesterov, Sparse
 

@@ -1,47 +1,34 @@
-"""The Numba loops behind the CPU backend. Each handles one block on one thread and checks no bounds.
+"""The Numba loops behind the CPU backend. Each handles one block on one thread and checks no bounds."""
 
-There is no fastmath here: every FP32 operation is rounded by itself, so all machines get the same bits.
-"""
-
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-import numba
 import numpy as np
-from numpy.typing import NDArray
 
+from pulse_kernels.jit import Array, compiled
 from pulse_kernels.simd import LANES, lowest_lane, unequal_lanes
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 
-Array = NDArray[Any]
 Float = np.float32
-Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # Loops with a dense and a sparse half alternate between them tile by tile, so the second finds its data in L1.
 TILE = 2048
 
 
-def _compiled(loop: Loop) -> Loop:
-    return cast(Loop, numba.njit(nogil=True, cache=True, error_model="numpy")(loop))
-
-
-@_compiled
+@compiled
 def _bf16_bits(value: Float) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
 
 
-@_compiled
+@compiled
 def _bf16_ulp(value: Float) -> Float:
     return np.uint32(np.float32(value).view(np.uint32) & 0x7F800000).view(np.float32) * np.float32(2.0**-7)
 
 
-@_compiled
+@compiled
 def _flush(value: Float) -> Float:
     return np.float32(0) if abs(value) < np.float32(FLUSH_BELOW) else value
 
 
-@_compiled
+@compiled
 def find_unequal(old: Array, new: Array, found: Array) -> int:
     """Writes the positions where two integer arrays differ to `found`, and returns their count."""
     count = 0
@@ -51,7 +38,7 @@ def find_unequal(old: Array, new: Array, found: Array) -> int:
         while lanes:
             found[count] = start + lowest_lane(lanes)
             count += 1
-            lanes &= lanes - np.uint64(1)
+            lanes &= lanes - 1
     for index in range(whole, len(old)):
         if old[index] != new[index]:
             found[count] = index
@@ -59,20 +46,20 @@ def find_unequal(old: Array, new: Array, found: Array) -> int:
     return count
 
 
-@_compiled
+@compiled
 def exchange(target: Array, indices: Array, values: Array, previous: Array) -> None:
     for entry in range(len(indices)):
         previous[entry] = target[indices[entry]]
         target[indices[entry]] = values[entry]
 
 
-@_compiled
+@compiled
 def accumulate(total: Array, origin: int, indices: Array, values: Array) -> None:
     for entry in range(len(indices)):
         total[indices[entry] - origin] += values[entry]
 
 
-@_compiled
+@compiled
 def gate(
     theta: Array,
     local: Array,
@@ -111,7 +98,7 @@ def gate(
     return count
 
 
-@_compiled
+@compiled
 def outer_step(
     theta: Array,
     momentum: Array,
@@ -137,3 +124,13 @@ def outer_step(
             shared[index] = weight
             view[index] = _bf16_bits(weight)
             gradient[index] = 0
+
+
+@compiled
+def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
+    """The exponent field of each float, as a class. Infinity and NaN share the class of the largest 8-bit exponent."""
+    classes = np.empty(len(bits), np.uint8)
+    shift, mask = mantissa_bits & 31, np.uint8((1 << exponent_bits) - 1)
+    for index in range(len(bits)):
+        classes[index] = min(np.uint8(np.uint8(bits[index] >> shift) & mask), np.uint8(254))
+    return classes
