@@ -1,12 +1,15 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
-from safetensors.torch import load_file
 
-from pulse_swarm.run.tiny import write_tiny_model
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
-settings.load_profile("quick")
+settings.register_profile("long", max_examples=5000, deadline=None, database=None, print_blob=True)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +19,8 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from pulse_swarm.run.tiny import write_tiny_model  # here, so that `make gpu-check` needs no transformers
+
     folder = tmp_path_factory.mktemp("tiny-model")
     write_tiny_model(folder)
     return folder
@@ -23,4 +28,6 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture
 def tiny_weights(tiny_model):
+    from safetensors.torch import load_file
+
     return load_file(tiny_model / "model.safetensors")

@@ -7,6 +7,7 @@ import typer
 
 from pulse_bootstrap.founding import Draft, found_run
 from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import default_state_dir, new_app, open_dashboard_socket
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.errors import UserError
@@ -53,6 +54,7 @@ def bootstrap(
         events = EventLog(folder.events_file)
         with showing(events):
             if draft:
+                hand_back_freed_memory()
                 found_run(draft, folder, events)
             events.working("starting libp2p")
             from pulse_bootstrap.host import host

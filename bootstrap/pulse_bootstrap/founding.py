@@ -1,5 +1,6 @@
 """Turning a run file into a run: the model and data as blobs, and a manifest signed by the organiser."""
 
+import gc
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,7 @@ def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
 
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.path) as scratch:
         write_base_model(str(draft.model_folder or draft.file.model), draft.file.revision, Path(scratch))
+        gc.collect()  # the model has reference cycles, and the collector is still off
         weights = load_file(Path(scratch, WEIGHTS_FILE))
         files = {path.name: folder.blobs.put_file(path) for path in sorted(Path(scratch).iterdir()) if path.is_file()}
         try:

@@ -1,9 +1,13 @@
-"""The hot passes over a model's weights. CPU tensors go to Numba, all others to the PyTorch reference.
+"""The hot passes over a model's weights. CPU tensors go to Numba, CUDA tensors to Triton, and others to PyTorch.
 
-Tensors are flat and contiguous, and floating-point inputs are finite.
+Tensors are flat and contiguous, and floating-point inputs are finite. Every backend gives the same bits.
 """
 
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -16,20 +20,20 @@ __all__ = ["Gate", "Nesterov", "Sparse", "apply", "diff", "gate", "outer_step", 
 def diff(old: Tensor, new: Tensor) -> Sparse:
     """The entries of `new` that differ from `old`. Both are integer views, so bits are compared."""
     _check_alike(old, new)
-    return (cpu.diff if old.is_cpu else reference.diff)(old, new)
+    return _backend(old).diff(old, new)
 
 
 def apply(target: Tensor, changes: Sparse) -> Sparse:
     """Writes `changes` into the integer view `target`, and returns the changes that undo them."""
     _check_alike(target)
-    _check_fits(changes, len(target))
-    return (cpu.apply if target.is_cpu else reference.apply)(target, changes)
+    _check_fits(changes, target.numel())
+    return _backend(target).apply(target, changes)
 
 
 def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
     """Splits `(theta - local) + residual` into what is sent, and what stays behind in `residual`."""
     _check_alike(theta, local, residual)
-    return (cpu.gate if theta.is_cpu else reference.gate)(theta, local, residual, rule)
+    return _backend(theta).gate(theta, local, residual, rule)
 
 
 def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
@@ -43,15 +47,35 @@ def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, 
     """Moves `theta` and `momentum` by the summed pseudo-gradient, and rounds `theta` into BF16 `weights`."""
     _check_alike(theta, momentum, weights)
     _check_fits(total, len(theta))
-    (cpu.outer_step if theta.is_cpu else reference.outer_step)(theta, momentum, weights, total, rule)
+    _backend(theta).outer_step(theta, momentum, weights, total, rule)
+
+
+class _Backend(Protocol):
+    def diff(self, old: Tensor, new: Tensor) -> Sparse: ...
+    def apply(self, target: Tensor, changes: Sparse) -> Sparse: ...
+    def gate(self, theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse: ...
+    def outer_step(self, theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None: ...
+
+
+def _backend(tensor: Tensor) -> _Backend:
+    return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
+
+
+@cache
+def _cuda_backend() -> _Backend:
+    """PyTorch's CUDA builds for Linux bring Triton with them."""
+    return cast(_Backend, import_module("pulse_kernels.gpu")) if find_spec("triton") else reference
 
 
 def _check_alike(*tensors: Tensor) -> None:
-    if any(tensor.shape != (tensors[0].numel(),) or not tensor.is_contiguous() for tensor in tensors):
-        raise ValueError("kernels take flat, contiguous tensors of one length")
+    shape = (tensors[0].numel(),)
+    for tensor in tensors:
+        if tensor.shape != shape or tensor.device != tensors[0].device or not tensor.is_contiguous():
+            raise ValueError("kernels take flat, contiguous tensors of one length, on one device")
 
 
 def _check_fits(entries: Sparse, size: int) -> None:
     _check_alike(*entries)
-    if len(entries.indices) and not 0 <= int(entries.indices[0]) <= int(entries.indices[-1]) < size:
+    indices = entries.indices.numpy() if entries.indices.is_cpu else entries.indices  # NumPy indexes far faster
+    if len(indices) and not 0 <= indices[0] <= indices[-1] < size:
         raise ValueError(f"sparse indices fall outside a tensor of {size} elements")

@@ -7,24 +7,34 @@ its own statistics. So the better the classes tell likely entries from unlikely 
 import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
-from pulse_kernels.rangecoder import CODER, Coder, code_bits, code_number, finish, start
+from pulse_kernels.rangecoder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
 from pulse_kernels.simd import LANES, count_lanes, equal_lanes
 
 MAX_CLASS = 254
 _PADDING = 255
-_MAGNITUDES = 256  # class c has its gaps in stream c, and its magnitudes in stream _MAGNITUDES + c
+_GROUP = 4 * LANES  # a pass counts its members this many elements at a time
 
 # Each class costs a pass over the block. The lowest ones, which hold this share of the entries, share a pass.
 _MERGED_SHARE = 32
+_SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
+
+
+@compiled
+def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
+    """The exponent of each float as its class, from its bits as an integer."""
+    classes = np.empty(len(bits), np.uint8)
+    shift, mask = mantissa_bits & 31, np.uint8((1 << exponent_bits) - 1)  # so that the compiler uses narrow lanes
+    for index in range(len(bits)):
+        classes[index] = min(np.uint8(np.uint8(bits[index] >> shift) & mask), np.uint8(MAX_CLASS))
+    return classes
 
 
 def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> bytes | None:
     """`indices` increase, and `values` are non-zero int64. Returns None if that takes more than `max_bytes`."""
     if not len(indices):
         return b""
-    data = np.empty(max_bytes + 8, np.uint8)
-    length = _encode(np.zeros(1, CODER), data, classes, indices, values)
-    return data[:length].tobytes() if length <= max_bytes else None
+    message = _encode(np.zeros(1, CODER), np.empty(max_bytes + _SLACK_BYTES, np.uint8), classes, indices, values)
+    return message.tobytes() if 0 < len(message) <= max_bytes else None
 
 
 def decode(classes: Array, payload: bytes) -> tuple[Array, Array]:
@@ -35,27 +45,29 @@ def decode(classes: Array, payload: bytes) -> tuple[Array, Array]:
 
 
 @compiled
-def _encode(coders: Array, data: Array, classes: Array, indices: Array, values: Array) -> int:
+def _encode(coders: Array, data: Array, classes: Array, indices: Array, values: Array) -> Array:
     coder = coders[0]
     lowest, highest, ends, order = _by_class(classes, indices)
     start(coder, data, True)
-    code_bits(coder, data, True, 16, lowest << 8 | highest)
+    ones_from = 0  # from this class up, every value is 1 or -1
+    for entry, index in enumerate(indices):
+        ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
+    code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
     passes = _passes(classes, lowest)
     done = 0
     for current in range(lowest, highest + 1):
-        word, ahead = 0, equal_lanes(passes, 0, current)
+        group = before = coded = 0  # so many of the class lie before the group, and so many have been accounted for
         for place in range(done, ends[current] + 1):
-            index = indices[order[place]] if place < ends[current] else len(passes) - 1
-            gap = 0
-            while word + LANES <= index:
-                gap += count_lanes(ahead)
-                word += LANES
-                ahead = equal_lanes(passes, word, current)
-            behind = ahead & (1 << index - word) - 1
-            ahead &= -2 << index - word
-            code_number(coder, data, True, current, gap + count_lanes(behind))
+            index = indices[order[place]] if place < ends[current] else len(classes)
+            while group + _GROUP <= index:
+                before += _count(passes, group, current, _GROUP)
+                group += _GROUP
+            rank = before + _count(passes, group, current, index - group)
+            code_number(coder, data, GAP, current, rank - coded)
+            coded = rank + 1
             if place < ends[current]:
-                _code_value(coder, data, True, classes[index], values[order[place]])
+                own_class = classes[index] if current == lowest else current
+                _code_value(coder, data, own_class, ones_from, values[order[place]])
         done = ends[current]
     return finish(coder, data)
 
@@ -64,48 +76,69 @@ def _encode(coders: Array, data: Array, classes: Array, indices: Array, values: 
 def _decode(coders: Array, data: Array, classes: Array) -> tuple[Array, Array]:
     coder = coders[0]
     start(coder, data, False)
-    lowest, highest = divmod(code_bits(coder, data, False, 16, 0), 256)
+    header = code_bits(coder, data, 24, 0)
+    lowest, highest, ones_from = header & 0xFF, header >> 8 & 0xFF, header >> 16
     passes = _passes(classes, min(lowest, MAX_CLASS))
     indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
     count = 0
     for current in range(lowest, min(highest, MAX_CLASS) + 1):
-        word, ahead = 0, equal_lanes(passes, 0, current)
+        group, members, rank = 0, _count(passes, 0, current, _GROUP), 0  # the rank counts from the group's start
         while True:
-            gap = code_number(coder, data, False, current, 0)
-            while gap >= count_lanes(ahead) and word + LANES < len(passes):
-                gap -= count_lanes(ahead)
-                word += LANES
-                ahead = equal_lanes(passes, word, current)
-            if gap >= count_lanes(ahead):
+            rank += min(code_number(coder, data, GAP, current, 0), len(classes))
+            while rank >= members and group + _GROUP < len(passes):
+                rank -= members
+                group += _GROUP
+                members = _count(passes, group, current, _GROUP)
+            if rank >= members:
                 break
-            lane = _nth_lane(ahead, gap)
-            ahead &= -2 << lane
-            indices[count] = word + lane
-            values[count] = _code_value(coder, data, False, classes[word + lane], 0)
+            index = indices[count] = _find(passes, group, current, rank)
+            own_class = classes[index] if current == lowest else current
+            values[count] = _code_value(coder, data, own_class, ones_from, 0)
             count += 1
+            rank += 1
     return _in_order(indices[:count], values[:count], len(classes))
 
 
 @inlined
-def _code_value(coder: Coder, data: Array, writing: bool, own_class: int, value: int) -> int:
-    size = code_number(coder, data, writing, _MAGNITUDES + own_class, ~value if value < 0 else value - 1)
-    return ~size if code_bits(coder, data, writing, 1, value >> 63) else size + 1
+def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value: int) -> int:
+    size = 0
+    if own_class < ones_from:
+        size = code_number(coder, data, MAGNITUDE, own_class, ~value if value < 0 else value - 1)
+    return ~size if code_bits(coder, data, 1, value >> 63) else size + 1
 
 
 @inlined
-def _nth_lane(lanes: int, skipped: int) -> int:
-    lane = 0
+def _count(passes: Array, group: int, current: int, length: int) -> int:
+    """The members of a pass among the first `length` elements of a group."""
+    total = 0
+    for word in range(0, _GROUP, LANES):
+        wanted = -1 if length >= word + LANES else (1 << max(length - word, 0)) - 1
+        total += count_lanes(equal_lanes(passes, group + word, current) & wanted)
+    return total
+
+
+@inlined
+def _find(passes: Array, group: int, current: int, rank: int) -> int:
+    """The index of the group's member that has `rank` others before it. It takes no branch that could be missed."""
+    index, skipped, total = group, 0, 0
+    for word in range(0, _GROUP - LANES, LANES):
+        total += count_lanes(equal_lanes(passes, group + word, current))
+        past = (total - rank - 1) >> 63  # all ones if the member is further on
+        index, skipped = index + (LANES & past), max(skipped, total & past)
+    lanes, rank = equal_lanes(passes, index, current), rank - skipped
     for width in (32, 16, 8, 4, 2, 1):
-        below = count_lanes(lanes >> lane & (1 << width) - 1)
-        lane += width if below <= skipped else 0
-        skipped -= below if below <= skipped else 0
-    return lane
+        below = count_lanes(lanes & ((1 << width) - 1))
+        past = (below - rank - 1) >> 63
+        index, lanes, rank = index + (width & past), lanes >> (width & past), rank - (below & past)
+    return index
 
 
 @compiled
 def _passes(classes: Array, lowest: int) -> Array:
-    """The pass that each element belongs to, padded so that the last lane of the last word is in none."""
-    passes = np.empty((len(classes) // LANES + 1) * LANES, np.uint8)
+    """The pass that each element belongs to, padded to whole groups with at least one that is in none."""
+    size = (len(classes) // _GROUP + 1) * _GROUP
+    passes = np.empty(size + LANES, np.uint8)
+    passes = passes[-np.int64(passes.ctypes.data) % LANES :][:size]  # so that no load straddles two cache lines
     floor = np.uint8(lowest)
     for index in range(len(classes)):
         passes[index] = max(classes[index], floor)

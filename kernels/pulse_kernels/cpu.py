@@ -85,7 +85,8 @@ def _collect(run: Callable[[slice], tuple[Array, Array]], size: int) -> Sparse:
 
     def renumbered(block: slice) -> tuple[Array, Array]:
         indices, values = run(block)
-        return indices + block.start, values
+        return indices + block.start, values  # a copy, which also lets go of the block's scratch memory
 
-    indices, values = zip(*parallel_map(renumbered, _blocks(size)), strict=True)
-    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))
+    found = parallel_map(renumbered, _blocks(size))
+    indices, values = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+    return Sparse(torch.from_numpy(indices), torch.from_numpy(values))

@@ -124,13 +124,3 @@ def outer_step(
             shared[index] = weight
             view[index] = _bf16_bits(weight)
             gradient[index] = 0
-
-
-@compiled
-def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
-    """The exponent field of each float, as a class. Infinity and NaN share the class of the largest 8-bit exponent."""
-    classes = np.empty(len(bits), np.uint8)
-    shift, mask = mantissa_bits & 31, np.uint8((1 << exponent_bits) - 1)
-    for index in range(len(bits)):
-        classes[index] = min(np.uint8(np.uint8(bits[index] >> shift) & mask), np.uint8(254))
-    return classes

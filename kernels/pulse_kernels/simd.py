@@ -11,6 +11,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 64
+SYMBOLS = 16
+
+_INT64 = ir.IntType(64)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -30,9 +33,8 @@ def equal_lanes(_typing: Any, array: Any, _start: Any, _value: Any) -> Any:
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, array, *arguments[:2])
-        first = builder.insert_element(ir.Constant(vector.type, None), arguments[2], ir.IntType(32)(0))
-        everywhere = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
-        return builder.bitcast(builder.icmp_unsigned("==", vector, everywhere), ir.IntType(LANES))
+        found = builder.icmp_unsigned("==", vector, _repeated(builder, arguments[2], vector.type))
+        return builder.bitcast(found, ir.IntType(LANES))
 
     return types.int64(array, types.int64, array.dtype), generate
 
@@ -51,15 +53,52 @@ def count_lanes(_typing: Any, _lanes: Any) -> Any:
 @intrinsic  # type: ignore[untyped-decorator]
 def bit_length(_typing: Any, _number: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.sub(ir.IntType(64)(64), builder.ctlz(arguments[0], cgutils.false_bit))
+        return builder.sub(_INT64(64), builder.ctlz(arguments[0], cgutils.false_bit))
 
     return types.int64(types.int64), generate
 
 
-def _load(context: Any, builder: Any, kind: Any, value: Any, start: Any) -> Any:
-    array = context.make_array(kind)(context, builder, value)
-    if context.enable_boundscheck:  # NUMBA_BOUNDSCHECK=1 covers these loads too
-        for index in (start, builder.add(start, start.type(LANES - 1))):
-            cgutils.do_boundscheck(context, builder, index, array.nitems)
-    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), LANES)
-    return builder.load(builder.bitcast(builder.gep(array.data, [start]), vector.as_pointer()), align=1)
+@intrinsic  # type: ignore[untyped-decorator]
+def count_up_to(_typing: Any, starts: Any, _limit: Any) -> Any:
+    """How many of the first `SYMBOLS` elements are at most `limit`."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = builder.load(_address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS), align=1)
+        found = builder.icmp_signed("<=", vector, _repeated(builder, arguments[1], vector.type))
+        return builder.ctpop(builder.zext(builder.bitcast(found, ir.IntType(SYMBOLS)), _INT64))
+
+    return types.int64(starts, starts.dtype), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def lean_towards(_typing: Any, starts: Any, _symbol: Any, _total: Any, _rate: Any) -> Any:
+    """Moves a cumulative distribution 2^-`rate` of the way to one that gives `symbol` all but 1 for each other."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS)
+        vector = builder.load(address, align=1)
+        symbol, total, rate = (_repeated(builder, argument, vector.type) for argument in arguments[1:])
+        before, after = (ir.Constant(vector.type, list(range(low, low + SYMBOLS))) for low in (0, -SYMBOLS))
+        target = builder.select(builder.icmp_signed("<=", before, symbol), before, builder.add(after, total))
+        builder.store(builder.add(vector, builder.ashr(builder.sub(target, vector), rate)), address, align=1)
+        return context.get_dummy_value()
+
+    return types.void(starts, starts.dtype, starts.dtype, starts.dtype), generate
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    return builder.load(_address(context, builder, kind, array, start, LANES), align=1)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, count: int) -> Any:
+    fields = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:  # so NUMBA_BOUNDSCHECK=1 covers vectors too
+        for index in (start, builder.add(start, _INT64(count - 1))):
+            cgutils.do_boundscheck(context, builder, index, fields.nitems)
+    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), count)
+    return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
+
+
+def _repeated(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(ir.Constant(vector, None), value, _INT64(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None))

@@ -1,7 +1,9 @@
 """Spreads independent pieces of work over as many threads as torch may use."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -9,11 +11,35 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MAX_BATCHES_WAITING = 32
+
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`work` must release the GIL to gain anything. Results keep the order of `items`."""
-    threads = min(torch.get_num_threads(), len(items))
-    if threads <= 1:
+    if len(items) <= 1 or torch.get_num_threads() == 1:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(threads, thread_name_prefix="kernel") as pool:
-        return list(pool.map(work, items))
+    results: list[Result] = []
+    parallel_stream(work, items, results.append)
+    return results
+
+
+def parallel_stream(
+    work: Callable[[Item], Result], items: Iterable[Item], take: Callable[[Result], object], batch: int = 1
+) -> None:
+    """Hands each result to `take`, in order and on the caller's thread, and holds only a few at a time.
+
+    A thread gets `batch` items at once. When this returns or raises, no work is running, and Ctrl-C cuts none short.
+    """
+    threads = min(torch.get_num_threads(), MAX_BATCHES_WAITING)
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="kernel")
+    remaining = iter(items)
+    batches = iter(lambda: list(islice(remaining, batch)), [])
+    submitted = (pool.submit(list, map(work, some)) for some in batches)
+    try:
+        waiting = deque(islice(submitted, min(4 * threads, MAX_BATCHES_WAITING)))
+        while waiting:
+            for result in waiting.popleft().result():
+                take(result)
+            waiting.extend(islice(submitted, 1))
+    finally:
+        pool.shutdown(cancel_futures=True)

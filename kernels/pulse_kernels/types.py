@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # Momentum and gradients below this become zero, so no result depends on how a device treats denormals.
@@ -17,6 +18,9 @@ class Sparse(NamedTuple):
 
     indices: Tensor
     values: Tensor
+
+    def to(self, device: torch.device | str) -> "Sparse":
+        return Sparse(self.indices.to(device), self.values.to(device))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import default_state_dir, new_app, open_dashboard_socket
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.events import EventLog
@@ -43,6 +44,7 @@ def node(
         events = EventLog(folder.events_file)
         with showing(events):
             events.working("loading PyTorch")
+            hand_back_freed_memory()
             import torch
 
             from pulse_node.roles import work

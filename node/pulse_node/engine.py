@@ -37,6 +37,8 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.presence import Profile
 
 EXAMPLES_SHOWN = 4
+# Training takes 20 bytes a parameter and the outer state 12 more. The rest is room for activations.
+ROOMY_GPU_BYTES_PER_PARAMETER = 48
 
 
 class Engine:
@@ -50,8 +52,9 @@ class Engine:
         self._blobs = folder.blobs
         self._check_in = check_in
         self.policy = Policy(model, torch.device(profile.device), trainable=True)
-        self._shared = SharedState(load_base(folder, run.body), settings)
-        self._residual = Residual(self._shared.layout, settings)
+        home = _home_of_outer_state(self.policy.device, run.body.parameters)
+        self._shared = SharedState(load_base(folder, run.body), settings, home)
+        self._residual = Residual(self._shared.layout, settings, home)
         self._learner = Learner(self.policy, self._shared.layout, settings.grpo)
         rows = parse_rows(self._blobs.read(run.body.data), "the run's data")
         self.task = Task(model, rows, settings, self.policy.stop_tokens)
@@ -69,7 +72,7 @@ class Engine:
         """Brings the residual in line with a reconciled ledger, and starts the learner from the shared weights."""
         self._bank_progress()
         for entry in moved:
-            self._residual.add(map(self._blobs.read, entry.contribution.body.shards), 1 if entry.returned else -1)
+            self._residual.add(map(self._blobs.read, entry.receipts), 1 if entry.returned else -1)
         self.ledger = ledger
         self._learner.start_from(self._shared.theta)
 
@@ -97,11 +100,11 @@ class Engine:
     def contribute(self, evaluation: Evaluation | None) -> Signed[Contribution]:
         tally, full_steps = self.tally, self._run.body.settings.swarm.inner_steps
         self._has_progress = False
-        shards = list(self._residual.send(self._shared.theta, self._learner.master))
+        shards, receipts = zip(*self._residual.send(self._shared.theta, self._learner.master), strict=True)
         try:
-            stored = tuple(map(self._blobs.put, shards))
+            stored, kept = (tuple(map(self._blobs.put, blobs)) for blobs in (shards, receipts))
         except OSError:  # a full disk, say: what cannot be sent stays in the residual
-            self._residual.add(shards, 1)
+            self._residual.add(receipts, 1)
             raise
         body = Contribution(
             run=self._run.id,
@@ -114,12 +117,12 @@ class Engine:
             evaluation=evaluation,
         )
         contribution = sign(self._identity, body)
-        self.ledger, self.tally = self.ledger.record(contribution), Tally()
+        self.ledger, self.tally = self.ledger.record(contribution, kept), Tally()
         return contribution
 
     def reduce(self, shard: int, parts: Sequence[BlobRef]) -> BlobRef:
         span, mode = self._shared.layout.shards[shard], self._run.body.settings.swarm.exchange
-        return self._blobs.put(sum_shards(map(self._blobs.read, parts), span.stop - span.start, mode))
+        return self._blobs.put(sum_shards(map(self._blobs.read, parts), self._shared.theta[span], mode))
 
     def preview(self, sums: tuple[BlobRef, ...], steps: int) -> Outcome:
         """Stores the patch too, so a trainer can serve it without ever downloading it."""
@@ -173,3 +176,10 @@ class Engine:
         if self._has_progress:
             self._residual.keep(self._shared.theta, self._learner.master)
             self._has_progress = False
+
+
+def _home_of_outer_state(device: torch.device, parameters: int) -> torch.device:
+    """A GPU that has no room to spare leaves `theta`, momentum and the residual in host memory. The bits are alike."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < ROOMY_GPU_BYTES_PER_PARAMETER * parameters:
+        return torch.device("cpu")
+    return device

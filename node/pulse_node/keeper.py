@@ -29,7 +29,7 @@ class Keeper:
     async def advance(self, commit: Signed[Commit]) -> None:
         await self._member.fetcher.sums(commit.body)
         await self._worker.run(self._engine.verify, commit.body)
-        await self._member.fetcher.patch(commit.body)  # here already, unless the proposer's lz4 packs differently
+        await self._member.fetcher.patch(commit.body)  # here already, unless the proposer's release codes differently
         self._member.folder.save_commit(commit)  # before the engine moves, so that no checkpoint names a missing one
         await self._worker.run(self._engine.adopt, commit)
 
@@ -71,7 +71,7 @@ class Keeper:
         for commit in member.follower.chain.commits():
             wanted |= {commit.body.outcome.patch, *commit.body.sums}
         for ledger in (self._engine.ledger, self._saved.ledger if self._saved else Ledger()):
-            wanted |= {shard for entry in ledger.entries for shard in entry.contribution.body.shards}
+            wanted |= {blob for entry in ledger.entries for blob in (*entry.contribution.body.shards, *entry.receipts)}
         member.folder.blobs.keep_only(wanted)
 
     def _save(self) -> None:

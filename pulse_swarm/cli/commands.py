@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from pulse_swarm.cli import patch
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.demo import Swarm, run_demo
 from pulse_swarm.cli.options import new_app
@@ -21,6 +22,7 @@ from pulse_swarm.store.atomic import require_vacant
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
+app.add_typer(patch.app, name="patch")
 
 Tiny = Annotated[bool, typer.Option("--tiny", help="A built-in toy model and task, with no download.")]
 Rounds = Annotated[int | None, typer.Option(min=1, help="How many rounds the run lasts.")]

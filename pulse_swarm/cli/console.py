@@ -19,8 +19,8 @@ PLAIN_ACTIVITY_SECONDS = 5.0
 class Display:
     """One bar for each process that is watched."""
 
-    def __init__(self) -> None:
-        self.console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self.progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.fields[who]}", style="bold", markup=False),

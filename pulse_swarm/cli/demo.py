@@ -10,9 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import psutil
-
 from pulse_swarm.cli.console import Display, counted, describe
+from pulse_swarm.cli.memory import available_memory
 from pulse_swarm.cli.process import run_interruptibly
 from pulse_swarm.cli.summary import disagreements, summary
 from pulse_swarm.errors import UserError
@@ -82,15 +81,6 @@ def check_memory(swarm: Swarm, available: float) -> None:
         f"This swarm needs about {swarm.memory_bytes / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
         f"Close other programs, or run one that needs {offer.memory_bytes / 1e9:.1f} GB:\n  {offer.command}"
     )
-
-
-def available_memory() -> float:
-    """In a container, the limit of its control group may be lower than what the machine has free."""
-    limits = [float(psutil.virtual_memory().available)]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(float(Path(path).read_text()))
-    return min(limits)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Error feedback: the part of a trainer's progress that the swarm has not received yet."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,26 +13,40 @@ from pulse_swarm.loco.shards import decode_shard, encode_shard
 from pulse_swarm.run.settings import Settings
 
 
+class Sent(NamedTuple):
+    shard: bytes
+    receipt: bytes
+    """The same entries for the sender to keep, readable when `theta` has moved on."""
+
+
 class Residual:
-    def __init__(self, layout: Layout, settings: Settings) -> None:
-        self.values = torch.zeros(layout.size)
+    """Lives on the same device as `theta`."""
+
+    def __init__(self, layout: Layout, settings: Settings, device: torch.device | str = "cpu") -> None:
+        self.values = torch.zeros(layout.size, device=device)
         self._spans = layout.shards
         self._rule = gate_rule(settings)
         self._mode = settings.swarm.exchange
 
-    def send(self, theta: Tensor, local: Tensor) -> Iterator[bytes]:
-        """Adds the progress from `theta` to `local`, and takes out what passes the gate, one encoded shard a time."""
+    def send(self, theta: Tensor, local: Tensor) -> Iterator[Sent]:
+        """Adds the progress from `theta` to `local`, and takes out what passes the gate, one shard at a time."""
         for span in self._spans:
-            sent = pulse_kernels.gate(theta[span], local[span].cpu(), self.values[span], self._rule)
-            yield encode_shard(sent, span.stop - span.start, self._mode)
+            entries = pulse_kernels.gate(theta[span], local[span].to(theta.device), self.values[span], self._rule)
+            shard = encode_shard(entries, theta[span], self._mode)
+            yield Sent(shard, encode_shard(entries, _zeros(span), self._mode) if self._mode == "packed" else shard)
 
     def keep(self, theta: Tensor, local: Tensor) -> None:
         """Adds the progress from `theta` to `local`, to be sent later."""
         for span in self._spans:
-            self.values[span] += theta[span] - local[span].cpu()
+            self.values[span] += theta[span] - local[span].to(theta.device)
 
-    def add(self, shards: Iterable[bytes], sign: int) -> None:
+    def add(self, receipts: Iterable[bytes], sign: int) -> None:
         """Takes back (+1) a contribution that no commit included, or gives it up again (-1)."""
-        for span, data in zip(self._spans, shards, strict=True):
-            indices, values = decode_shard(data, span.stop - span.start, self._mode)
+        for span, data in zip(self._spans, receipts, strict=True):
+            indices, values = decode_shard(data, _zeros(span), self._mode).to(self.values.device)
             self.values[span][indices] += values.float() * (sign * (self._rule.quantum or 1.0))
+
+
+def _zeros(span: slice) -> Tensor:
+    """What a receipt is coded against in place of `theta`. They take no memory."""
+    return torch.zeros(1).expand(span.stop - span.start)

@@ -2,22 +2,27 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import accumulate, repeat
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels import Sparse
+from pulse_kernels import Sparse, classed
+from pulse_kernels.jit import Array
+from pulse_kernels.threads import parallel_map
 from pulse_swarm.errors import PatchError, PeerError
 from pulse_swarm.run.settings import Exchange
-from pulse_swarm.sync import fast
+from pulse_swarm.sync import compact, fast
 
 MAGIC = b"PULSESHD"
 VERSION = 1
+BLOCK_ELEMENTS = 1 << 19
 
 _HEADER = struct.Struct("<8sHHQ")  # magic, version, mode, elements in the shard
 _MODES: dict[Exchange, int] = {"packed": 1, "exact": 2, "dense": 3}
+_MAX_ENTRY_BYTES = 16  # above what the coder can spend on an int32 entry, or on a class without any
 
 
 class BadShardError(PeerError):
@@ -28,42 +33,82 @@ class BadShardError(PeerError):
         self.position = position
 
 
-def encode_shard(entries: Sparse, size: int, mode: Exchange) -> bytes:
-    indices, values = entries
+def encode_shard(entries: Sparse, theta: Tensor, mode: Exchange) -> bytes:
+    """`theta` is the shard's span of the shared weights. A `packed` shard can only be read with the same."""
+    indices, values = entries.to("cpu")
     if mode == "dense":
-        body = torch.zeros(size).index_put_((indices,), values).numpy().tobytes()
+        body = torch.zeros(len(theta)).index_put_((indices,), values).numpy().tobytes()
     elif mode == "exact":
         body = fast.encode(Sparse(indices, values.view(torch.int32)))
-    else:  # zigzag, so that small negative numbers have zero high bytes too
-        body = fast.encode(Sparse(indices, (values << 1) ^ (values >> 31)))
-    return _HEADER.pack(MAGIC, VERSION, _MODES[mode], size) + body
+    else:
+        body = _write_packed(indices.numpy(), values.numpy(), theta)
+    return _HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta)) + body
 
 
-def decode_shard(data: bytes, size: int, mode: Exchange) -> Sparse:
-    if not data.startswith(_HEADER.pack(MAGIC, VERSION, _MODES[mode], size)):
-        raise PeerError(f"not a version {VERSION} {mode} shard of {size} elements")
+def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
+    """The entries are on the CPU."""
+    if not data.startswith(_HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta))):
+        raise PeerError(f"not a version {VERSION} {mode} shard of {len(theta)} elements")
     body = data[_HEADER.size :]
-    indices, bits = _read_dense(body, size) if mode == "dense" else _read_sparse(body, size)
     if mode == "packed":
-        return Sparse(indices, ((bits >> 1) & 0x7FFFFFFF) ^ -(bits & 1))
+        return _read_packed(body, theta)
+    indices, bits = _read_dense(body, len(theta)) if mode == "dense" else _read_exact(body, len(theta))
     if not bits.view(torch.float32).isfinite().all():
         raise PeerError("a shard holds NaN or infinity")
     return Sparse(indices, bits.view(torch.float32))
 
 
-def decode_shards(shards: Iterable[bytes], sizes: Iterable[int], mode: Exchange) -> Iterator[Sparse]:
+def decode_shards(shards: Iterable[bytes], thetas: Iterable[Tensor], mode: Exchange) -> Iterator[Sparse]:
     """One at a time, since all of them decoded can be larger than the model."""
-    for position, (data, size) in enumerate(zip(shards, sizes, strict=False)):
+    for position, (data, theta) in enumerate(zip(shards, thetas, strict=False)):
         try:
-            yield decode_shard(data, size, mode)
+            yield decode_shard(data, theta, mode)
         except PeerError as error:
             raise BadShardError(str(error), position) from error
 
 
-def sum_shards(parts: Iterable[bytes], size: int, mode: Exchange) -> bytes:
+def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange) -> bytes:
     """FP32 sums depend on order, so `parts` must come sorted by their senders' peer ids."""
-    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(size), mode)), size)
-    return encode_shard(total, size, mode)
+    theta = theta.cpu()
+    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(theta), mode)), len(theta))
+    return encode_shard(total, theta, mode)
+
+
+def _write_packed(indices: Array, values: Array, theta: Tensor) -> bytes:
+    def encode(start: int) -> bytes:
+        first, last = np.searchsorted(indices, (start, start + BLOCK_ELEMENTS))
+        room = _MAX_ENTRY_BYTES * (int(last - first) + classed.MAX_CLASS)
+        classes = _classes(theta, start)
+        block = classed.encode(classes, indices[first:last] - start, values[first:last].astype(np.int64), room)
+        assert block is not None
+        return block
+
+    blocks = parallel_map(encode, range(0, len(theta), BLOCK_ELEMENTS))
+    return b"".join([struct.pack(f"<{len(blocks)}I", *map(len, blocks)), *blocks])
+
+
+def _read_packed(body: bytes, theta: Tensor) -> Sparse:
+    lengths = struct.Struct(f"<{-(-len(theta) // BLOCK_ELEMENTS)}I")
+    offsets = list(accumulate(lengths.unpack_from(body), initial=lengths.size)) if len(body) >= lengths.size else [-1]
+    if offsets[-1] != len(body):
+        raise PeerError("a shard's blocks do not add up to its size")
+
+    def decode(number: int) -> tuple[Array, Array]:
+        start = number * BLOCK_ELEMENTS
+        indices, values = classed.decode(_classes(theta, start), body[offsets[number] : offsets[number + 1]])
+        narrow = values.astype(np.int32)
+        if (narrow != values).any():
+            raise PeerError("a shard holds a value beyond 32 bits")
+        return indices + start, narrow
+
+    nothing = np.empty(0, np.int64), np.empty(0, np.int32)
+    indices, values = zip(nothing, *parallel_map(decode, range(len(offsets) - 1)), strict=True)
+    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))
+
+
+def _classes(theta: Tensor, start: int) -> Array:
+    bits = theta[start : start + BLOCK_ELEMENTS].cpu().numpy().view(np.int32)
+    return compact.classes_of(np.ascontiguousarray(bits), torch.float32)
 
 
 def _read_dense(body: bytes, size: int) -> Sparse:
@@ -73,7 +118,7 @@ def _read_dense(body: bytes, size: int) -> Sparse:
     return pulse_kernels.diff(torch.zeros_like(bits), bits)
 
 
-def _read_sparse(body: bytes, size: int) -> Sparse:
+def _read_exact(body: bytes, size: int) -> Sparse:
     try:
         return fast.decode(body, size, torch.int32)
     except PatchError as error:

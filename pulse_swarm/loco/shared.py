@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import BytesIO
 
 import torch
 from blake3 import blake3
@@ -15,8 +16,8 @@ from pulse_swarm.loco.modes import outer_rule
 from pulse_swarm.loco.shards import decode_shards
 from pulse_swarm.run.settings import Settings
 from pulse_swarm.sync.hashing import digest, weights_hash
-from pulse_swarm.sync.publisher import make_patch
-from pulse_swarm.sync.tensors import State
+from pulse_swarm.sync.publisher import write_patch
+from pulse_swarm.sync.tensors import InMemory, State
 
 _STATE_CONTEXT = "pulse-swarm state hash v1"
 
@@ -31,23 +32,24 @@ class Preview:
 
 
 class SharedState:
-    """Lives in host memory on every device. A step is previewed first, so a wrong commit changes nothing."""
+    """A step is previewed first, so a wrong commit changes nothing."""
 
-    def __init__(self, base: State, settings: Settings) -> None:
+    def __init__(self, base: State, settings: Settings, device: torch.device | str = "cpu") -> None:
         self._settings = settings
         self.layout = Layout(base, settings.swarm.shards)
-        self.weights = self.layout.flatten(base)
-        """`theta` rounded to BF16: what rollout nodes hold."""
-        self.theta = self.weights.float()
+        self.theta = self.layout.flatten(base).to(device, torch.float32)
         self.momentum = torch.zeros_like(self.theta)
 
     def reset(self, theta: Tensor, momentum: Tensor | None = None) -> None:
         self.theta.copy_(theta)
-        self.weights.copy_(theta)
         self.momentum.zero_() if momentum is None else self.momentum.copy_(momentum)
 
+    def weights(self) -> State:
+        """`theta` rounded to BF16: what rollout nodes hold."""
+        return self.layout.views(self.theta.bfloat16())
+
     def weights_hash(self) -> str:
-        return weights_hash(self.layout.views(self.weights))
+        return weights_hash(self.weights())
 
     def state_hash(self) -> str:
         return _state_hash((self.theta[span], self.momentum[span]) for span in self.layout.shards)
@@ -55,8 +57,8 @@ class SharedState:
     def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> Preview:
         """Works through the step shard by shard in scratch memory. `base_hash` is the present weights hash."""
         rule = outer_rule(self._settings, total_steps)
-        weights = torch.empty_like(self.weights)
-        scratch = torch.empty(2, max(span.stop - span.start for span in self.layout.shards))
+        weights = torch.empty_like(self.theta, dtype=torch.bfloat16)
+        scratch = self.theta.new_empty(2, max(span.stop - span.start for span in self.layout.shards))
 
         def stepped_shards() -> Iterator[tuple[Tensor, Tensor]]:
             for span, total in self._decoded(sums):
@@ -66,19 +68,20 @@ class SharedState:
                 pulse_kernels.outer_step(theta, momentum, weights[span], total, rule)
                 yield theta, momentum
 
-        state_hash = _state_hash(stepped_shards())
-        patch = make_patch(self.layout.views(self.weights), base_hash, self.layout.views(weights))
-        return Preview(patch.result_hash, state_hash, patch.to_bytes())
+        state_hash, patch = _state_hash(stepped_shards()), BytesIO()
+        old, new = InMemory(self.weights()), InMemory(self.layout.views(weights))
+        return Preview(write_patch(old, base_hash, new, "compact", patch.write), state_hash, patch.getvalue())
 
     def step(self, sums: Iterable[bytes], total_steps: int) -> None:
         rule = outer_rule(self._settings, total_steps)
         for span, total in self._decoded(sums):
-            pulse_kernels.outer_step(self.theta[span], self.momentum[span], self.weights[span], total, rule)
+            rounded = torch.empty_like(self.theta[span], dtype=torch.bfloat16)
+            pulse_kernels.outer_step(self.theta[span], self.momentum[span], rounded, total, rule)
 
     def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
         spans = self.layout.shards
-        totals = decode_shards(sums, (span.stop - span.start for span in spans), self._settings.swarm.exchange)
-        return zip(spans, totals, strict=True)
+        totals = decode_shards(sums, (self.theta[span] for span in spans), self._settings.swarm.exchange)
+        return zip(spans, (total.to(self.theta.device) for total in totals), strict=True)
 
 
 def _state_hash(shards: Iterable[tuple[Tensor, Tensor]]) -> str:

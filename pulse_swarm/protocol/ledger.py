@@ -1,7 +1,7 @@
 """A trainer's account of what it sent: each contribution is in the chain once, or back in the residual."""
 
 from pulse_swarm.protocol.chain import Chain, Link
-from pulse_swarm.protocol.messages import Contribution
+from pulse_swarm.protocol.messages import BlobRef, Contribution
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Frozen
 
@@ -11,6 +11,8 @@ KEPT_CONTRIBUTIONS = 4
 
 class Entry(Frozen):
     contribution: Signed[Contribution]
+    receipts: tuple[BlobRef, ...]
+    """The trainer's own copy of each shard."""
     returned: bool = False
     """Whether it has been added back to the residual."""
 
@@ -18,8 +20,9 @@ class Entry(Frozen):
 class Ledger(Frozen):
     entries: tuple[Entry, ...] = ()
 
-    def record(self, contribution: Signed[Contribution]) -> "Ledger":
-        return Ledger(entries=(*self.entries, Entry(contribution=contribution))[-KEPT_CONTRIBUTIONS:])
+    def record(self, contribution: Signed[Contribution], receipts: tuple[BlobRef, ...]) -> "Ledger":
+        entry = Entry(contribution=contribution, receipts=receipts)
+        return Ledger(entries=(*self.entries, entry)[-KEPT_CONTRIBUTIONS:])
 
     def open_at(self, head: Link) -> Signed[Contribution] | None:
         """The contribution that still waits for a commit after `head`, if there is one."""
@@ -29,9 +32,10 @@ class Ledger(Frozen):
     def reconcile(self, chain: Chain, head: Link) -> tuple["Ledger", list[Entry]]:
         """Returns the ledger as it stands at `head`, and the entries that changed sides on the way there."""
         still_open = self.open_at(head)
-        entries = tuple(
-            Entry(contribution=sent, returned=sent != still_open and not chain.includes(head, sent))
-            for sent in (entry.contribution for entry in self.entries)
-        )
+
+        def is_left_out(sent: Signed[Contribution]) -> bool:
+            return sent != still_open and not chain.includes(head, sent)
+
+        entries = tuple(old.model_copy(update={"returned": is_left_out(old.contribution)}) for old in self.entries)
         moved = [new for old, new in zip(self.entries, entries, strict=True) if old.returned != new.returned]
         return Ledger(entries=entries), moved

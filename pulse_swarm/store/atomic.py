@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ PARTIAL_PREFIX = ".partial-"
 
 
 @contextmanager
-def staged_file(target: Path) -> Iterator[Path]:
-    """Yields a private path to write. It is synced and renamed to `target` if the block succeeds."""
-    descriptor, name = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=target.parent)
-    os.close(descriptor)
-    staged = Path(name)
+def staged_file(target: Path, *, private: bool = True) -> Iterator[Path]:
+    """Yields a path to write. It is synced and renamed to `target` if the block succeeds."""
+    staged = target.with_name(PARTIAL_PREFIX + secrets.token_hex(8))
+    try:
+        staged.touch(0o600 if private else 0o666, exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, target) from None
     try:
         yield staged
         _sync(staged)
@@ -48,6 +51,8 @@ def staged_folder(target: Path) -> Iterator[Path]:
         staged = Path(scratch, "contents")
         staged.mkdir()
         yield staged
+        for file in staged.iterdir():
+            _sync(file)
         for source in list(staged.iterdir()) if existed else [staged]:
             source.rename(target / source.name if existed else target)
 

@@ -1,78 +1,156 @@
-"""The patch container: which weights it joins, and an encoded block for each changed chunk. See docs/formats.md."""
+"""The patch container: a block for each chunk, then a directory. It is written in one pass. See docs/formats.md."""
 
 import struct
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from itertools import accumulate
+from typing import Annotated, Self
 
+import msgpack
 from blake3 import blake3
+from pydantic import Field, ValidationError
 
 from pulse_swarm.errors import PatchError
+from pulse_swarm.schema import Count, Frozen, first_problem
+from pulse_swarm.sync.blocks import Codec
+from pulse_swarm.sync.catalog import Family, families_of, members_of
+from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, check_same_specs
 
 MAGIC = b"PULSEPAT"
 VERSION = 1
-FAST_CODEC = 1
+MAX_DIRECTORY_BYTES = 32 << 20  # enough for a checkpoint of 5 TB
 
-_HEADER = struct.Struct("<8sHH32s32sI")  # magic, version, codec, base hash, result hash, twin count
-_TWIN = struct.Struct("<II")
-_BLOCK = struct.Struct("<III")  # tensor, chunk, payload length
+_HEADER = struct.Struct("<8sH")
+_DIRECTORY_LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 32
 
-
-class Block(NamedTuple):
-    tensor: int
-    """The tensor's position among the sorted names."""
-    chunk: int
-    payload: bytes
+RawHash = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
-@dataclass(frozen=True)
+class Directory(Frozen):
+    codec: Codec
+    base: RawHash
+    result: RawHash
+    tensors: tuple[Family, ...]
+    twins: tuple[tuple[Count, Count], ...]
+    """Tensors that take the blocks of an earlier one, by their places among the sorted names: tied weights."""
+    blocks: tuple[Annotated[int, Field(ge=0, le=CHUNK_BYTES)], ...]
+    """The length of each."""
+
+
+class PatchWriter:
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write = write
+        self._checksum = blake3()
+        self._lengths: list[int] = []
+        self._put(_HEADER.pack(MAGIC, VERSION))
+
+    def add(self, block: bytes) -> None:
+        self._lengths.append(len(block))
+        self._put(block)
+
+    def finish(self, codec: Codec, base: str, result: str, specs: Mapping[str, Spec], twins: Mapping[str, str]) -> None:
+        numbers = {name: number for number, name in enumerate(specs)}
+        directory = Directory(
+            codec=codec,
+            base=bytes.fromhex(base),
+            result=bytes.fromhex(result),
+            tensors=families_of(specs),
+            twins=tuple((numbers[twin], numbers[source]) for twin, source in twins.items()),
+            blocks=tuple(self._lengths),
+        )
+        packed = msgpack.packb(directory.model_dump())
+        self._put(packed + _DIRECTORY_LENGTH.pack(len(packed)))
+        self._write(self._checksum.digest())
+
+    def _put(self, data: bytes) -> None:
+        self._checksum.update(data)
+        self._write(data)
+
+
 class Patch:
-    base_hash: str
-    result_hash: str
-    twins: dict[int, int]
-    """Tensors that take the blocks of an earlier tensor, which is how tied weights are stored once."""
-    blocks: list[Block]
+    """A patch whose checksum is right. It stays where it is: `read(offset, length)` fetches a piece, on any thread."""
 
-    def to_bytes(self) -> bytes:
-        hashes = bytes.fromhex(self.base_hash), bytes.fromhex(self.result_hash)
-        parts = [_HEADER.pack(MAGIC, VERSION, FAST_CODEC, *hashes, len(self.twins))]
-        parts += [_TWIN.pack(*pair) for pair in self.twins.items()]
-        for tensor, chunk, payload in self.blocks:
-            parts += [_BLOCK.pack(tensor, chunk, len(payload)), payload]
-        body = b"".join(parts)
-        return body + blake3(body).digest()
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        self.size = size
+        self._read = read
+        self._check_frame()
+        end = size - _CHECKSUM_BYTES - _DIRECTORY_LENGTH.size
+        (length,) = _DIRECTORY_LENGTH.unpack(read(end, _DIRECTORY_LENGTH.size))
+        if length > min(end - _HEADER.size, MAX_DIRECTORY_BYTES):
+            raise PatchError("the patch declares a directory larger than it can be")
+        self.directory = _parse(read(end - length, length))
+        self.base_hash, self.result_hash = self.directory.base.hex(), self.directory.result.hex()
+        self._offsets = list(accumulate(self.directory.blocks, initial=_HEADER.size))
+        if self._offsets[-1] != end - length:
+            raise PatchError("the patch's blocks do not add up to its size")
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        if not MAGIC.startswith(bytes(data[: len(MAGIC)])):
+        view = memoryview(data).cast("B")
+        return cls(len(view), lambda offset, length: bytes(view[offset : offset + length]))
+
+    @property
+    def weights_bytes(self) -> int:
+        """The size of the tensors that it is for."""
+        total = sum(family.size * family.spec.nbytes for family in self.directory.tensors)
+        if total > len(self.directory.blocks) * CHUNK_BYTES * (1 + len(self.directory.twins)):
+            raise PatchError("the patch declares larger tensors than its blocks cover")
+        return total
+
+    def blocks_for(self, specs: Mapping[str, Spec]) -> Callable[[str, int], bytes]:
+        """Checks that the patch is for such tensors, and returns a function that reads the block of a chunk."""
+        check_same_specs(specs, members_of(self.directory.tensors), "these weights", "the patch")
+        names, twins = list(specs), dict(self.directory.twins)
+        starts: list[int] = []
+        count = 0
+        for number, spec in enumerate(specs.values()):
+            if number not in twins:
+                starts.append(count)
+                count += spec.chunks
+            elif twins[number] < number and specs[names[twins[number]]] == spec:
+                starts.append(starts[twins[number]])
+            else:
+                raise PatchError(f"the patch ties tensor {names[number]!r} to one that is not like it")
+        if count != len(self.directory.blocks):
+            raise PatchError(f"the patch has {len(self.directory.blocks)} blocks for {count} chunks")
+        start_of = dict(zip(names, starts, strict=True))
+
+        def read_block(name: str, number: int) -> bytes:
+            block = start_of[name] + number
+            if self.directory.blocks[block] > specs[name].chunk_bytes(number):
+                raise PatchError(f"the patch reaches past the end of tensor {name!r}")
+            return self._read(self._offsets[block], self.directory.blocks[block])
+
+        return read_block
+
+    def check_base(self, weights_hash: str) -> None:
+        if weights_hash != self.base_hash:
+            hint = ": it has been applied already" if weights_hash == self.result_hash else ""
+            raise PatchError(f"the patch is for weights {self.base_hash[:12]}, but these are {weights_hash[:12]}{hint}")
+
+    def check_result(self, weights_hash: str) -> None:
+        if weights_hash != self.result_hash:
+            raise PatchError("the patched weights do not have the hash that the patch promises")
+
+    def _check_frame(self) -> None:
+        header = self._read(0, _HEADER.size)
+        if not MAGIC.startswith(header[: len(MAGIC)]):
             raise PatchError("this is not a pulse-swarm patch")
-        if len(data) < _HEADER.size + _CHECKSUM_BYTES:
+        if self.size < _HEADER.size + _DIRECTORY_LENGTH.size + _CHECKSUM_BYTES:
             raise PatchError("the patch is cut short")
-        _, version, codec, base, result, twin_count = _HEADER.unpack_from(data)
-        if version != VERSION:
+        if (version := _HEADER.unpack(header)[1]) != VERSION:
             raise PatchError(f"the patch has format version {version} and this release reads {VERSION}: upgrade")
-        body = memoryview(data)[:-_CHECKSUM_BYTES]
-        if blake3(body).digest() != data[-_CHECKSUM_BYTES:]:
+        checksum, end = blake3(), self.size - _CHECKSUM_BYTES
+        for offset in range(0, end, CHUNK_BYTES):
+            checksum.update(self._read(offset, min(CHUNK_BYTES, end - offset)))
+        if checksum.digest() != self._read(end, _CHECKSUM_BYTES):
             raise PatchError("the patch is damaged or cut short: its checksum does not match")
-        if codec != FAST_CODEC:
-            raise PatchError(f"the patch uses codec {codec}, which this release does not know: upgrade")
-        blocks_start = _HEADER.size + twin_count * _TWIN.size
-        if blocks_start > len(body):
-            raise PatchError("the patch declares more tied tensors than it holds")
-        twins = dict(_TWIN.iter_unpack(body[_HEADER.size : blocks_start]))
-        return cls(base.hex(), result.hex(), twins, _read_blocks(body[blocks_start:]))
 
 
-def _read_blocks(rest: memoryview) -> list[Block]:
-    blocks: list[Block] = []
-    while rest:
-        if len(rest) < _BLOCK.size:
-            raise PatchError("the patch ends inside a block's header")
-        tensor, chunk, length = _BLOCK.unpack_from(rest)
-        payload, rest = rest[_BLOCK.size : _BLOCK.size + length], rest[_BLOCK.size + length :]
-        if len(payload) != length:
-            raise PatchError("the patch ends inside a block")
-        if blocks and (tensor, chunk) <= blocks[-1][:2]:
-            raise PatchError("the patch's blocks are out of order")
-        blocks.append(Block(tensor, chunk, bytes(payload)))
-    return blocks
+def _parse(packed: bytes) -> Directory:
+    try:
+        return Directory.model_validate(msgpack.unpackb(packed))
+    except ValidationError as error:
+        raise PatchError(f"the patch is malformed, or from a later release: {first_problem(error)}") from None
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise PatchError("the patch's directory is not MessagePack") from None

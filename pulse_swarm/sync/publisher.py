@@ -1,23 +1,41 @@
 """Making patches."""
 
+from collections.abc import Callable
+from io import BytesIO
+from typing import get_args
+
 import torch
-from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels.threads import parallel_map
-from pulse_swarm.sync import fast
-from pulse_swarm.sync.hashing import weights_hash
-from pulse_swarm.sync.patch import Block, Patch
-from pulse_swarm.sync.tensors import State, bits_of, check_same_layout, chunks_of, first_names
+from pulse_kernels.threads import parallel_stream
+from pulse_swarm.sync.blocks import Codec, encode_block
+from pulse_swarm.sync.hashing import Progress, digest, hash_chunks, root_hash
+from pulse_swarm.sync.journal import Journal
+from pulse_swarm.sync.patch import PatchWriter
+from pulse_swarm.sync.tensors import (
+    CHUNKS_PER_BATCH,
+    InMemory,
+    Place,
+    State,
+    Weights,
+    check_same_specs,
+    first_names,
+    places,
+)
 
 
 class Publisher:
-    """Turns each new version of some weights into a patch against the version before. Keeps its own copy."""
+    """Turns each new version of some weights into a patch against the version before. Keeps its own copy.
 
-    def __init__(self, state: State) -> None:
-        self._state: State = {}
-        self._remember(state)
-        self._hash = weights_hash(self._state)
+    `compact` patches are the smallest. `fast` ones take less time where a large share of the weights change.
+    """
+
+    def __init__(self, state: State, *, codec: Codec = "compact") -> None:
+        if codec not in get_args(Codec):
+            raise ValueError(f"there is no codec {codec!r}; use {' or '.join(get_args(Codec))}")
+        self._codec = codec
+        self._copy = _copy_of(state)
+        self._hash = hash_chunks(self._copy)
 
     @property
     def hash(self) -> str:
@@ -26,42 +44,55 @@ class Publisher:
 
     def publish(self, new_state: State) -> bytes:
         """Raises `PatchError`, and stays as it was, if names, dtypes or shapes have changed."""
-        patch = make_patch(self._state, self._hash, new_state)
-        self._remember(new_state)
-        self._hash = patch.result_hash
-        return patch.to_bytes()
-
-    def _remember(self, state: State) -> None:
-        """Copies `state`, tied as it is tied, into the memory of the previous copy where that was tied alike."""
-        previous = first_names(self._state)
-        copy: dict[str, Tensor] = {}
-        for name, first in first_names(state).items():
-            if first != name:
-                copy[name] = copy[first]
-            elif previous.get(name) == name:
-                copy[name] = self._state[name].copy_(state[name].detach())
-            else:
-                copy[name] = state[name].detach().clone(memory_format=torch.contiguous_format)
-        self._state = copy
+        new, patch = InMemory(new_state), BytesIO()
+        tied_alike = new.first == self._copy.first
+        with Journal() as journal:
+            result = write_patch(self._copy, self._hash, new, self._codec, patch.write, journal if tied_alike else None)
+            self._copy, self._hash = self._copy if tied_alike else _copy_of(new_state), result
+        return patch.getvalue()
 
 
-def make_patch(old: State, old_hash: str, new: State) -> Patch:
-    check_same_layout(old, new)
-    first_old, first_new = first_names(old), first_names(new)
-    numbers = {name: number for number, name in enumerate(first_old)}
-    twins: dict[int, int] = {}
-    pairs: list[tuple[int, int, Tensor, Tensor]] = []
-    for name, number in numbers.items():
-        if name != first_old[name] == first_new[name]:
-            twins[number] = numbers[first_old[name]]
-        else:
-            chunks = zip(chunks_of(bits_of(old[name])), chunks_of(bits_of(new[name])), strict=True)
-            pairs += [(number, chunk, before, after) for chunk, (before, after) in enumerate(chunks)]
-    blocks = [block for block in parallel_map(_encode_chunk, pairs) if block is not None]
-    return Patch(old_hash, weights_hash(new), twins, blocks)
+def write_patch(
+    old: Weights,
+    old_hash: str | None,
+    new: Weights,
+    codec: Codec,
+    write: Callable[[bytes], object],
+    journal: Journal | None = None,
+    advance: Progress | None = None,
+) -> str:
+    """Reads each chunk once, and returns the new weights hash. With a `journal`, `old` is brought up to date."""
+    check_same_specs(old.specs, new.specs.items(), "the old weights", "the new weights")
+    twins = {name: first for name, first in old.first.items() if name != first == new.first[name]}
+    writer = PatchWriter(write)
+    old_leaves: dict[Place, bytes] = {}
+    new_leaves: dict[Place, bytes] = {}
+
+    def work(place: Place) -> tuple[bytes, int]:
+        before, after = old.chunk(*place), new.chunk(*place)
+        changes = pulse_kernels.diff(before, after.to(before.device))
+        block = encode_block(codec, old.specs[place[0]].dtype, before, after, changes)
+        new_leaves[place] = digest(after)
+        if old_hash is None:
+            old_leaves[place] = digest(before)
+        if journal and block:
+            journal.write(before, changes)
+        return block, after.nbytes
+
+    def take(result: tuple[bytes, int]) -> None:
+        writer.add(result[0])
+        if advance:
+            advance(result[1])
+
+    coded = (name for name in old.specs if name not in twins)
+    parallel_stream(work, places(old.specs, coded), take, CHUNKS_PER_BATCH)
+    new_hash = root_hash(new, new_leaves)
+    writer.finish(codec, old_hash or root_hash(old, old_leaves), new_hash, old.specs, twins)
+    return new_hash
 
 
-def _encode_chunk(pair: tuple[int, int, Tensor, Tensor]) -> Block | None:
-    tensor, chunk, before, after = pair
-    changes = pulse_kernels.diff(before, after.to(before.device))
-    return Block(tensor, chunk, fast.encode(changes)) if len(changes.indices) else None
+def _copy_of(state: State) -> InMemory:
+    """Tied as `state` is tied."""
+    first = first_names(state)
+    copies = {name: state[name].detach().clone(memory_format=torch.contiguous_format) for name in set(first.values())}
+    return InMemory({name: copies[first[name]] for name in first})

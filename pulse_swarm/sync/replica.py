@@ -1,19 +1,14 @@
 """Applying patches."""
 
-from collections import defaultdict
-
+import torch
 from torch import Tensor
 
-import pulse_kernels
-from pulse_kernels import Sparse
-from pulse_kernels.threads import parallel_map
 from pulse_swarm.errors import PatchError
-from pulse_swarm.sync import fast
-from pulse_swarm.sync.hashing import weights_hash
-from pulse_swarm.sync.patch import Block, Patch
-from pulse_swarm.sync.tensors import State, bits_of, chunks_of, first_names
-
-Write = tuple[Tensor, Sparse]
+from pulse_swarm.sync.blocks import decode_block
+from pulse_swarm.sync.hashing import hash_chunks, weights_hash
+from pulse_swarm.sync.journal import Journal
+from pulse_swarm.sync.patch import Patch
+from pulse_swarm.sync.tensors import InMemory, State, bits_of, first_names
 
 
 class Replica:
@@ -31,52 +26,41 @@ class Replica:
     def apply(self, patch: bytes) -> None:
         """Applies a patch and checks the hash of the result. On `PatchError` the tensors are as they were."""
         parsed = Patch.from_bytes(patch)
-        if parsed.base_hash != self._hash:
-            raise PatchError(f"the patch is for weights {parsed.base_hash[:12]}, but these are {self._hash[:12]}")
-
-        # A strided tensor is patched in a contiguous stand-in, which is copied back once the hash is right.
         first = first_names(self._state)
-        stand_ins = {name: self._state[name].detach().contiguous() for name in set(first.values())}
-        staged = {name: stand_ins[first[name]] for name in first}
+        awkward = _awkward({name: self._state[name] for name in first if first[name] == name})
+        stand_ins = {name: t.detach().clone(memory_format=torch.contiguous_format) for name, t in awkward.items()}
+        weights = InMemory({name: stand_ins.get(first[name], tensor) for name, tensor in self._state.items()})
+        read_block = parsed.blocks_for(weights.specs)
+        parsed.check_base(self._hash)
 
-        writes = _decode(parsed, staged, first)
-        undo: list[Write] = []
-        try:
-            for chunk, changes in writes:
-                undo.append((chunk, pulse_kernels.apply(chunk, changes)))
-            if weights_hash(staged) != parsed.result_hash:
-                raise PatchError("the patched weights do not have the hash that the patch promises")
-        except BaseException:
-            for chunk, changes in reversed(undo):
-                pulse_kernels.apply(chunk, changes)
-            raise
-        for name, stand_in in stand_ins.items():
-            if not self._state[name].is_contiguous():
-                self._state[name].detach().copy_(stand_in)
-        self._hash = parsed.result_hash
+        def patched(name: str, number: int) -> Tensor:
+            chunk = weights.chunk(name, number)
+            if block := read_block(name, number):
+                journal.write(chunk, decode_block(parsed.directory.codec, weights.specs[name].dtype, chunk, block))
+            return chunk
 
-
-def _decode(patch: Patch, state: State, first: dict[str, str]) -> list[Write]:
-    """Decodes every block before any is written. Memory that has several names is written under the first."""
-    if any(tensor >= len(first) for tensor in (*patch.twins, *patch.twins.values(), *(b.tensor for b in patch.blocks))):
-        raise PatchError("the patch names a tensor that these weights lack")
-    blocks_of: dict[int, list[Block]] = defaultdict(list)
-    for block in patch.blocks:
-        blocks_of[block.tensor].append(block)
-
-    encoded: list[tuple[Tensor, bytes]] = []
-    for number, name in enumerate(first):
-        if first[name] != name:
-            continue
-        chunks = chunks_of(bits_of(state[name]))
-        for block in blocks_of[patch.twins.get(number, number)]:
-            if block.chunk >= len(chunks):
-                raise PatchError(f"the patch reaches past the end of tensor {name!r}")
-            encoded.append((chunks[block.chunk], block.payload))
-    return parallel_map(_decode_chunk, encoded)
+        with Journal() as journal:
+            parsed.check_result(hash_chunks(weights, patched))
+            for name, tensor in awkward.items():
+                journal.write(tensor, stand_ins[name])
+            for name, tensor in awkward.items():
+                if not torch.equal(bits_of(tensor), bits_of(stand_ins[name])):
+                    raise PatchError(f"tensor {name!r} shares memory with elements that the patch sets otherwise")
+            self._hash = parsed.result_hash
 
 
-def _decode_chunk(encoded: tuple[Tensor, bytes]) -> Write:
-    chunk, payload = encoded
-    indices, values = fast.decode(payload, len(chunk), chunk.dtype)
-    return chunk, Sparse(indices.to(chunk.device), values.to(chunk.device))
+def _awkward(state: State) -> dict[str, Tensor]:
+    """The tensors that cannot be patched chunk by chunk where they lie: strided ones, and those that overlap."""
+    found = {name for name, tensor in state.items() if not tensor.is_contiguous()}
+    reached, reached_by = ("", 0), ""  # the device and address up to which earlier tensors go, and which does
+    for device, start, name in sorted((str(t.device), t.data_ptr(), name) for name, t in state.items() if t.numel()):
+        if (device, start) < reached:
+            found |= {name, reached_by}
+        reached, reached_by = max((reached, reached_by), ((device, start + _extent(state[name])), name))
+    return {name: state[name] for name in sorted(found)}
+
+
+def _extent(tensor: Tensor) -> int:
+    """In bytes, from the first element to the end of the last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()

@@ -1,6 +1,8 @@
 """Tensors as hashes and patches see them: named runs of raw bits, cut into chunks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -8,10 +10,69 @@ from torch import Tensor
 from pulse_swarm.errors import PatchError
 
 State = Mapping[str, Tensor]
+Place = tuple[str, int]
+"""A tensor's name, and the number of one of its chunks."""
 
 CHUNK_BYTES = 1 << 20
+CHUNKS_PER_BATCH = 6  # handing a thread its work costs about a fifth of hashing one chunk
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.nbytes // CHUNK_BYTES)
+
+    def chunk_bytes(self, number: int) -> int:
+        return min(CHUNK_BYTES, self.nbytes - number * CHUNK_BYTES)
+
+
+class Weights(Protocol):
+    """A set of named tensors, wherever they are kept. Both mappings are sorted by name."""
+
+    specs: Mapping[str, Spec]
+    first: Mapping[str, str]
+    """For each name, the first name of the same elements in memory. Tied weights share one."""
+
+    def chunk(self, name: str, number: int) -> Tensor:
+        """As flat integers. Any thread may ask."""
+
+
+class InMemory:
+    """Its chunks share memory with the tensors that are contiguous."""
+
+    def __init__(self, state: State) -> None:
+        self.first: Mapping[str, str] = first_names(state)
+        self.specs: Mapping[str, Spec] = {
+            name: Spec(state[name].dtype, tuple(state[name].shape)) for name in self.first
+        }
+        self._bits = {name: bits_of(state[name]) for name, first in self.first.items() if name == first}
+        for device in {bits.device for bits in self._bits.values() if bits.is_cuda}:
+            torch.cuda.synchronize(device)  # other threads do not wait for the caller's stream
+
+    def chunk(self, name: str, number: int) -> Tensor:
+        bits = self._bits[self.first[name]]
+        length = CHUNK_BYTES // bits.element_size()
+        return bits[number * length : (number + 1) * length]
+
+
+def places(specs: Mapping[str, Spec], names: Iterable[str]) -> Iterator[Place]:
+    return ((name, number) for name in names for number in range(specs[name].chunks))
+
+
+def distinct_names(weights: Weights) -> list[str]:
+    return [name for name, first in weights.first.items() if name == first]
 
 
 def bits_of(tensor: Tensor) -> Tensor:
@@ -19,19 +80,22 @@ def bits_of(tensor: Tensor) -> Tensor:
     flat = tensor.detach().contiguous().view(-1)
     if flat.stride() != (1,):  # torch calls a tensor of at most one element contiguous, whatever its stride
         flat = flat.as_strided(flat.shape, (1,))
-    return flat.view(_INTEGER_OF_WIDTH[min(tensor.element_size(), 8)])
+    return flat.view(integer_type(tensor.dtype))
 
 
-def chunks_of(bits: Tensor) -> tuple[Tensor, ...]:
-    return bits.split(CHUNK_BYTES // bits.element_size()) if len(bits) else ()
+def integer_type(dtype: torch.dtype) -> torch.dtype:
+    return _INTEGER_OF_WIDTH[min(dtype.itemsize, 8)]
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def bytes_of(bits: Tensor) -> memoryview:
+    return bits.cpu().numpy().data.cast("B")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def first_names(state: State) -> dict[str, str]:
-    """Maps each name to the first name, in sorted order, of the same elements in memory. Tied weights share one."""
     seen: dict[object, str] = {}
     return {
         name: seen.setdefault((tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
@@ -39,10 +103,13 @@ def first_names(state: State) -> dict[str, str]:
     }
 
 
-def check_same_layout(old: State, new: State) -> None:
-    for name in sorted(old.keys() | new.keys()):
-        if name not in old or name not in new:
-            raise PatchError(f"tensor {name!r} is only in the {'old' if name in old else 'new'} weights")
-        before, after = (f"{dtype_name(state[name])} {list(state[name].shape)}" for state in (old, new))
-        if before != after:
-            raise PatchError(f"tensor {name!r} was {before} and is now {after}")
+def check_same_specs(ours: Mapping[str, Spec], theirs: Iterable[tuple[str, Spec]], here: str, there: str) -> None:
+    """Stops at the first difference, however many tensors `theirs` claims. `here` and `there` name the two sides."""
+    unseen = dict(ours)
+    for name, spec in theirs:
+        if name not in unseen:
+            raise PatchError(f"tensor {name!r} is in {there}, but not in {here}")
+        if unseen.pop(name) != spec:
+            raise PatchError(f"tensor {name!r} is {ours[name]} in {here}, but {spec} in {there}")
+    if unseen:
+        raise PatchError(f"tensor {min(unseen)!r} is in {here}, but not in {there}")

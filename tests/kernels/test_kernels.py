@@ -1,4 +1,4 @@
-"""Each Numba kernel against its PyTorch reference, bit for bit."""
+"""Each kernel against its PyTorch reference, bit for bit. Triton runs on a GPU, or else in its interpreter."""
 
 import pytest
 import torch
@@ -12,12 +12,41 @@ from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 from support.tensors import same_bits
 
 SEVERAL_BLOCKS = 2 * cpu.BLOCK_ELEMENTS + 77
+GPU = torch.cuda.is_available()
 
 sizes = st.sampled_from([0, 1, 63, 64, 65, TILE - 1, TILE, TILE + 1]) | st.integers(0, 3 * TILE)
 densities = st.sampled_from([0.0, 0.01, 0.5, 1.0])
 seeds = st.integers(0, 2**32)
 integer_types = st.sampled_from([torch.uint8, torch.int16, torch.int32, torch.int64])
 gates = st.builds(Gate, st.sampled_from([1e-5, 1e-2]), st.sampled_from([None, 2.0**-20, 2.0**-40]), st.booleans())
+
+
+class Backend:
+    """Takes CPU tensors, and runs a backend's kernels on copies of them on its device."""
+
+    def __init__(self, module, device, max_size=SEVERAL_BLOCKS):
+        self._module, self._device, self.max_size = module, device, max_size
+
+    def __getattr__(self, name):
+        kernel = getattr(self._module, name)
+
+        def run(*arguments):
+            copies = [a.to(self._device) if isinstance(a, torch.Tensor | Sparse) else a for a in arguments]
+            result = kernel(*copies)
+            for argument, copy in zip(arguments, copies, strict=True):
+                if isinstance(argument, torch.Tensor):
+                    argument.copy_(copy)
+            return result and result.to("cpu")
+
+        return run
+
+
+@pytest.fixture(scope="module", params=["numba", "triton"])
+def backend(request):
+    if request.param == "numba":
+        return Backend(cpu, "cpu")
+    gpu = pytest.importorskip("pulse_kernels.gpu", exc_type=ModuleNotFoundError)
+    return Backend(gpu, "cuda") if GPU else Backend(gpu, "cpu", max_size=20_077)
 
 
 def random_bits(size, dtype):
@@ -45,29 +74,31 @@ def assert_same(ours, theirs):
 
 @given(sizes, densities, integer_types, seeds)
 @example(SEVERAL_BLOCKS, 0.6, torch.int16, 0)
-def test_diff_and_apply(size, density, dtype, seed):
+def test_diff_and_apply(backend, size, density, dtype, seed):
     torch.manual_seed(seed)
+    size = min(size, backend.max_size)
     old = random_bits(size, dtype)
     new = torch.where(torch.rand(size) < density, random_bits(size, dtype), old)
-    changes = cpu.diff(old, new)
+    changes = backend.diff(old, new)
     assert_same(changes, reference.diff(old, new))
 
     ours, theirs = old.clone(), old.clone()
-    undo = cpu.apply(ours, changes)
+    undo = backend.apply(ours, changes)
     assert_same(undo, reference.apply(theirs, changes))
     assert_same([ours, theirs], [new, new])
-    cpu.apply(ours, undo)
+    backend.apply(ours, undo)
     assert same_bits(ours, old)
 
 
 @given(sizes, gates, seeds)
 @example(SEVERAL_BLOCKS, Gate(1e-5, 2.0**-20), 0)
-def test_gate(size, rule, seed):
+def test_gate(backend, size, rule, seed):
     torch.manual_seed(seed)
+    size = min(size, backend.max_size)
     theta, residual = spread(size, -6, 2), spread(size, -9, -3)
     local = theta - spread(size, -9, -1)
     ours, theirs = residual.clone(), residual.clone()
-    assert_same([*cpu.gate(theta, local, ours, rule), ours], [*reference.gate(theta, local, theirs, rule), theirs])
+    assert_same([*backend.gate(theta, local, ours, rule), ours], [*reference.gate(theta, local, theirs, rule), theirs])
 
 
 @given(sizes, densities, st.sampled_from([torch.int32, torch.float32]), st.integers(1, 5), seeds)
@@ -80,23 +111,24 @@ def test_sparse_sum(size, density, dtype, count, seed):
 
 @given(sizes, densities, st.sampled_from([torch.int32, torch.float32]), st.sampled_from([0.0, 0.9]), seeds)
 @example(SEVERAL_BLOCKS, 0.1, torch.int32, 0.9, 0)
-def test_outer_step(size, density, dtype, momentum, seed):
+def test_outer_step(backend, size, density, dtype, momentum, seed):
     torch.manual_seed(seed)
+    size = min(size, backend.max_size)
     ours = [spread(size, -6, 2), spread(size, -33, -3), torch.empty(size, dtype=torch.bfloat16)]
     theirs = [tensor.clone() for tensor in ours]
     for _ in range(2):
         total, rule = entries(size, density, dtype), Nesterov(2.0**-20 / 3, 0.7, momentum)
-        cpu.outer_step(*ours, total, rule)
+        backend.outer_step(*ours, total, rule)
         reference.outer_step(*theirs, total, rule)
         assert_same(ours, theirs)
 
 
-def test_every_tie_rounds_to_even():
+def test_every_tie_rounds_to_even(backend):
     upper_halves = torch.arange(0x7F7F, dtype=torch.int32) << 16
     theta = torch.cat([(upper_halves | low).view(torch.float32) for low in (0x7FFF, 0x8000, 0x8001)])
     theta = torch.cat([theta, -theta])
     weights = torch.empty_like(theta, dtype=torch.bfloat16)
-    cpu.outer_step(theta.clone(), torch.zeros_like(theta), weights, entries(0, 0, torch.int32), Nesterov(1, 1, 0))
+    backend.outer_step(theta.clone(), torch.zeros_like(theta), weights, entries(0, 0, torch.int32), Nesterov(1, 1, 0))
     assert same_bits(weights, theta.bfloat16())
 
 
@@ -108,16 +140,33 @@ def test_momentum_becomes_zero_without_passing_through_denormals():
     assert momentum.item() == 0
 
 
-def test_the_gate_holds_back_the_invisible_and_clamps_the_huge():
+def test_the_gate_holds_back_the_invisible_and_clamps_the_huge(backend):
     theta, residual = torch.ones(3), torch.zeros(3)
-    sent = pulse_kernels.gate(theta, theta - torch.tensor([2.0**-12, 2.0**-8, 0.5]), residual, Gate(reach=2.0**-7))
+    sent = backend.gate(theta, theta - torch.tensor([2.0**-12, 2.0**-8, 0.5]), residual, Gate(reach=2.0**-7))
     assert (sent.indices.tolist(), sent.values.tolist()) == ([1, 2], [2.0**-8, 2.0**-6])
     assert residual.tolist() == [2.0**-12, 0, 0.5 - 2.0**-6]
 
 
-def test_quanta_stay_small_enough_to_add_up():
-    sent = pulse_kernels.gate(torch.ones(1), torch.zeros(1), torch.zeros(1), Gate(reach=1, quantum=2.0**-40))
+def test_quanta_stay_small_enough_to_add_up(backend):
+    sent = backend.gate(torch.ones(1), torch.zeros(1), torch.zeros(1), Gate(reach=1, quantum=2.0**-40))
     assert sent.values.tolist() == [MAX_QUANTA]
+
+
+def test_half_a_quantum_rounds_to_even(backend):
+    halves = torch.arange(-9, 10) / 2
+    sent = backend.gate(torch.zeros(19), -halves, torch.zeros(19), Gate(reach=9, quantum=1))
+    assert sent.values.tolist() == [round(half) for half in halves.tolist() if round(half)]
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_offsets_on_a_gpu_reach_beyond_31_bits():
+    old = torch.zeros(2**31 + 5000, dtype=torch.uint8, device="cuda")
+    new = old.clone()
+    new[-1] = 1
+    changes = pulse_kernels.diff(old, new)
+    assert changes.indices.tolist() == [len(old) - 1]
+    pulse_kernels.apply(old, changes)
+    assert old[-1] == 1
 
 
 def test_arguments_that_would_reach_outside_a_tensor_are_refused():

@@ -80,7 +80,7 @@ def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
 def test_a_contribution_is_in_the_chain_or_back_in_the_residual(chain):
     sent = contribution(RUN, ALICE, chain.root)
     with_it, without_it = chain.add(commit(RUN, ALICE, chain.root, [sent])), grow(chain, chain.root, BOB, 1)
-    ledger = Ledger().record(sent)
+    ledger = Ledger().record(sent, receipts=())
     assert ledger.open_at(chain.root) == sent
 
     moves = []

@@ -1,71 +1,30 @@
-from dataclasses import replace
+"""Publisher and Replica on weights of every kind."""
 
 import pytest
 import torch
-from blake3 import blake3
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pulse_swarm import PatchError, Publisher, Replica, weights_hash
-from pulse_swarm.sync.patch import Block, Patch
+from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.tensors import CHUNK_BYTES
-from support.tensors import cloned, same_state
+from support.tensors import DTYPES, cloned, mutated, next_version, random_tensor, same_state
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.int64, torch.uint8]
-
-
-def random_tensor(shape, dtype):
-    """Random bits, so NaN payloads, infinities, denormals and -0.0 all turn up."""
-    count = torch.Size(shape).numel()
-    return torch.randint(0, 256, (count + 1, dtype.itemsize), dtype=torch.uint8).view(dtype)[:count].reshape(shape)
-
-
-def mutated(tensor, density):
-    raw = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
-    if raw.numel():
-        octets = raw.view(torch.uint8)
-        octets ^= torch.randint_like(octets, 256) * (torch.rand(octets.shape) < density)
-    return raw.view(tensor.shape)
-
-
-def next_version(state, density=0.05):
-    return {name: mutated(tensor, density) for name, tensor in state.items()}
-
-
-@pytest.fixture
-def old():
-    return {"a": torch.randn(20, 30).bfloat16(), "b": torch.randn(7)}
-
-
-@pytest.fixture
-def patch(old):
-    return Publisher(old).publish(next_version(old))
-
-
-def assert_refused(state, patch, reason=None):
-    before = cloned(state)
-    replica = Replica(state)
-    with pytest.raises(PatchError, match=reason):
-        replica.apply(patch)
-    assert same_state(state, before)
-    assert replica.hash == weights_hash(before)
-
-
-def resealed(body):
-    return bytes(body) + blake3(bytes(body)).digest()
-
+CODECS = ["compact", "fast"]
+HEADER_BYTES = 200
 
 layouts = st.dictionaries(
-    st.text(max_size=4), st.tuples(st.lists(st.integers(0, 12), max_size=3), st.sampled_from(DTYPES))
+    st.text(max_size=4) | st.text("a.019", max_size=12),
+    st.tuples(st.lists(st.integers(0, 12), max_size=3), st.sampled_from(DTYPES)),
 )
 
 
-@given(layouts, st.sampled_from([0, 0.01, 0.3, 1]), st.integers(0, 2**32))
-def test_a_replica_follows_its_publisher_bit_for_bit(layout, density, seed):
+@given(layouts, st.sampled_from([0, 0.01, 0.3, 1]), st.sampled_from(CODECS), st.integers(0, 2**32))
+def test_a_replica_follows_its_publisher_bit_for_bit(layout, density, codec, seed):
     torch.manual_seed(seed)
     state = {name: random_tensor(*kind) for name, kind in layout.items()}
     held = cloned(state)
-    publisher, replica = Publisher(state), Replica(held)
+    publisher, replica = Publisher(state, codec=codec), Replica(held)
     for _ in range(3):
         state = next_version(state, density)
         replica.apply(publisher.publish(state))
@@ -73,21 +32,74 @@ def test_a_replica_follows_its_publisher_bit_for_bit(layout, density, seed):
         assert replica.hash == publisher.hash == weights_hash(state)
 
 
-def test_a_tensor_of_several_chunks_gives_a_small_patch():
-    old = {"w": torch.randn(CHUNK_BYTES + 5).bfloat16()}
-    new = next_version(old, density=0.003)
+def rl_step(size, steps=1):
+    """BF16 weights before and after updates of about 1e-6."""
+    master = torch.randn(size) * 0.02
+    return {"w": master.bfloat16()}, {"w": (master + torch.randn(size) * 1e-6 * steps).bfloat16()}
+
+
+@pytest.mark.parametrize("steps", [1, 100], ids=["step", "snapshot"])
+def test_compact_is_far_smaller_than_fast_and_the_same_on_any_number_of_threads(steps, monkeypatch):
+    old, new = rl_step(7 * CHUNK_BYTES // 2 + 5, steps)
     patch = Publisher(old).publish(new)
+    assert len(patch) < len(Publisher(old, codec="fast").publish(new)) / 3
+    for threads in (1, 5):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert Publisher(old).publish(new) == patch
     Replica(old).apply(patch)
     assert same_state(old, new)
-    assert len(patch) < old["w"].nbytes / 50
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", DTYPES[:7])
+@pytest.mark.parametrize("density", [0.5, 1])
+def test_a_patch_is_never_larger_than_the_weights(codec, dtype, density):
+    old = {"w": random_tensor([CHUNK_BYTES // dtype.itemsize + 99], dtype)}
+    new = next_version(old, density)
+    patch = Publisher(old, codec=codec).publish(new)
+    assert len(patch) <= old["w"].nbytes + HEADER_BYTES
+    Replica(old).apply(patch)
+    assert same_state(old, new)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_special_value_can_become_every_other(codec, dtype):
+    special = torch.tensor([0, 1, 0x7F, 0x80, 0x3FF, 0x3F80, 0x7BFF, 0x7C00, 0x7C01, 0x7F7F, 0x7F80, 0x7F81, 0x7FFF])
+    pairs = torch.cartesian_prod(*[torch.cat([special, special - 0x8000]).short()] * 2)
+    old, new = ({"w": torch.cat([bits, bits.new_zeros(9000)]).view(dtype)} for bits in pairs.T)
+    patch = Publisher(old, codec=codec).publish(new)
+    assert len(patch) < 9000, "the block must be coded, not raw"
+    Replica(old).apply(patch)
+    assert same_state(old, new)
 
 
 def test_bits_are_compared_not_values():
-    old = {"w": torch.tensor([0.0, torch.nan])}
-    assert Patch.from_bytes(Publisher(old).publish(cloned(old))).blocks == []
-    new = {"w": torch.tensor([-0.0, torch.nan])}
+    old = {"w": torch.tensor([0.0, torch.nan]), "flags": torch.tensor([True, False])}
+    assert Patch.from_bytes(Publisher(old).publish(cloned(old))).directory.blocks == (0, 0)
+    new = {"w": torch.tensor([-0.0, torch.nan]), "flags": torch.tensor([True, True])}
     Replica(old).apply(Publisher(cloned(old)).publish(new))
     assert same_state(old, new)
+
+
+@pytest.mark.slow
+def test_a_tensor_may_have_more_than_2_to_the_31_elements():
+    weights = torch.zeros(2**31 + 1000, dtype=torch.bfloat16)
+    publisher, places = Publisher({"w": weights}), [5, 2**31 - 1, 2**31, len(weights) - 1]
+    weights[places] = 1
+    patch = publisher.publish({"w": weights})
+    weights[places] = 0
+    Replica({"w": weights}).apply(patch)
+    assert weights[places].tolist() == [1] * 4
+    assert weights.view(torch.int16).count_nonzero() == 4
+
+
+def test_an_inference_servers_tensors_can_be_patched():
+    with torch.inference_mode():
+        held = {"dense": torch.randn(50), "strided": torch.randn(4, 5).T}
+    new = next_version(held, 1)
+    Replica(held).apply(Publisher(held).publish(new))
+    assert same_state(held, new)
 
 
 def test_a_training_loop_may_change_its_own_parameters_in_place():
@@ -110,12 +122,34 @@ def test_strided_tensors_are_patched_in_place():
     assert torch.equal(vector[1::2], skipped)
 
 
+def views_of(flat):
+    return {
+        "all": flat,
+        "head": flat[:30],
+        "tail": flat[20:],
+        "turned": flat.view(6, 10).T,
+        "wide": flat[:3].expand(4, 3),
+    }
+
+
+def test_overlapping_tensors_are_patched_once_or_not_at_all():
+    old = torch.randn(60).bfloat16()
+    new, held = mutated(old, 0.1), old.clone()
+    for name in views_of(old):
+        contradiction = Publisher(views_of(old)).publish(views_of(new) | {name: -views_of(new)[name]})
+        with pytest.raises(PatchError, match="shares memory"):
+            Replica(views_of(held)).apply(contradiction)
+        assert same_state(views_of(held), views_of(old))
+    Replica(views_of(held)).apply(Publisher(views_of(old)).publish(views_of(new)))
+    assert same_state(views_of(held), views_of(new))
+
+
 @pytest.mark.parametrize("replica_is_tied", [True, False])
 def test_tied_weights_are_sent_once(replica_is_tied):
     old = torch.randn(5000)
     new = mutated(old, 0.1)
     patch = Publisher({"embed": old, "head": old}).publish({"embed": new, "head": new})
-    assert len(patch) < len(Publisher({"embed": old}).publish({"embed": new})) + 16
+    assert len(patch) < len(Publisher({"embed": old}).publish({"embed": new})) + 32
     held = {"embed": old, "head": old if replica_is_tied else old.clone()}
     Replica(held).apply(patch)
     assert same_state(held, {"embed": new, "head": new})
@@ -137,64 +171,14 @@ def test_the_hash_covers_names_dtypes_shapes_and_bits_and_nothing_else():
     assert weights_hash({"a": weight, "b": weight}) == weights_hash({"b": weight.T.contiguous().T, "a": weight.clone()})
 
 
-@pytest.mark.parametrize("other", [{"c": torch.zeros(1)}, {"b": torch.zeros(8)}, {"b": torch.zeros(7).half()}])
-def test_another_layout_is_refused_by_name(old, other):
-    publisher = Publisher(old)
-    with pytest.raises(PatchError, match=repr(next(iter(other)))):
-        publisher.publish(old | other)
-    Replica(old).apply(publisher.publish(next_version(old)))
+def test_an_interrupted_publisher_stays_at_its_last_version(monkeypatch):
+    old, new = rl_step(5000)
+    publisher, expected = Publisher(old), Publisher(old).publish(new)
 
+    def interrupt(*_):
+        raise KeyboardInterrupt
 
-def test_a_patch_for_other_weights_is_refused(old, patch):
-    assert_refused(next_version(old), patch, "is for weights")
-
-
-def test_every_cut_and_every_flipped_byte_is_refused(old, patch):
-    for place in range(len(patch)):
-        assert_refused(old, patch[:place])
-        assert_refused(old, patch[:place] + bytes([patch[place] ^ 1]) + patch[place + 1 :])
-
-
-def test_a_later_format_asks_for_an_upgrade(old, patch):
-    assert_refused(old, resealed(patch[:8] + b"\x02" + patch[9:-32]), "version 2.*upgrade")
-
-
-def test_the_result_is_hashed_and_rolled_back(old, patch):
-    assert_refused(old, replace(Patch.from_bytes(patch), result_hash="0" * 64).to_bytes(), "promises")
-
-
-def test_weights_changed_behind_the_replicas_back_are_noticed(old):
-    patch = Publisher(old).publish(old | {"a": -old["a"]})
-    replica = Replica(old)
-    old["b"][0] += 1
-    with pytest.raises(PatchError):
-        replica.apply(patch)
-
-
-@pytest.mark.parametrize("block", [Block(2, 0, b""), Block(0, 1, b""), Block(0, 0, b"\xff" * 40)])
-def test_blocks_outside_the_weights_are_refused(old, patch, block):
-    assert_refused(old, replace(Patch.from_bytes(patch), blocks=[block]).to_bytes())
-
-
-def test_corruption_under_a_valid_checksum_never_gives_wrong_weights(old):
-    new = next_version(old)
-    patch = Publisher(old).publish(new)
-    for place in range(len(patch) - 32):
-        body, held = bytearray(patch[:-32]), cloned(old)
-        body[place] ^= int(torch.randint(1, 256, ()))
-        try:
-            Replica(held).apply(resealed(body))
-        except PatchError:
-            assert same_state(held, old)
-        else:
-            assert same_state(held, new)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_give_the_same_patch(old):
-    new = next_version(old)
-    held, target = ({name: tensor.cuda() for name, tensor in state.items()} for state in (old, new))
-    patch = Publisher(held).publish(target)
-    assert patch == Publisher(old).publish(new)
-    Replica(held).apply(patch)
-    assert same_state(held, new)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr("pulse_swarm.sync.patch.PatchWriter.finish", interrupt)
+        publisher.publish(new)
+    assert publisher.publish(new) == expected

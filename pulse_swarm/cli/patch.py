@@ -1,0 +1,127 @@
+"""`pulse-swarm patch`: PULSESync on safetensors files and model folders."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.filesize import decimal
+
+from pulse_swarm.cli.console import Display
+from pulse_swarm.cli.options import new_app
+from pulse_swarm.cli.process import cleaning_up_on_stop
+from pulse_swarm.errors import PatchError, UserError
+from pulse_swarm.events import EventLog
+from pulse_swarm.store.atomic import require_vacant
+
+if TYPE_CHECKING:
+    from pulse_swarm.sync.files import Counter
+    from pulse_swarm.sync.patch import Patch
+
+app = new_app("Make and apply bit-exact patches between checkpoints: safetensors files or model folders.")
+
+
+class CodecName(StrEnum):
+    compact = "compact"
+    fast = "fast"
+
+
+@app.command()
+def make(
+    old: Annotated[Path, typer.Argument(metavar="OLD")],
+    new: Annotated[Path, typer.Argument(metavar="NEW")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="PATCH", help="The file to write.")],
+    codec: Annotated[CodecName, typer.Option(help="fast is quicker where many weights change.")] = CodecName.compact,
+) -> None:
+    """Write the patch that turns OLD into NEW."""
+    from pulse_swarm.sync import files
+    from pulse_swarm.sync.checkpoints import OnDisk
+
+    before, after = OnDisk(old), OnDisk(new)
+    _check_output_file(out, *before.data_starts, *after.data_starts)
+    with _working(f"Cannot make a patch from {old} to {new}") as counter:
+        files.make(before, after, out, codec.value, counter)
+    print(f"Wrote {out}: {_against(out.stat().st_size, after.nbytes)}")
+
+
+@app.command()
+def apply(
+    base: Annotated[Path, typer.Argument(metavar="BASE")],
+    patch: Annotated[Path, typer.Argument(metavar="PATCH")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="A file, or a folder if BASE is one.")],
+) -> None:
+    """Write BASE with PATCH applied, and check the hash of the result."""
+    from pulse_swarm.sync import files
+    from pulse_swarm.sync.checkpoints import OnDisk
+
+    weights = OnDisk(base)
+    require_vacant(out, "Pass another --out.") if base.is_dir() else _check_output_file(out, patch)
+    with _working(f"Cannot apply {patch} to {base}") as counter, files.open_patch(patch) as opened:
+        files.apply(weights, opened, out, counter)
+    print(f"Wrote {out}. Its weights hash is {opened.result_hash}")
+
+
+@app.command()
+def info(patch: Annotated[Path, typer.Argument(metavar="PATCH")]) -> None:
+    """Check a patch's checksum, and describe it."""
+    from pulse_swarm.sync import files
+
+    with _working(f"Cannot read {patch}"), files.open_patch(patch) as opened:
+        facts = _facts(opened)
+    for name, fact in facts.items():
+        print(f"{name + ':':<9}{fact}")
+
+
+@app.command("hash")
+def hash_checkpoint(checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT")]) -> None:
+    """Print a checkpoint's weights hash. It does not depend on how the tensors are spread over files."""
+    from pulse_swarm.sync.checkpoints import OnDisk
+    from pulse_swarm.sync.hashing import hash_chunks
+
+    weights = OnDisk(checkpoint)
+    with _working(f"Cannot hash {checkpoint}") as counter:
+        weights_hash = hash_chunks(weights, advance=counter("hashing", weights.nbytes))
+    print(weights_hash)
+
+
+@contextmanager
+def _working(failure: str) -> Iterator["Counter"]:
+    """Progress goes to stderr, so that stdout can be piped."""
+    display, events = Display(stderr=True), EventLog(None)
+    events.subscribe(lambda event: display.show_activity("", event))
+    try:
+        with cleaning_up_on_stop(), display.progress:
+            yield events.counter
+    except PatchError as error:
+        raise UserError(f"{failure}: {error}.") from None
+
+
+def _check_output_file(out: Path, *inputs: Path) -> None:
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Give --out the name of a file.")
+    if out.exists() and not out.is_file():
+        raise UserError(f"{out} is not a regular file. Give --out the name of one.")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+        raise UserError(f"{out} is one of the inputs, and would be lost. Pass another --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _facts(patch: "Patch") -> dict[str, str]:
+    from pulse_swarm.sync.patch import VERSION
+
+    directory = patch.directory
+    return {
+        "format": f"version {VERSION}, {directory.codec} codec",
+        "base": patch.base_hash,
+        "result": patch.result_hash,
+        "tensors": f"{sum(family.size for family in directory.tensors)}",
+        "chunks": f"{sum(map(bool, directory.blocks))} of {len(directory.blocks)} change",
+        "size": _against(patch.size, patch.weights_bytes),
+    }
+
+
+def _against(patch_bytes: int, weights_bytes: int) -> str:
+    ratio = f" ({weights_bytes / patch_bytes:,.1f}x smaller)" if weights_bytes > patch_bytes else ""
+    return f"{patch_bytes:,} bytes for {decimal(weights_bytes)} of weights{ratio}"

@@ -1,0 +1,82 @@
+"""The Triton kernels compiled ahead of time, which needs no GPU. Run as a script, this prints their PTX as JSON."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+
+pytest.importorskip("triton")
+
+ARCHITECTURES = (80, 90)
+
+
+def variants():
+    """Each kernel with its argument types, for every combination that the GPU backend launches."""
+    for bits, compacting in product(("*u8", "*i16", "*i32", "*i64"), (False, True)):
+        yield "diff", [bits, bits, "i64", "*i64", "*i64", bits, compacting]
+    for bits in ("*u8", "*i16", "*i32", "*i64"):
+        yield "apply", [bits, "*i64", bits, bits, "i32"]
+    for quantised, visible_only, compacting in product((False, True), repeat=3):
+        outputs = ["*i64", "*i64", "*i32" if quantised and compacting else "*fp32"]
+        yield "gate", [*["*fp32"] * 3, *["fp32"] * 3, "i32", *outputs, quantised, visible_only, compacting]
+    for values, size in product(("*i32", "*fp32"), ("i32", "i64")):
+        yield "outer_step", ["*fp32", "*fp32", "*i16", size, "*i64", "*i64", values, *["fp32"] * 3]
+
+
+def compile_all():
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from pulse_kernels import tiles
+
+    def ptx(name, kinds, architecture, options):
+        kernel = getattr(tiles, name)
+        arguments = dict(zip(kernel.arg_names, kinds, strict=True))
+        constants = {argument: kind for argument, kind in arguments.items() if isinstance(kind, bool)}
+        source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
+        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        assert compiled.asm["cubin"]
+        return compiled.asm["ptx"]
+
+    built = [[name, sm, ptx(name, kinds, sm, tiles.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
+    return [*built, ["fused", 80, ptx("outer_step", dict(variants())["outer_step"], 80, {})]]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def float_instructions(ptx):
+    return set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z]+\.[\w.]*f(?:32|64)[\w.]*)\s", ptx, re.MULTILINE))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", ["diff", "apply", "gate", "outer_step"])
+def test_it_compiles_to_operations_that_each_round_by_themselves(built, kernel, architecture):
+    listings = [ptx for name, sm, ptx in built if (name, sm) == (kernel, architecture)]
+    assert listings
+    for ptx in listings:
+        assert f".target sm_{architecture}" in ptx
+        used = float_instructions(ptx)
+        assert not [name for name in used if re.search(r"^(fma|mad|div|rcp)\.|ftz|approx|f64", name)]
+        # Without an explicit rounding mode, the assembler would be free to fuse these after all.
+        arithmetic = {name for name in used if name.startswith(("add", "sub", "mul"))}
+        assert all(".rn." in name for name in arithmetic)
+        assert arithmetic or kernel in ("diff", "apply")
+
+
+def test_the_check_would_see_a_fused_multiply_add(built):
+    assert "fma.rn.f32" in float_instructions(next(ptx for name, _, ptx in built if name == "fused"))
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all()))

@@ -1,0 +1,81 @@
+"""Patches and the outer state on the Triton backend give the bytes that they give on the CPU's."""
+
+import pytest
+import torch
+
+import pulse_kernels
+from support.tensors import cloned, same_state
+
+for module in ("blake3", "lz4", "msgpack", "pydantic", "triton"):
+    pytest.importorskip(module)
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def on_triton(monkeypatch):
+    """Returns the set that will hold the names of the kernels launched. Without a GPU, CPU tensors go to Triton."""
+    from pulse_kernels import gpu
+
+    launched, launch = set(), gpu._launch
+    monkeypatch.setattr(
+        gpu, "_launch", lambda kernel, *a, **k: (launched.add(kernel.__name__), launch(kernel, *a, **k))
+    )
+    if DEVICE == "cpu":
+        monkeypatch.setattr(pulse_kernels, "_backend", lambda _: gpu)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # the interpreter is not thread-safe
+    return launched
+
+
+def moved(state):
+    return {name: tensor.to(DEVICE, copy=True) for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("codec", ["compact", "fast"])
+def test_patches(codec, monkeypatch):
+    from pulse_swarm import PatchError, Publisher, Replica
+
+    old = {"a": torch.randn(50, 60).bfloat16(), "b": torch.randn(7), "c": torch.randn(5, 9).T, "d": torch.zeros(0)}
+    new = {name: (tensor.float() + 1e-4).to(tensor.dtype) for name, tensor in old.items()}
+    expected = Publisher(old, codec=codec).publish(new)
+
+    launched, held = on_triton(monkeypatch), moved(old)
+    assert Publisher(held, codec=codec).publish(moved(new)) == expected
+    Replica(held).apply(expected)
+    assert same_state(held, new)
+    assert launched == {"diff", "apply"}
+
+    held = moved(old)
+    replica = Replica(held)
+    held["a"][0, 0] += 1
+    before = cloned(held)
+    with pytest.raises(PatchError):
+        replica.apply(expected)
+    assert same_state(held, before)
+
+
+@pytest.mark.parametrize("mode", ["packed", "exact", "dense"])
+def test_rounds(mode, monkeypatch):
+    from pulse_swarm.loco.residual import Residual
+    from pulse_swarm.loco.shards import sum_shards
+    from pulse_swarm.loco.shared import SharedState
+    from pulse_swarm.run.settings import Settings
+
+    settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": {"exchange": mode, "shards": 2}})
+    base, steps = {"w": (torch.randn(3001) * 0.05).bfloat16()}, torch.randn(3, 3001) * 2e-5
+
+    def play(device):
+        shared = SharedState(base, settings, device)
+        residual = Residual(shared.layout, settings, device)
+        for step in steps:
+            sent = list(residual.send(shared.theta, shared.theta - step.to(device)))
+            spans = zip(sent, shared.layout.shards, strict=True)
+            sums = [sum_shards([shard], shared.theta[span], mode) for (shard, _), span in spans]
+            yield sent, shared.preview(sums, 8, shared.weights_hash())
+            shared.step(sums, 8)
+        residual.add([receipt for _, receipt in sent], 1)
+        yield shared.state_hash(), residual.values.tolist()
+
+    expected = list(play("cpu"))
+    launched = on_triton(monkeypatch)
+    assert list(play(DEVICE)) == expected
+    assert launched == {"gate", "outer_step", "diff"}
