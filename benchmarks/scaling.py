@@ -1,0 +1,104 @@
+"""Synthetic weights at two sizes: the library's time per weight, and the memory of the `patch` commands.
+
+It needs 9 GB of memory, and 14 GB of disk.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from pulse_swarm import Publisher, Replica
+from pulse_swarm.sync.tensors import State
+from timing import print_machine, print_table, race
+
+SMALL, LARGE = 135_000_000, 1_350_000_000
+TENSORS = 100
+TURNS = 7
+SAMPLE_SECONDS = 0.02
+
+
+class Trainer:
+    """Its weights go back and forth between two versions that are one RL-sized step apart."""
+
+    def __init__(self, elements: int) -> None:
+        self.state, self._steps = {}, {}
+        for number in range(TENSORS):
+            master = torch.randn(elements // TENSORS).mul_(0.15)
+            old = self.state[f"layer.{number}"] = master.bfloat16()
+            flips = old.view(torch.int16) ^ master.add_(torch.randn_like(master), alpha=1e-6).bfloat16().view(
+                torch.int16
+            )
+            changed = flips.nonzero().flatten()
+            self._steps[f"layer.{number}"] = changed, flips[changed]
+
+    def step(self) -> None:
+        for name, (changed, flips) in self._steps.items():
+            self.state[name].view(torch.int16)[changed] ^= flips
+
+
+def library_work(trainer: Trainer) -> dict:
+    publisher, replica = Publisher(trainer.state), Replica({name: t.clone() for name, t in trainer.state.items()})
+    patches = []
+    return {
+        "step": trainer.step,
+        "publish": lambda: patches.append(publisher.publish(trainer.state)),
+        "apply": lambda: replica.apply(patches.pop()),
+    }
+
+
+def time_library(trainers: dict[int, Trainer]) -> None:
+    work = {f"{size} {name}": run for size, trainer in trainers.items() for name, run in library_work(trainer).items()}
+    seconds, rows = race(work, TURNS), []
+    for name in ("publish", "apply"):
+        small, large = (1e9 * seconds[f"{size} {name}"] / size for size in (SMALL, LARGE))
+        rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}x"])
+    print_table(["Nanoseconds a weight", "135M", "1.35B", "Ratio"], rows)
+
+
+def save_as_one_tensor(state: State, path: Path) -> None:
+    """The worst case for a reader that takes a tensor at a time."""
+    save_file({"weights": torch.cat(list(state.values()))}, path)
+
+
+def measure_command(arguments: str, folder: str) -> list[str]:
+    began, peak = time.monotonic(), 0
+    command = [sys.executable, "-m", "pulse_swarm", "patch", *arguments.split()]
+    process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, process.memory_info().rss)
+        time.sleep(SAMPLE_SECONDS)
+    assert process.returncode == 0
+    return [f"`{arguments}`", f"{time.monotonic() - began:.1f}", f"{peak / 1e6:.0f}"]
+
+
+def measure_commands(trainer: Trainer) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        save_as_one_tensor(trainer.state, Path(folder, "old"))
+        trainer.step()
+        save_as_one_tensor(trainer.state, Path(folder, "new"))
+        for tensor in trainer.state.values():
+            tensor.view(torch.int16).random_(-(2**15), 2**15)
+        save_as_one_tensor(trainer.state, Path(folder, "noise"))
+        commands = ["hash old", "make old new -o step", "apply old step -o out"]
+        commands += ["make old noise -o dense", "apply old dense -o noise"]
+        print_table(["On 2.7 GB", "Seconds", "Peak MB"], [measure_command(command, folder) for command in commands])
+
+
+def main() -> None:
+    print_machine()
+    torch.manual_seed(0)
+    trainers = {size: Trainer(size) for size in (SMALL, LARGE)}
+    time_library(trainers)
+    measure_commands(trainers[LARGE])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What version 1 of each format looks like. Users have such files: never change or remake those under `v1`.
+
+The run there is three real rounds of a very small model. Its keys were made for it, and guard nothing.
+"""
+
+import shutil
+from pathlib import Path
+
+import msgpack
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pulse_bootstrap.founding import Draft, found_run
+from pulse_node.engine import Engine
+from pulse_swarm import Replica, weights_hash
+from pulse_swarm.events import EventLog, EventReader
+from pulse_swarm.loco.shards import decode_shard
+from pulse_swarm.protocol import methods
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.wire import decode
+from pulse_swarm.run.weights import export
+from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.presence import Profile
+from support.tensors import same_state
+
+V1 = Path(__file__).with_name("v1")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with StateFolder.claim(shutil.copytree(V1 / "trainer", tmp_path / "trainer")) as claimed:
+        yield claimed
+
+
+def last_event(folder, kind):
+    return [event for event in EventReader(folder.events_file).new_events() if event["event"] == kind][-1]
+
+
+def test_the_weights_hash():
+    assert (
+        weights_hash(load_file(V1 / "old.safetensors"))
+        == "4790562df42180097d37768cec83b61cf2ddca13f16d66c1d22f4a21550ad982"
+    )
+    assert (
+        weights_hash({"several chunks": torch.arange(300_000)})
+        == "a4d1fa90c911a502b48cdea4e741b95cd21863f9ddd7d0f15d1a44e7302e1d8f"
+    )
+
+
+@pytest.mark.parametrize("codec", ["compact", "fast"])
+def test_a_patch(codec):
+    weights = load_file(V1 / "old.safetensors")
+    Replica(weights).apply((V1 / f"{codec}.patch").read_bytes())
+    assert same_state(weights, load_file(V1 / "new.safetensors"))
+
+
+@pytest.mark.parametrize("mode", ["packed", "exact", "dense"])
+def test_a_shard(mode):
+    indices, values = decode_shard((V1 / f"{mode}.shard").read_bytes(), torch.arange(-10, 10) / 8, mode)
+    assert (indices.tolist(), values.tolist()) == ([0, 7, 19], [1, -300, 70000])
+
+
+def test_every_request_and_reply():
+    known = {method.name: method for method in vars(methods).values() if isinstance(method, methods.Method)}
+    stored = msgpack.unpackb((V1 / "messages.msgpack").read_bytes())
+    assert len(stored) == 11
+    for name, request, reply in stored:
+        for kind, data in ((known[name].request, request), (known[name].reply, reply)):
+            assert msgpack.unpackb(msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))) == msgpack.unpackb(
+                data
+            )
+
+
+def test_the_run_file_still_describes_its_run(folder):
+    draft = Draft.read(V1 / "run.toml")
+    found_run(draft, folder, EventLog(None))
+    assert draft.file.settings() == folder.run().body.settings
+
+
+def test_a_state_folder_keeps_its_key_and_exports_its_model(folder, tmp_path):
+    assert folder.key().peer_id == last_event(folder, "listening")["peer_id"]
+    assert export(folder, tmp_path / "model", lambda *_: None).round == 3
+    exported = load_file(tmp_path / "model" / "model.safetensors")
+    assert weights_hash(exported) == last_event(folder, "finished")["weights_hash"]
+
+
+def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
+    run = folder.run()
+    engine = Engine(Profile(folder.key(), "trainer", "t", "cpu"), run, folder, folder.model_folder(run.body), print)
+    chain = Chain(run)
+    head = folder.load_head(chain)
+    for commit in chain.commits():
+        assert engine.reduce(0, [c.body.shards[0] for c in commit.body.contributions]) in folder.blobs
+        engine.verify(commit.body)
+        engine.adopt(commit)
+
+    checkpoint = load_checkpoint(folder.checkpoint_file)
+    engine.restore(head, checkpoint)
+    assert checkpoint.residual.any()
+    assert checkpoint.adam
+    assert [chain.includes(head, entry.contribution) for entry in engine.ledger.entries] == [True] * 3
+    engine.open_round(*engine.ledger.reconcile(chain, chain.root))  # takes the later two back by their receipts
+    assert [entry.returned for entry in engine.ledger.entries] == [False, True, True]
