@@ -1,41 +1,42 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-READY := .venv/ready
+DEV_TOOLS := .venv/dev-tools
+FRESH := .venv/fresh-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-slow fuzz bench gpu-check lint format
 
-demo: $(READY) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
+demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
 	@$(BIN)/pulse-swarm demo $(ARGS)
 
-test: $(READY) ## Everything that needs no download.
+test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
 	$(BIN)/pytest $(ARGS)
 
-test-slow: $(READY) ## The tests that download a model, or take minutes or gigabytes.
+test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
 	$(BIN)/pytest -m slow $(ARGS)
 
-fuzz: $(READY) ## The codecs' property tests for longer, on fresh random input, with Numba's bounds checks on.
+fuzz: $(FRESH) $(DEV_TOOLS) ## The codecs' property tests for longer, on fresh random input, with Numba's bounds checks on.
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest --timeout 0 \
 		tests/kernels/test_classed.py tests/sync tests/loco/test_shards.py -k 'not out_of_bounds' $(ARGS)
 
-bench: $(READY) ## Every benchmark but the demo's. The first time, it trains for ten minutes to make its data.
+bench: $(FRESH) ## Every benchmark but the demo's. The first time, it trains for ten minutes to make its data.
 	$(PIP_INSTALL) --editable '.[bench]'
 	set -e; for name in patches updates passes scaling; do $(BIN)/python benchmarks/$$name.py; done
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: GPU_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))
 gpu-check: ## The Triton kernels' tests and benchmarks on a real card. It installs nothing.
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no CUDA device here.")'
 	$(GPU_PYTHON) -m pytest -rs tests/kernels/test_kernels.py tests/kernels/test_on_device.py $(ARGS)
 	$(GPU_PYTHON) benchmarks/passes.py
 
-lint: $(INSTALLED)
+lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-format: $(INSTALLED)
+format: $(DEV_TOOLS)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
@@ -43,10 +44,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12")'
 	@echo "Setting up .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) --editable .
+	@touch $@
+
+$(DEV_TOOLS): $(INSTALLED)
 	$(PIP_INSTALL) --editable '.[dev]'
 	@touch $@
 
 # Numba renews a cached loop when the loop's own file changes, but not when a helper's does.
-$(READY): $(INSTALLED) $(wildcard kernels/pulse_kernels/*.py)
+$(FRESH): $(INSTALLED) $(wildcard kernels/pulse_kernels/*.py)
 	@rm -f kernels/pulse_kernels/__pycache__/*.nb[ic]
 	@touch $@

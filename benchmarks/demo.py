@@ -20,17 +20,23 @@ def name_of(process: psutil.Process) -> str:
 def main() -> int:
     began = time.monotonic()
     demo = psutil.Popen([sys.executable, "-m", "pulse_swarm", "demo", *sys.argv[1:]])
-    peaks = Counter[str]()
+    peaks, in_all = Counter[str](), 0
     while demo.poll() is None:
         resident = Counter[str]()
         with suppress(psutil.Error):
-            for process in [demo, *demo.children(recursive=True)]:
+            family = [demo, *demo.children(recursive=True)]
+            for process in family:
                 resident[name_of(process)] += process.memory_info().rss
-        resident["all at once"] = resident.total()
+            resident["all at once"] = resident.total()
+            if psutil.LINUX and resident["all at once"] > peaks["all at once"]:  # too slow to read every time
+                in_all = max(in_all, sum(process.memory_full_info().pss for process in family))
         peaks |= resident
         time.sleep(SAMPLE_SECONDS)
 
-    print(f"\nWall time: {time.monotonic() - began:.0f} s\nPeak resident memory (shared pages count in each process):")
+    print(f"\nWall time: {time.monotonic() - began:.0f} s")
+    if in_all:
+        print(f"Peak memory, with shared pages counted once: {in_all / 1e9:.2f} GB")
+    print("Peak resident memory, with shared pages counted in each process:")
     for name, peak in peaks.most_common():
         print(f"  {name:<26}{peak / 1e9:6.2f} GB")
     return int(demo.returncode)

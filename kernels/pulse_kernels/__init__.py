@@ -76,6 +76,5 @@ def _check_alike(*tensors: Tensor) -> None:
 
 def _check_fits(entries: Sparse, size: int) -> None:
     _check_alike(*entries)
-    indices = entries.indices.numpy() if entries.indices.is_cpu else entries.indices  # NumPy indexes far faster
-    if len(indices) and not 0 <= indices[0] <= indices[-1] < size:
+    if len(entries.indices) and not 0 <= int(entries.indices[0]) <= int(entries.indices[-1]) < size:
         raise ValueError(f"sparse indices fall outside a tensor of {size} elements")

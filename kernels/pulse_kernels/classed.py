@@ -8,7 +8,7 @@ import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
 from pulse_kernels.rangecoder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
-from pulse_kernels.simd import LANES, count_lanes, equal_lanes
+from pulse_kernels.simd import LANES, count_lanes, lanes_between
 
 MAX_CLASS = 254
 _PADDING = 255
@@ -20,9 +20,19 @@ _SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
 
 
 @compiled
+def new_classes(size: int) -> Array:
+    """For the caller to fill the first `size` of. The rest pads them to whole groups, and is in no class."""
+    padded = (size // _GROUP + 1) * _GROUP
+    classes = np.empty(padded + LANES, np.uint8)
+    classes = classes[-np.int64(classes.ctypes.data) % LANES :][:padded]  # so that no load straddles two cache lines
+    classes[size:] = _PADDING
+    return classes
+
+
+@compiled
 def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
-    """The exponent of each float as its class, from its bits as an integer."""
-    classes = np.empty(len(bits), np.uint8)
+    """The exponent of each float as its class, from its bits as an integer. With no exponent bits, all are 0."""
+    classes = new_classes(len(bits))
     shift, mask = mantissa_bits & 31, np.uint8((1 << exponent_bits) - 1)  # so that the compiler uses narrow lanes
     for index in range(len(bits)):
         classes[index] = min(np.uint8(np.uint8(bits[index] >> shift) & mask), np.uint8(MAX_CLASS))
@@ -33,7 +43,7 @@ def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> byt
     """`indices` increase, and `values` are non-zero int64. Returns None if that takes more than `max_bytes`."""
     if not len(indices):
         return b""
-    message = _encode(np.zeros(1, CODER), np.empty(max_bytes + _SLACK_BYTES, np.uint8), classes, indices, values)
+    message = _encode(_new_state(), np.empty(max_bytes + _SLACK_BYTES, np.uint8), classes, indices, values)
     return message.tobytes() if 0 < len(message) <= max_bytes else None
 
 
@@ -41,28 +51,33 @@ def decode(classes: Array, payload: bytes) -> tuple[Array, Array]:
     """Any bytes decode to something: increasing indices within the block, and non-zero int64 values."""
     if not payload:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    return _decode(np.zeros(1, CODER), np.frombuffer(bytearray(payload), np.uint8), classes)
+    return _decode(_new_state(), np.frombuffer(bytearray(payload), np.uint8), classes)
+
+
+def _new_state() -> Array:
+    """As plain bytes, which Numba dispatches on faster than on a record. Python owns it: a record owns nothing."""
+    return np.frombuffer(bytearray(CODER.itemsize), np.uint8)
 
 
 @compiled
-def _encode(coders: Array, data: Array, classes: Array, indices: Array, values: Array) -> Array:
-    coder = coders[0]
+def _encode(state: Array, data: Array, classes: Array, indices: Array, values: Array) -> Array:
+    coder = state.view(CODER)[0]
     lowest, highest, ends, order = _by_class(classes, indices)
     start(coder, data, True)
     ones_from = 0  # from this class up, every value is 1 or -1
     for entry, index in enumerate(indices):
         ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
     code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
-    passes = _passes(classes, lowest)
     done = 0
     for current in range(lowest, highest + 1):
+        span = current if current > lowest else 0, current
         group = before = coded = 0  # so many of the class lie before the group, and so many have been accounted for
         for place in range(done, ends[current] + 1):
-            index = indices[order[place]] if place < ends[current] else len(classes)
+            index = indices[order[place]] if place < ends[current] else len(classes) - 1
             while group + _GROUP <= index:
-                before += _count(passes, group, current, _GROUP)
+                before += _count(classes, group, span, _GROUP)
                 group += _GROUP
-            rank = before + _count(passes, group, current, index - group)
+            rank = before + _count(classes, group, span, index - group)
             code_number(coder, data, GAP, current, rank - coded)
             coded = rank + 1
             if place < ends[current]:
@@ -73,25 +88,25 @@ def _encode(coders: Array, data: Array, classes: Array, indices: Array, values: 
 
 
 @compiled
-def _decode(coders: Array, data: Array, classes: Array) -> tuple[Array, Array]:
-    coder = coders[0]
+def _decode(state: Array, data: Array, classes: Array) -> tuple[Array, Array]:
+    coder = state.view(CODER)[0]
     start(coder, data, False)
     header = code_bits(coder, data, 24, 0)
     lowest, highest, ones_from = header & 0xFF, header >> 8 & 0xFF, header >> 16
-    passes = _passes(classes, min(lowest, MAX_CLASS))
     indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
     count = 0
     for current in range(lowest, min(highest, MAX_CLASS) + 1):
-        group, members, rank = 0, _count(passes, 0, current, _GROUP), 0  # the rank counts from the group's start
+        span = current if current > lowest else 0, current
+        group, members, rank = 0, _count(classes, 0, span, _GROUP), 0  # the rank counts from the group's start
         while True:
             rank += min(code_number(coder, data, GAP, current, 0), len(classes))
-            while rank >= members and group + _GROUP < len(passes):
+            while rank >= members and group + _GROUP < len(classes):
                 rank -= members
                 group += _GROUP
-                members = _count(passes, group, current, _GROUP)
+                members = _count(classes, group, span, _GROUP)
             if rank >= members:
                 break
-            index = indices[count] = _find(passes, group, current, rank)
+            index = indices[count] = _find(classes, group, span, rank)
             own_class = classes[index] if current == lowest else current
             values[count] = _code_value(coder, data, own_class, ones_from, 0)
             count += 1
@@ -108,42 +123,29 @@ def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value
 
 
 @inlined
-def _count(passes: Array, group: int, current: int, length: int) -> int:
-    """The members of a pass among the first `length` elements of a group."""
+def _count(classes: Array, group: int, span: tuple[int, int], length: int) -> int:
+    """The members of a span of classes among the first `length` elements of a group."""
     total = 0
     for word in range(0, _GROUP, LANES):
         wanted = -1 if length >= word + LANES else (1 << max(length - word, 0)) - 1
-        total += count_lanes(equal_lanes(passes, group + word, current) & wanted)
+        total += count_lanes(lanes_between(classes, group + word, span[0], span[1]) & wanted)
     return total
 
 
 @inlined
-def _find(passes: Array, group: int, current: int, rank: int) -> int:
+def _find(classes: Array, group: int, span: tuple[int, int], rank: int) -> int:
     """The index of the group's member that has `rank` others before it. It takes no branch that could be missed."""
     index, skipped, total = group, 0, 0
     for word in range(0, _GROUP - LANES, LANES):
-        total += count_lanes(equal_lanes(passes, group + word, current))
+        total += count_lanes(lanes_between(classes, group + word, span[0], span[1]))
         past = (total - rank - 1) >> 63  # all ones if the member is further on
         index, skipped = index + (LANES & past), max(skipped, total & past)
-    lanes, rank = equal_lanes(passes, index, current), rank - skipped
+    lanes, rank = lanes_between(classes, index, span[0], span[1]), rank - skipped
     for width in (32, 16, 8, 4, 2, 1):
         below = count_lanes(lanes & ((1 << width) - 1))
         past = (below - rank - 1) >> 63
         index, lanes, rank = index + (width & past), lanes >> (width & past), rank - (below & past)
     return index
-
-
-@compiled
-def _passes(classes: Array, lowest: int) -> Array:
-    """The pass that each element belongs to, padded to whole groups with at least one that is in none."""
-    size = (len(classes) // _GROUP + 1) * _GROUP
-    passes = np.empty(size + LANES, np.uint8)
-    passes = passes[-np.int64(passes.ctypes.data) % LANES :][:size]  # so that no load straddles two cache lines
-    floor = np.uint8(lowest)
-    for index in range(len(classes)):
-        passes[index] = max(classes[index], floor)
-    passes[len(classes) :] = _PADDING
-    return passes
 
 
 @compiled

@@ -16,14 +16,13 @@ BLOCK_ELEMENTS = 1 << 20
 
 def diff(old: Tensor, new: Tensor) -> Sparse:
     before, after = old.numpy(), new.numpy()
-    return _collect(lambda block: _unequal(before[block], after[block]), len(before))
+    return _collect(lambda block: loops.unequal(before[block], after[block]), len(before))
 
 
 def apply(target: Tensor, changes: Sparse) -> Sparse:
     array, indices, values = target.numpy(), changes.indices.numpy(), changes.values.numpy()
-    previous = np.empty_like(values)
-    parallel_map(lambda part: loops.exchange(array, indices[part], values[part], previous[part]), _blocks(len(values)))
-    return Sparse(changes.indices, torch.from_numpy(previous))
+    previous = parallel_map(lambda part: loops.exchange(array, indices[part], values[part]), _blocks(len(values)))
+    return Sparse(changes.indices, torch.from_numpy(np.concatenate(previous)))
 
 
 def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
@@ -47,7 +46,7 @@ def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
         for part in parts:
             loops.accumulate(total, block.start, *_within(part, block))
         # A sum that starts from +0.0 is never -0.0, so comparing bits finds exactly the non-zero entries.
-        indices, bits = _unequal(zeros[: len(total)], total.view(np.int32))
+        indices, bits = loops.unequal(zeros[: len(total)], total.view(np.int32))
         return indices, bits.view(dtype)
 
     return _collect(run, size)
@@ -74,12 +73,6 @@ def _within(entries: Sparse, block: slice) -> tuple[Array, Array]:
     return indices[first:last], entries.values.numpy()[first:last]
 
 
-def _unequal(old: Array, new: Array) -> tuple[Array, Array]:
-    found = np.empty(len(old), np.int64)
-    indices = found[: loops.find_unequal(old, new, found)]
-    return indices, new[indices]
-
-
 def _collect(run: Callable[[slice], tuple[Array, Array]], size: int) -> Sparse:
     """Joins the entries that `run` finds in each block, numbered from the block's start."""
 
@@ -87,6 +80,5 @@ def _collect(run: Callable[[slice], tuple[Array, Array]], size: int) -> Sparse:
         indices, values = run(block)
         return indices + block.start, values  # a copy, which also lets go of the block's scratch memory
 
-    found = parallel_map(renumbered, _blocks(size))
-    indices, values = found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
-    return Sparse(torch.from_numpy(indices), torch.from_numpy(values))
+    indices, values = zip(*parallel_map(renumbered, _blocks(size)), strict=True)
+    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))

@@ -29,7 +29,7 @@ def _flush(value: Float) -> Float:
 
 
 @compiled
-def find_unequal(old: Array, new: Array, found: Array) -> int:
+def _find_unequal(old: Array, new: Array, found: Array) -> int:
     """Writes the positions where two integer arrays differ to `found`, and returns their count."""
     count = 0
     whole = len(old) - len(old) % LANES
@@ -47,10 +47,42 @@ def find_unequal(old: Array, new: Array, found: Array) -> int:
 
 
 @compiled
-def exchange(target: Array, indices: Array, values: Array, previous: Array) -> None:
+def unequal(old: Array, new: Array) -> tuple[Array, Array]:
+    """The positions where two integer arrays of one length differ, and what `new` has there."""
+    found = np.empty(len(old), np.int64)
+    count = _find_unequal(old, new, found)
+    indices, values = np.empty(count, np.int64), np.empty(count, new.dtype)
+    for entry in range(count):
+        indices[entry], values[entry] = found[entry], new[found[entry]]
+    return indices, values
+
+
+@compiled
+def distances(old: Array, indices: Array, values: Array) -> Array:
+    """From the integers at `indices` to `values`, the short way round."""
+    result, spare_bits = np.empty(len(indices), np.int64), 64 - 8 * old.itemsize
+    for entry in range(len(indices)):
+        result[entry] = (np.int64(values[entry]) - np.int64(old[indices[entry]])) << spare_bits >> spare_bits
+    return result
+
+
+@compiled
+def moved(old: Array, indices: Array, distances: Array) -> Array:
+    """The integers at `indices` plus `distances`, wrapping round."""
+    values = np.empty(len(indices), old.dtype)
+    for entry in range(len(indices)):
+        values[entry] = old[indices[entry]] + distances[entry]
+    return values
+
+
+@compiled
+def exchange(target: Array, indices: Array, values: Array) -> Array:
+    """Writes `values`, and returns what was there."""
+    previous = np.empty(len(values), target.dtype)
     for entry in range(len(indices)):
         previous[entry] = target[indices[entry]]
         target[indices[entry]] = values[entry]
+    return previous
 
 
 @compiled
@@ -83,7 +115,7 @@ def gate(
             update[index] = entry
             before[index] = _bf16_bits(shared[index])
             after[index] = _bf16_bits(shared[index] - entry)
-        found = find_unequal(before[:size], after[:size], candidates) if visible_only else size
+        found = _find_unequal(before[:size], after[:size], candidates) if visible_only else size
         for index in candidates[:found]:
             bound = _bf16_ulp(shared[index]) + reach
             sent = value = min(max(update[index], -bound), bound)

@@ -28,15 +28,16 @@ def unequal_lanes(_typing: Any, left: Any, right: Any, _start: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def equal_lanes(_typing: Any, array: Any, _start: Any, _value: Any) -> Any:
-    """Where an integer array holds `value`."""
+def lanes_between(_typing: Any, array: Any, _start: Any, _low: Any, _high: Any) -> Any:
+    """Where an unsigned array's elements are at least `low` and at most `high`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, array, *arguments[:2])
-        found = builder.icmp_unsigned("==", vector, _repeated(builder, arguments[2], vector.type))
+        low, high = (_repeated(builder, bound, vector.type) for bound in arguments[2:])
+        found = builder.icmp_unsigned("<=", builder.sub(vector, low), builder.sub(high, low))
         return builder.bitcast(found, ir.IntType(LANES))
 
-    return types.int64(array, types.int64, array.dtype), generate
+    return types.int64(array, types.int64, array.dtype, array.dtype), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]

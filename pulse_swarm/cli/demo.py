@@ -24,10 +24,10 @@ POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0
 SHOWN_ERROR_LINES = 20
 
-# Peak resident memory, measured on the demo's model.
+# Peak memory, from benchmarks/demo.py.
 PROCESS_BYTES = 500e6
-TRAINER_BYTES_PER_PARAMETER = 38
-ROLLOUT_BYTES_PER_PARAMETER = 8
+TRAINER_BYTES_PER_PARAMETER = 37
+ROLLOUT_BYTES_PER_PARAMETER = 7
 
 
 @dataclass(frozen=True)

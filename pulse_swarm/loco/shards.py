@@ -15,6 +15,7 @@ from pulse_kernels.threads import parallel_map
 from pulse_swarm.errors import PatchError, PeerError
 from pulse_swarm.run.settings import Exchange
 from pulse_swarm.sync import compact, fast
+from pulse_swarm.sync.chunks import Entries
 
 MAGIC = b"PULSESHD"
 VERSION = 1
@@ -39,7 +40,7 @@ def encode_shard(entries: Sparse, theta: Tensor, mode: Exchange) -> bytes:
     if mode == "dense":
         body = torch.zeros(len(theta)).index_put_((indices,), values).numpy().tobytes()
     elif mode == "exact":
-        body = fast.encode(Sparse(indices, values.view(torch.int32)))
+        body = fast.encode(Entries(indices.numpy(), values.numpy()))
     else:
         body = _write_packed(indices.numpy(), values.numpy(), theta)
     return _HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta)) + body
@@ -120,6 +121,6 @@ def _read_dense(body: bytes, size: int) -> Sparse:
 
 def _read_exact(body: bytes, size: int) -> Sparse:
     try:
-        return fast.decode(body, size, torch.int32)
+        return Sparse(*map(torch.from_numpy, fast.decode(body, size, np.dtype(np.int32))))
     except PatchError as error:
         raise PeerError(f"a shard is malformed: {error}") from error

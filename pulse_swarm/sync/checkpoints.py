@@ -11,11 +11,11 @@ from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field, TypeAdapter
-from torch import Tensor
 
+from pulse_kernels.jit import Array
 from pulse_swarm.errors import UserError
 from pulse_swarm.schema import Count, Frozen
-from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, bytes_of, integer_type
+from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, integer_type
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -79,14 +79,14 @@ class OnDisk:
         self.first: Mapping[str, str] = {name: name for name in self.specs}
         self.nbytes = sum(spec.nbytes for spec in specs.values())
 
-    def chunk(self, name: str, number: int) -> Tensor:
+    def chunk(self, name: str, number: int) -> Array:
         spec, (file, offset) = self.specs[name], self.extents[name]
-        chunk = torch.empty(spec.chunk_bytes(number), dtype=torch.uint8)
+        chunk = torch.empty(spec.chunk_bytes(number), dtype=torch.uint8).view(integer_type(spec.dtype)).numpy()
         with file.open("rb") as content:
             content.seek(offset + number * CHUNK_BYTES)
-            if content.readinto(bytes_of(chunk)) != len(chunk):
+            if content.readinto(chunk.data) != chunk.nbytes:
                 raise UserError(f"{file} was cut short while it was being read.")
-        return chunk.view(integer_type(spec.dtype))
+        return chunk
 
 
 def _files_of(path: Path) -> list[Path]:

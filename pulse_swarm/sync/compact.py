@@ -1,11 +1,10 @@
 """The `compact` codec: positions and distances in ulps, coded against the old exponents. See docs/compact.md."""
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from pulse_kernels import Sparse, classed
+from pulse_kernels import classed, loops
 from pulse_kernels.jit import Array
+from pulse_swarm.sync.chunks import Entries
 
 # Mantissa and exponent bits. In any other dtype, all elements are of one class.
 _FLOAT_FIELDS = {
@@ -19,20 +18,16 @@ _FLOAT_FIELDS = {
 }
 
 
-def encode(old: Tensor, dtype: torch.dtype, changes: Sparse, max_bytes: int) -> bytes | None:
+def encode(old: Array, dtype: torch.dtype, changes: Entries, max_bytes: int) -> bytes | None:
     """`old` holds the bits of elements of `dtype`. Returns None if the changes take more than `max_bytes`."""
-    bits, indices = old.cpu().numpy(), changes.indices.cpu().numpy()
-    distances = (changes.values.cpu().numpy() - bits[indices]).view(f"i{bits.itemsize}")  # the short way round
-    return classed.encode(classes_of(bits, dtype), indices, distances.astype(np.int64), max_bytes)
+    return classed.encode(classes_of(old, dtype), changes.indices, loops.distances(old, *changes), max_bytes)
 
 
-def decode(old: Tensor, dtype: torch.dtype, payload: bytes) -> Sparse:
+def decode(old: Array, dtype: torch.dtype, payload: bytes) -> Entries:
     """The entries are in order and in range, whatever `payload` is."""
-    bits = old.cpu().numpy()
-    indices, distances = classed.decode(classes_of(bits, dtype), payload)
-    return Sparse(torch.from_numpy(indices), torch.from_numpy(bits[indices] + distances.astype(bits.dtype)))
+    indices, distances = classed.decode(classes_of(old, dtype), payload)
+    return Entries(indices, loops.moved(old, indices, distances))
 
 
 def classes_of(bits: Array, dtype: torch.dtype) -> Array:
-    fields = _FLOAT_FIELDS.get(dtype)
-    return classed.exponents(bits, *fields) if fields else np.zeros(len(bits), np.uint8)
+    return classed.exponents(bits, *_FLOAT_FIELDS.get(dtype, (0, 0)))

@@ -1,28 +1,26 @@
 """The `fast` codec: index gaps and values, split into byte planes and compressed with lz4."""
 
 import struct
-from typing import Any
 
 import lz4.block
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from pulse_kernels import Sparse
+from pulse_kernels.jit import Array
 from pulse_swarm.errors import PatchError
+from pulse_swarm.sync.chunks import Entries
 
 _COUNT = struct.Struct("<I")
 _GAP_BYTES = 4
 
 
-def encode(entries: Sparse) -> bytes:
-    """Encodes integer values at positions below 2^32."""
-    gaps = (np.diff(entries.indices.cpu().numpy(), prepend=-1) - 1).astype(np.uint32)
-    planes = _to_planes(gaps) + _to_planes(entries.values.cpu().numpy())
+def encode(entries: Entries) -> bytes:
+    """Encodes values at positions below 2^32."""
+    gaps = (np.diff(entries.indices, prepend=-1) - 1).astype(np.uint32)
+    planes = _to_planes(gaps) + _to_planes(entries.values)
     return _COUNT.pack(len(gaps)) + bytes(lz4.block.compress(planes, store_size=False))
 
 
-def decode(payload: bytes, size: int, dtype: torch.dtype) -> Sparse:
+def decode(payload: bytes, size: int, dtype: np.dtype) -> Entries:
     """Decodes entries of a flat tensor of `size` elements. They are in order and in range, whatever `payload` is."""
     if len(payload) < _COUNT.size:
         raise PatchError("a block is cut short")
@@ -43,13 +41,13 @@ def decode(payload: bytes, size: int, dtype: torch.dtype) -> Sparse:
     if count and indices[-1] >= size:
         raise PatchError("a block points outside its tensor")
     values = _from_planes(raw[count * _GAP_BYTES :], dtype.itemsize)
-    return Sparse(torch.from_numpy(indices), torch.from_numpy(values).view(dtype))
+    return Entries(indices, values.view(dtype))
 
 
-def _to_planes(values: NDArray[Any]) -> bytes:
+def _to_planes(values: Array) -> bytes:
     """Every value's first byte, then every second byte, and so on. High bytes vary little, which lz4 can use."""
     return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
 
 
-def _from_planes(planes: NDArray[np.uint8], width: int) -> NDArray[Any]:
+def _from_planes(planes: Array, width: int) -> Array:
     return np.stack(list(planes.reshape(width, -1)), axis=1).view(f"<i{width}").reshape(-1)

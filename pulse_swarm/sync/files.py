@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch import Tensor
-
+from pulse_kernels.jit import Array
 from pulse_swarm.store.atomic import staged_file, staged_folder
 from pulse_swarm.sync.blocks import Codec, decode_block
 from pulse_swarm.sync.checkpoints import OnDisk
+from pulse_swarm.sync.chunks import write
 from pulse_swarm.sync.hashing import Progress, hash_chunks
-from pulse_swarm.sync.journal import write
 from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.publisher import write_patch
-from pulse_swarm.sync.tensors import CHUNK_BYTES, bytes_of
+from pulse_swarm.sync.tensors import CHUNK_BYTES
 
 Counter = Callable[[str, int], Progress]
 """Starts to report a task of so many bytes."""
@@ -42,14 +41,14 @@ def apply(base: OnDisk, patch: Patch, out: Path, counter: Counter) -> None:
 
     with _staged_copy(base, out) as copies:
 
-        def patched(name: str, number: int) -> Tensor:
+        def patched(name: str, number: int) -> Array:
             chunk = base.chunk(name, number)
             if block := read_block(name, number):
                 write(chunk, decode_block(patch.directory.codec, base.specs[name].dtype, chunk, block))
             file, offset = base.extents[name]
             with copies[file].open("r+b") as content:
                 content.seek(offset + number * CHUNK_BYTES)
-                content.write(bytes_of(chunk))
+                content.write(chunk.data)
             return chunk
 
         patch.check_result(hash_chunks(base, patched, counter("patching", base.nbytes)))

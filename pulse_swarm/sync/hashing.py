@@ -4,16 +4,16 @@ import struct
 from collections.abc import Callable, Mapping
 
 from blake3 import blake3
-from torch import Tensor
 
 from pulse_kernels.threads import parallel_stream
+from pulse_swarm.sync.chunks import Chunk, on_host
 from pulse_swarm.sync.tensors import (
     CHUNKS_PER_BATCH,
     InMemory,
     Place,
+    Spec,
     State,
     Weights,
-    bytes_of,
     distinct_names,
     dtype_name,
     places,
@@ -31,7 +31,7 @@ def weights_hash(state: State) -> str:
 
 
 def hash_chunks(
-    weights: Weights, visit: Callable[[str, int], Tensor] | None = None, advance: Progress | None = None
+    weights: Weights, visit: Callable[[str, int], Chunk] | None = None, advance: Progress | None = None
 ) -> str:
     """The weights hash of what `visit` returns for each chunk. It is hashed on the spot, while it is in the cache."""
     leaves: dict[Place, bytes] = {}
@@ -52,15 +52,19 @@ def hash_chunks(
 def root_hash(weights: Weights, leaves: Mapping[Place, bytes]) -> str:
     root = blake3(derive_key_context=_CONTEXT)
     for name, spec in weights.specs.items():
-        root.update(_counted(name) + _counted(dtype_name(spec.dtype)))
-        root.update(struct.pack(f"<{1 + len(spec.shape)}Q", len(spec.shape), *spec.shape))
+        root.update(_description(name, spec))
         root.update(b"".join(leaves[weights.first[name], number] for number in range(spec.chunks)))
     return root.hexdigest()
 
 
-def digest(flat: Tensor) -> bytes:
+def digest(flat: Chunk) -> bytes:
     """The plain BLAKE3 hash of a flat tensor's bytes."""
-    return blake3(bytes_of(flat)).digest()
+    return blake3(on_host(flat).data.cast("B")).digest()
+
+
+def _description(name: str, spec: Spec) -> bytes:
+    shape = struct.pack(f"<{1 + len(spec.shape)}Q", len(spec.shape), *spec.shape)
+    return _counted(name) + _counted(dtype_name(spec.dtype)) + shape
 
 
 def _counted(text: str) -> bytes:

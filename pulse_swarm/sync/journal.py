@@ -2,21 +2,16 @@
 
 from typing import Self
 
-import torch
-from torch import Tensor
+import numpy as np
 
-import pulse_kernels
-from pulse_kernels import Sparse
-
-Change = Sparse | Tensor
-"""Some entries of a chunk, or all of it."""
+from pulse_swarm.sync.chunks import Chunk, Entries, exchange, write
 
 
 class Journal:
     """Any thread may write. What it keeps of a chunk is never larger than the chunk."""
 
     def __init__(self) -> None:
-        self._undo: list[tuple[Tensor, Change]] = []
+        self._undo: list[tuple[Chunk, Entries | Chunk]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -26,18 +21,9 @@ class Journal:
             for chunk, change in reversed(self._undo):
                 write(chunk, change)
 
-    def write(self, chunk: Tensor, change: Change) -> None:
-        if isinstance(change, Sparse) and change.indices.nbytes + change.values.nbytes < chunk.nbytes:
-            self._undo.append((chunk, pulse_kernels.apply(chunk, change.to(chunk.device))))
+    def write(self, chunk: Chunk, change: Entries | Chunk) -> None:
+        if isinstance(change, Entries) and change.indices.nbytes + change.values.nbytes < chunk.nbytes:
+            self._undo.append((chunk, exchange(chunk, change)))
         else:
-            self._undo.append((chunk, chunk.to("cpu", copy=True)))
+            self._undo.append((chunk, chunk.copy() if isinstance(chunk, np.ndarray) else chunk.to("cpu", copy=True)))
             write(chunk, change)
-
-
-@torch.inference_mode()  # the only mode in which the tensors of an inference server can be written
-def write(target: Tensor, change: Change) -> None:
-    if isinstance(change, Sparse):
-        pulse_kernels.apply(target, change.to(target.device))
-    else:  # torch refuses to write a broadcast element more than once
-        once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
-        target.detach()[once].copy_(change[once])

@@ -6,9 +6,9 @@ from typing import get_args
 
 import torch
 
-import pulse_kernels
 from pulse_kernels.threads import parallel_stream
 from pulse_swarm.sync.blocks import Codec, encode_block
+from pulse_swarm.sync.chunks import diff, on_host
 from pulse_swarm.sync.hashing import Progress, digest, hash_chunks, root_hash
 from pulse_swarm.sync.journal import Journal
 from pulse_swarm.sync.patch import PatchWriter
@@ -70,12 +70,14 @@ def write_patch(
 
     def work(place: Place) -> tuple[bytes, int]:
         before, after = old.chunk(*place), new.chunk(*place)
-        changes = pulse_kernels.diff(before, after.to(before.device))
-        block = encode_block(codec, old.specs[place[0]].dtype, before, after, changes)
+        changes, after = diff(before, after), on_host(after)
         new_leaves[place] = digest(after)
         if old_hash is None:
             old_leaves[place] = digest(before)
-        if journal and block:
+        if not len(changes.indices):
+            return b"", after.nbytes
+        block = encode_block(codec, old.specs[place[0]].dtype, on_host(before), after, changes)
+        if journal:
             journal.write(before, changes)
         return block, after.nbytes
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PatchError
+from pulse_swarm.sync.chunks import Chunk, chunk_of
 
 State = Mapping[str, Tensor]
 Place = tuple[str, int]
@@ -45,8 +46,8 @@ class Weights(Protocol):
     first: Mapping[str, str]
     """For each name, the first name of the same elements in memory. Tied weights share one."""
 
-    def chunk(self, name: str, number: int) -> Tensor:
-        """As flat integers. Any thread may ask."""
+    def chunk(self, name: str, number: int) -> Chunk:
+        """Any thread may ask."""
 
 
 class InMemory:
@@ -57,13 +58,18 @@ class InMemory:
         self.specs: Mapping[str, Spec] = {
             name: Spec(state[name].dtype, tuple(state[name].shape)) for name in self.first
         }
-        self._bits = {name: bits_of(state[name]) for name, first in self.first.items() if name == first}
-        for device in {bits.device for bits in self._bits.values() if bits.is_cuda}:
-            torch.cuda.synchronize(device)  # other threads do not wait for the caller's stream
+        self._bits = {name: chunk_of(bits_of(state[name])) for name, first in self.first.items() if name == first}
+        self._gpus = {tensor.device for tensor in state.values() if tensor.is_cuda}
+        self.settle()
 
-    def chunk(self, name: str, number: int) -> Tensor:
+    def settle(self) -> None:
+        """Waits for the caller's CUDA streams, which other threads would not."""
+        for device in self._gpus:
+            torch.cuda.synchronize(device)
+
+    def chunk(self, name: str, number: int) -> Chunk:
         bits = self._bits[self.first[name]]
-        length = CHUNK_BYTES // bits.element_size()
+        length = CHUNK_BYTES // bits.itemsize
         return bits[number * length : (number + 1) * length]
 
 
@@ -87,20 +93,18 @@ def integer_type(dtype: torch.dtype) -> torch.dtype:
     return _INTEGER_OF_WIDTH[min(dtype.itemsize, 8)]
 
 
-def bytes_of(bits: Tensor) -> memoryview:
-    return bits.cpu().numpy().data.cast("B")
-
-
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def whereabouts(state: State) -> dict[str, object]:
+    """Where and how each tensor lies in memory, sorted by name."""
+    return {name: (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in sorted(state.items())}
+
+
 def first_names(state: State) -> dict[str, str]:
     seen: dict[object, str] = {}
-    return {
-        name: seen.setdefault((tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
-        for name, tensor in sorted(state.items())
-    }
+    return {name: seen.setdefault(where, name) for name, where in whereabouts(state).items()}
 
 
 def check_same_specs(ours: Mapping[str, Spec], theirs: Iterable[tuple[str, Spec]], here: str, there: str) -> None:

@@ -29,8 +29,18 @@ def blocks(draw):
     return classes, indices, np.where(values == 0, 1, values)
 
 
+def padded(classes):
+    result = classed.new_classes(len(classes))
+    result[: len(classes)] = classes
+    return result
+
+
+def encoded(classes, indices, values, room):
+    return classed.encode(padded(classes), indices, values, room)
+
+
 def decoded(classes, block):
-    indices, values = classed.decode(classes, block)
+    indices, values = classed.decode(padded(classes), block)
     assert (np.diff(indices) > 0).all()
     assert ((indices >= 0) & (indices < len(classes)) & (values != 0)).all()
     return dict(zip(indices.tolist(), values.tolist(), strict=True))
@@ -43,23 +53,23 @@ def wrapped(entries):
 @given(blocks())
 def test_a_block_decodes_to_its_entries_here_and_as_the_docs_say(block):
     classes, indices, values = block
-    coded, entries = classed.encode(*block, ROOM), dict(zip(indices.tolist(), values.tolist(), strict=True))
+    coded, entries = encoded(*block, ROOM), dict(zip(indices.tolist(), values.tolist(), strict=True))
     assert decoded(classes, coded) == entries
     assert plain_decoder.decode(classes.tolist(), coded) == entries
 
 
 @given(blocks(), st.floats(0, 1))
 def test_a_block_fits_its_room_or_is_refused(block, share):
-    coded = classed.encode(*block, ROOM)
-    assert classed.encode(*block, len(coded)) == coded
+    coded = encoded(*block, ROOM)
+    assert encoded(*block, len(coded)) == coded
     if coded:
-        assert classed.encode(*block, int(share * (len(coded) - 1))) is None
+        assert encoded(*block, int(share * (len(coded) - 1))) is None
 
 
 @given(blocks(), seeds, st.binary(max_size=40))
 def test_any_bytes_decode_in_range_and_as_the_docs_say(block, seed, noise):
     random, classes = np.random.default_rng(seed), block[0]
-    damaged = bytearray(classed.encode(*block, ROOM) or b"\0")
+    damaged = bytearray(encoded(*block, ROOM) or b"\0")
     damaged[random.integers(len(damaged))] ^= random.integers(1, 256)
     every_class = b"\xff\xff\x00"
     for data in (damaged, damaged[: len(damaged) // 2], noise, noise + every_class, b"\xff" * 200 + every_class):
@@ -69,7 +79,7 @@ def test_any_bytes_decode_in_range_and_as_the_docs_say(block, seed, noise):
 def test_the_extremes_of_64_bits_survive():
     values = np.array([-(2**63), 2**63 - 1, 1, -1] * 200)
     classes, indices = np.zeros(len(values), np.uint8), np.arange(len(values))
-    assert decoded(classes, classed.encode(classes, indices, values, ROOM)) == dict(enumerate(values.tolist()))
+    assert decoded(classes, encoded(classes, indices, values, ROOM)) == dict(enumerate(values.tolist()))
 
 
 @pytest.mark.parametrize("rate", [0.003, 0.05, 0.5])
@@ -81,7 +91,7 @@ def test_the_size_is_close_to_the_entropy_whatever_the_classes_mean(rate, slope)
     changed = random.random(len(classes)) < chance
     values = random.choice([-1, 1], changed.sum())
     entropy_bytes = (len(values) - np.log2(np.where(changed, chance, 1 - chance)).sum()) / 8
-    assert len(classed.encode(classes, np.flatnonzero(changed), values, ROOM)) < 1.02 * entropy_bytes + 16
+    assert len(encoded(classes, np.flatnonzero(changed), values, ROOM)) < 1.02 * entropy_bytes + 16
 
 
 def test_no_access_is_out_of_bounds(tmp_path):
@@ -95,4 +105,4 @@ def test_no_access_is_out_of_bounds(tmp_path):
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="runs inside the test of bounds")
 def test_bounds_checks_are_on():
     with pytest.raises(IndexError):
-        classed.encode(np.zeros(3, np.uint8), np.array([3]), np.array([1]), ROOM)
+        encoded(np.zeros(3, np.uint8), np.array([999]), np.array([1]), ROOM)

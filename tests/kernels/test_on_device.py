@@ -22,6 +22,7 @@ def on_triton(monkeypatch):
     )
     if DEVICE == "cpu":
         monkeypatch.setattr(pulse_kernels, "_backend", lambda _: gpu)
+        monkeypatch.setattr("pulse_swarm.sync.tensors.chunk_of", lambda bits: bits)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # the interpreter is not thread-safe
     return launched
 

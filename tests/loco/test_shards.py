@@ -69,7 +69,7 @@ def test_any_body_is_refused_or_in_range(mode, body):
 def test_a_value_beyond_32_bits_is_refused():
     theta = torch.zeros(1)
     header = encode_shard(Sparse(torch.tensor([0]), torch.ones(1, dtype=torch.int32)), theta, "packed")[:HEADER_BYTES]
-    block = classed.encode(np.zeros(1, np.uint8), np.array([0]), np.array([2**31]), 99)
+    block = classed.encode(classed.exponents(np.zeros(1, np.int32), 23, 8), np.array([0]), np.array([2**31]), 99)
     with pytest.raises(PeerError, match="32 bits"):
         decode_shard(header + struct.pack("<I", len(block)) + block, theta, "packed")
 

@@ -113,6 +113,15 @@ def test_a_training_loop_may_change_its_own_parameters_in_place():
         assert same_state(served.state_dict(), trained.state_dict())
 
 
+def test_a_replica_follows_a_parameter_that_is_given_new_memory():
+    old, new = rl_step(5000, steps=100)
+    held = {"w": torch.nn.Parameter(old["w"].clone())}
+    replica = Replica(held)
+    held["w"].data = old["w"].clone()
+    replica.apply(Publisher(old).publish(new))
+    assert same_state(held, new)
+
+
 def test_strided_tensors_are_patched_in_place():
     matrix, vector = torch.randn(6, 4), torch.randn(10)
     held = {"transposed": matrix.T, "every other": vector[::2]}
