@@ -8,11 +8,12 @@ import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
 from pulse_kernels.rangecoder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
-from pulse_kernels.simd import LANES, count_lanes, lanes_between
+from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, store_fields
 
 MAX_CLASS = 254
 _PADDING = 255
 _GROUP = 4 * LANES  # a pass counts its members this many elements at a time
+_GROUPS_IN_CACHE = 64
 
 # Each class costs a pass over the block. The lowest ones, which hold this share of the entries, share a pass.
 _MERGED_SHARE = 32
@@ -33,9 +34,11 @@ def new_classes(size: int) -> Array:
 def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
     """The exponent of each float as its class, from its bits as an integer. With no exponent bits, all are 0."""
     classes = new_classes(len(bits))
-    shift, mask = mantissa_bits & 31, np.uint8((1 << exponent_bits) - 1)  # so that the compiler uses narrow lanes
-    for index in range(len(bits)):
-        classes[index] = min(np.uint8(np.uint8(bits[index] >> shift) & mask), np.uint8(MAX_CLASS))
+    whole, mask = len(bits) - len(bits) % LANES, (1 << exponent_bits) - 1
+    for first in range(0, whole, LANES):
+        store_fields(bits, classes, first, mantissa_bits, mask, MAX_CLASS)
+    for index in range(whole, len(bits)):
+        classes[index] = min(bits[index] >> mantissa_bits & mask, MAX_CLASS)
     return classes
 
 
@@ -68,21 +71,17 @@ def _encode(state: Array, data: Array, classes: Array, indices: Array, values: A
     for entry, index in enumerate(indices):
         ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
     code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
+    census = _census(classes, lowest, highest)
     done = 0
     for current in range(lowest, highest + 1):
-        span = current if current > lowest else 0, current
-        group = before = coded = 0  # so many of the class lie before the group, and so many have been accounted for
-        for place in range(done, ends[current] + 1):
-            index = indices[order[place]] if place < ends[current] else len(classes) - 1
-            while group + _GROUP <= index:
-                before += _count(classes, group, span, _GROUP)
-                group += _GROUP
-            rank = before + _count(classes, group, span, index - group)
-            code_number(coder, data, GAP, current, rank - coded)
-            coded = rank + 1
-            if place < ends[current]:
-                own_class = classes[index] if current == lowest else current
-                _code_value(coder, data, own_class, ones_from, values[order[place]])
+        span, before, passed = _span(current, lowest), census[current - lowest], 0
+        for entry in order[done : ends[current]]:
+            index = indices[entry]
+            rank = before[index // _GROUP] + _count(classes, index - index % _GROUP, span, index % _GROUP)
+            code_number(coder, data, GAP, current, rank - passed)
+            _code_value(coder, data, classes[index] if current == lowest else current, ones_from, values[entry])
+            passed = rank + 1
+        code_number(coder, data, GAP, current, before[-1] - passed)
         done = ends[current]
     return finish(coder, data)
 
@@ -92,25 +91,20 @@ def _decode(state: Array, data: Array, classes: Array) -> tuple[Array, Array]:
     coder = state.view(CODER)[0]
     start(coder, data, False)
     header = code_bits(coder, data, 24, 0)
-    lowest, highest, ones_from = header & 0xFF, header >> 8 & 0xFF, header >> 16
+    lowest, highest, ones_from = header & 0xFF, min(header >> 8 & 0xFF, MAX_CLASS), header >> 16
+    census = _census(classes, lowest, highest)
     indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
     count = 0
-    for current in range(lowest, min(highest, MAX_CLASS) + 1):
-        span = current if current > lowest else 0, current
-        group, members, rank = 0, _count(classes, 0, span, _GROUP), 0  # the rank counts from the group's start
+    for current in range(lowest, highest + 1):
+        span, before, group, rank = _span(current, lowest), census[current - lowest], 0, -1
         while True:
-            rank += min(code_number(coder, data, GAP, current, 0), len(classes))
-            while rank >= members and group + _GROUP < len(classes):
-                rank -= members
-                group += _GROUP
-                members = _count(classes, group, span, _GROUP)
-            if rank >= members:
+            rank += 1 + min(code_number(coder, data, GAP, current, 0), len(classes))
+            if rank >= before[-1]:
                 break
-            index = indices[count] = _find(classes, group, span, rank)
-            own_class = classes[index] if current == lowest else current
-            values[count] = _code_value(coder, data, own_class, ones_from, 0)
+            group = _group_of(before, group, rank)
+            index = indices[count] = _find(classes, group * _GROUP, span, rank - before[group])
+            values[count] = _code_value(coder, data, classes[index] if current == lowest else current, ones_from, 0)
             count += 1
-            rank += 1
     return _in_order(indices[:count], values[:count], len(classes))
 
 
@@ -120,6 +114,39 @@ def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value
     if own_class < ones_from:
         size = code_number(coder, data, MAGNITUDE, own_class, ~value if value < 0 else value - 1)
     return ~size if code_bits(coder, data, 1, value >> 63) else size + 1
+
+
+@inlined
+def _span(current: int, lowest: int) -> tuple[int, int]:
+    """The lowest and highest class of a pass."""
+    return current if current > lowest else 0, current
+
+
+@compiled
+def _census(classes: Array, lowest: int, highest: int) -> Array:
+    """For each pass, how many of its members lie before each group, and then the total, repeated."""
+    groups = len(classes) // _GROUP
+    census = np.empty((max(highest + 1 - lowest, 0), groups + SYMBOLS), np.int32)
+    census[:, 0] = 0
+    for first in range(0, groups, _GROUPS_IN_CACHE):
+        for current in range(lowest, highest + 1):
+            span, before = _span(current, lowest), census[current - lowest]
+            total, end = before[first], min(first + _GROUPS_IN_CACHE, groups)
+            for group in range(first, end):
+                total += _count(classes, group * _GROUP, span, _GROUP)
+                before[group + 1] = total
+            before[end : end + SYMBOLS] = total
+    return census
+
+
+@inlined
+def _group_of(before: Array, group: int, rank: int) -> int:
+    """Looks on from `group`, many at a time: a branch for each would be mispredicted at nearly every entry."""
+    while True:
+        passed = count_up_to(before, group + 1, rank)
+        group += passed
+        if passed < SYMBOLS:
+            return group
 
 
 @inlined
@@ -134,7 +161,7 @@ def _count(classes: Array, group: int, span: tuple[int, int], length: int) -> in
 
 @inlined
 def _find(classes: Array, group: int, span: tuple[int, int], rank: int) -> int:
-    """The index of the group's member that has `rank` others before it. It takes no branch that could be missed."""
+    """The index of the group's member that has `rank` others before it."""
     index, skipped, total = group, 0, 0
     for word in range(0, _GROUP - LANES, LANES):
         total += count_lanes(lanes_between(classes, group + word, span[0], span[1]))

@@ -130,7 +130,7 @@ def code_bits(coder: Coder, data: Array, count: int, bits: int) -> int:
 def _code_symbol(coder: Coder, data: Array, distribution: Array, symbol: int) -> int:
     part = coder.range >> _TOTAL_BITS
     if not coder.writing:
-        symbol = count_up_to(distribution, np.uint64(coder.low) // np.uint64(part)) - 1
+        symbol = count_up_to(distribution, 0, np.uint64(coder.low) // np.uint64(part)) - 1
     below = part * distribution[symbol]
     coder.range = part * distribution[symbol + 1] - below
     coder.low = coder.low + below if coder.writing else min(coder.low - below, coder.range - 1)

@@ -1,6 +1,6 @@
-"""LLVM primitives that let a Numba loop look at 64 elements at a time. They compile for any CPU.
+"""LLVM primitives that let a Numba loop look at many elements at a time. They compile for any CPU.
 
-A set of lanes is an int64 whose bit k stands for element `start + k`. All 64 elements must exist.
+A set of lanes is an int64 whose bit k stands for element `start + k`. All the elements looked at must exist.
 """
 
 from typing import Any
@@ -41,6 +41,24 @@ def lanes_between(_typing: Any, array: Any, _start: Any, _low: Any, _high: Any) 
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: Any, _mask: Any, _cap: Any) -> Any:
+    """`target = min(source >> shift & mask, cap)`, in bytes. Numba would widen each lane to 64 bits for it."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = _load(context, builder, source, arguments[0], arguments[2])
+        shift, mask = (_repeated(builder, argument, vector.type) for argument in arguments[3:5])
+        fields = builder.and_(builder.lshr(vector, shift), mask)
+        if source.dtype.bitwidth > 8:
+            fields = builder.trunc(fields, ir.VectorType(ir.IntType(8), LANES))
+        cap = _repeated(builder, arguments[5], fields.type)
+        capped = builder.select(builder.icmp_unsigned("<", fields, cap), fields, cap)
+        builder.store(capped, _address(context, builder, target, *arguments[1:3], LANES), align=1)
+        return context.get_dummy_value()
+
+    return types.void(source, target, types.int64, source.dtype, source.dtype, types.uint8), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def lowest_lane(_typing: Any, _lanes: Any) -> Any:
     """Of a set that is not empty."""
     return types.int64(types.int64), lambda _c, builder, _s, arguments: builder.cttz(arguments[0], cgutils.true_bit)
@@ -60,15 +78,15 @@ def bit_length(_typing: Any, _number: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def count_up_to(_typing: Any, starts: Any, _limit: Any) -> Any:
-    """How many of the first `SYMBOLS` elements are at most `limit`."""
+def count_up_to(_typing: Any, array: Any, _start: Any, _limit: Any) -> Any:
+    """How many of `SYMBOLS` elements are at most `limit`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS), align=1)
-        found = builder.icmp_signed("<=", vector, _repeated(builder, arguments[1], vector.type))
+        vector = builder.load(_address(context, builder, array, *arguments[:2], SYMBOLS), align=1)
+        found = builder.icmp_signed("<=", vector, _repeated(builder, arguments[2], vector.type))
         return builder.ctpop(builder.zext(builder.bitcast(found, ir.IntType(SYMBOLS)), _INT64))
 
-    return types.int64(starts, starts.dtype), generate
+    return types.int64(array, types.int64, array.dtype), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
