@@ -8,14 +8,13 @@ import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
 from pulse_kernels.rangecoder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
-from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, store_fields
+from pulse_kernels.ranks import GROUP, group_of, index_of, rank_of, span_of, take_census
+from pulse_kernels.simd import LANES, count_lanes, store_fields
 
 MAX_CLASS = 254
 _PADDING = 255
-_GROUP = 4 * LANES  # a pass counts its members this many elements at a time
-_GROUPS_IN_CACHE = 64
 
-# Each class costs a pass over the block. The lowest ones, which hold this share of the entries, share a pass.
+# Each class costs a pass over the block. The lowest ones, which hold one in so many entries, share a pass.
 _MERGED_SHARE = 32
 _SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
 
@@ -23,7 +22,7 @@ _SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
 @compiled
 def new_classes(size: int) -> Array:
     """For the caller to fill the first `size` of. The rest pads them to whole groups, and is in no class."""
-    padded = (size // _GROUP + 1) * _GROUP
+    padded = (size // GROUP + 1) * GROUP
     classes = np.empty(padded + LANES, np.uint8)
     classes = classes[-np.int64(classes.ctypes.data) % LANES :][:padded]  # so that no load straddles two cache lines
     classes[size:] = _PADDING
@@ -43,7 +42,10 @@ def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
 
 
 def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> bytes | None:
-    """`indices` increase, and `values` are non-zero int64. Returns None if that takes more than `max_bytes`."""
+    """`classes` come from `new_classes`, `indices` increase, and `values` are non-zero int64.
+
+    Returns None if that takes more than `max_bytes`.
+    """
     if not len(indices):
         return b""
     message = _encode(_new_state(), np.empty(max_bytes + _SLACK_BYTES, np.uint8), classes, indices, values)
@@ -71,13 +73,13 @@ def _encode(state: Array, data: Array, classes: Array, indices: Array, values: A
     for entry, index in enumerate(indices):
         ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
     code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
-    census = _census(classes, lowest, highest)
+    census = take_census(classes, lowest, highest)
     done = 0
     for current in range(lowest, highest + 1):
-        span, before, passed = _span(current, lowest), census[current - lowest], 0
+        span, before, passed = span_of(current, lowest), census[current - lowest], 0
         for entry in order[done : ends[current]]:
             index = indices[entry]
-            rank = before[index // _GROUP] + _count(classes, index - index % _GROUP, span, index % _GROUP)
+            rank = rank_of(classes, span, before, index)
             code_number(coder, data, GAP, current, rank - passed)
             _code_value(coder, data, classes[index] if current == lowest else current, ones_from, values[entry])
             passed = rank + 1
@@ -92,17 +94,17 @@ def _decode(state: Array, data: Array, classes: Array) -> tuple[Array, Array]:
     start(coder, data, False)
     header = code_bits(coder, data, 24, 0)
     lowest, highest, ones_from = header & 0xFF, min(header >> 8 & 0xFF, MAX_CLASS), header >> 16
-    census = _census(classes, lowest, highest)
+    census = take_census(classes, lowest, highest)
     indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
     count = 0
     for current in range(lowest, highest + 1):
-        span, before, group, rank = _span(current, lowest), census[current - lowest], 0, -1
+        span, before, group, rank = span_of(current, lowest), census[current - lowest], 0, -1
         while True:
             rank += 1 + min(code_number(coder, data, GAP, current, 0), len(classes))
             if rank >= before[-1]:
                 break
-            group = _group_of(before, group, rank)
-            index = indices[count] = _find(classes, group * _GROUP, span, rank - before[group])
+            group = group_of(before, group, rank)
+            index = indices[count] = index_of(classes, span, before, group, rank)
             values[count] = _code_value(coder, data, classes[index] if current == lowest else current, ones_from, 0)
             count += 1
     return _in_order(indices[:count], values[:count], len(classes))
@@ -114,65 +116,6 @@ def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value
     if own_class < ones_from:
         size = code_number(coder, data, MAGNITUDE, own_class, ~value if value < 0 else value - 1)
     return ~size if code_bits(coder, data, 1, value >> 63) else size + 1
-
-
-@inlined
-def _span(current: int, lowest: int) -> tuple[int, int]:
-    """The lowest and highest class of a pass."""
-    return current if current > lowest else 0, current
-
-
-@compiled
-def _census(classes: Array, lowest: int, highest: int) -> Array:
-    """For each pass, how many of its members lie before each group, and then the total, repeated."""
-    groups = len(classes) // _GROUP
-    census = np.empty((max(highest + 1 - lowest, 0), groups + SYMBOLS), np.int32)
-    census[:, 0] = 0
-    for first in range(0, groups, _GROUPS_IN_CACHE):
-        for current in range(lowest, highest + 1):
-            span, before = _span(current, lowest), census[current - lowest]
-            total, end = before[first], min(first + _GROUPS_IN_CACHE, groups)
-            for group in range(first, end):
-                total += _count(classes, group * _GROUP, span, _GROUP)
-                before[group + 1] = total
-            before[end : end + SYMBOLS] = total
-    return census
-
-
-@inlined
-def _group_of(before: Array, group: int, rank: int) -> int:
-    """Looks on from `group`, many at a time: a branch for each would be mispredicted at nearly every entry."""
-    while True:
-        passed = count_up_to(before, group + 1, rank)
-        group += passed
-        if passed < SYMBOLS:
-            return group
-
-
-@inlined
-def _count(classes: Array, group: int, span: tuple[int, int], length: int) -> int:
-    """The members of a span of classes among the first `length` elements of a group."""
-    total = 0
-    for word in range(0, _GROUP, LANES):
-        wanted = -1 if length >= word + LANES else (1 << max(length - word, 0)) - 1
-        total += count_lanes(lanes_between(classes, group + word, span[0], span[1]) & wanted)
-    return total
-
-
-@inlined
-def _find(classes: Array, group: int, span: tuple[int, int], rank: int) -> int:
-    """The index of the group's member that has `rank` others before it."""
-    index, skipped, total = group, 0, 0
-    for word in range(0, _GROUP - LANES, LANES):
-        total += count_lanes(lanes_between(classes, group + word, span[0], span[1]))
-        past = (total - rank - 1) >> 63  # all ones if the member is further on
-        index, skipped = index + (LANES & past), max(skipped, total & past)
-    lanes, rank = lanes_between(classes, index, span[0], span[1]), rank - skipped
-    for width in (32, 16, 8, 4, 2, 1):
-        below = count_lanes(lanes & ((1 << width) - 1))
-        past = (below - rank - 1) >> 63
-        index, lanes, rank = index + (width & past), lanes >> (width & past), rank - (below & past)
-    return index
 
 
 @compiled
