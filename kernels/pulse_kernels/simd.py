@@ -52,7 +52,7 @@ def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: An
             fields = builder.trunc(fields, ir.VectorType(ir.IntType(8), LANES))
         cap = _repeated(builder, arguments[5], fields.type)
         capped = builder.select(builder.icmp_unsigned("<", fields, cap), fields, cap)
-        builder.store(capped, _address(context, builder, target, *arguments[1:3], LANES), align=1)
+        builder.store(capped, _address(context, builder, target, arguments[1], arguments[2], LANES), align=1)
         return context.get_dummy_value()
 
     return types.void(source, target, types.int64, source.dtype, source.dtype, types.uint8), generate
@@ -82,7 +82,7 @@ def count_up_to(_typing: Any, array: Any, _start: Any, _limit: Any) -> Any:
     """How many of `SYMBOLS` elements are at most `limit`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_address(context, builder, array, *arguments[:2], SYMBOLS), align=1)
+        vector = builder.load(_address(context, builder, array, arguments[0], arguments[1], SYMBOLS), align=1)
         found = builder.icmp_signed("<=", vector, _repeated(builder, arguments[2], vector.type))
         return builder.ctpop(builder.zext(builder.bitcast(found, ir.IntType(SYMBOLS)), _INT64))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import io
 import os
 import signal
 import sys
@@ -31,6 +32,8 @@ def run_command(module: str) -> None:
     importing torch, where an exception can turn into another error or an abort.
     """
     _on_stop_signals(_exit_now)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may have letters that the locale lacks
     gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch's world
     try:
         import_module(module).app()

@@ -29,8 +29,8 @@ class RunFile(Settings):
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-        if table.get("format", FORMAT) != FORMAT:
-            raise UserError(f"{path} has format {table['format']!r}, and this release reads {FORMAT}. Upgrade.")
+        if isinstance(found := table.get("format"), int) and found != FORMAT:
+            raise UserError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade.")
         try:
             return cls.model_validate(table)
         except ValidationError as error:
