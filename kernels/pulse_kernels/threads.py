@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
@@ -34,12 +34,20 @@ def parallel_stream(
     pool = ThreadPoolExecutor(threads, thread_name_prefix="kernel")
     remaining = iter(items)
     batches = iter(lambda: list(islice(remaining, batch)), [])
-    submitted = (pool.submit(list, map(work, some)) for some in batches)
+    go: Future[None] = Future()  # the pool cannot wait for a thread if Ctrl-C came while it was starting it
+
+    def run(some: list[Item]) -> list[Result]:
+        go.result()
+        return [work(item) for item in some]
+
+    submitted = (pool.submit(run, some) for some in batches)
     try:
         waiting = deque(islice(submitted, min(4 * threads, MAX_BATCHES_WAITING)))
+        go.set_result(None)
         while waiting:
             for result in waiting.popleft().result():
                 take(result)
             waiting.extend(islice(submitted, 1))
     finally:
+        go.cancel()
         pool.shutdown(cancel_futures=True)

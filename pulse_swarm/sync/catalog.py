@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import Field
+from pydantic import FailFast, Field
 
 from pulse_swarm.errors import PatchError
 from pulse_swarm.schema import Count
@@ -20,7 +20,7 @@ class Family(NamedTuple):
     """Tensors that are alike, and whose names differ only in one number. Without numbers it is one, named `prefix`."""
 
     prefix: str
-    numbers: tuple[Count, ...]
+    numbers: Annotated[tuple[Count, ...], FailFast()]
     suffix: str
     dtype: str
     shape: Annotated[tuple[Count, ...], Field(max_length=64)]

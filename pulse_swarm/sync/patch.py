@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 import msgpack
 from blake3 import blake3
-from pydantic import Field, ValidationError
+from pydantic import FailFast, Field, ValidationError
 
 from pulse_swarm.errors import PatchError
 from pulse_swarm.schema import Count, Frozen, first_problem
@@ -30,10 +30,10 @@ class Directory(Frozen):
     codec: Codec
     base: RawHash
     result: RawHash
-    tensors: tuple[Family, ...]
-    twins: tuple[tuple[Count, Count], ...]
+    tensors: Annotated[tuple[Family, ...], FailFast()]
+    twins: Annotated[tuple[tuple[Count, Count], ...], FailFast()]
     """Tensors that take the blocks of an earlier one, by their places among the sorted names: tied weights."""
-    blocks: tuple[Annotated[int, Field(ge=0, le=CHUNK_BYTES)], ...]
+    blocks: Annotated[tuple[Annotated[int, Field(ge=0, le=CHUNK_BYTES)], ...], FailFast()]
     """The length of each."""
 
 

@@ -1,0 +1,39 @@
+import threading
+
+import pytest
+import torch
+
+from pulse_kernels.threads import parallel_stream
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+def test_results_come_in_order_and_work_stays_close_to_them():
+    begun, taken = [], []
+
+    def take(result):
+        assert len(begun) <= len(taken) + 4 * 3 * 5
+        taken.append(result)
+
+    parallel_stream(lambda item: begun.append(item) or -item, range(1000), take, batch=5)
+    assert taken == [-item for item in range(1000)]
+
+
+def test_ctrl_c_while_a_thread_starts_leaves_no_work_running(monkeypatch):
+    start, threads, begun = threading.Thread.start, [], []
+
+    def interrupted(thread):
+        start(thread)
+        threads.append(thread)
+        if len(threads) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        parallel_stream(begun.append, range(100), print)
+    for thread in threads:
+        thread.join()
+    assert begun == []
