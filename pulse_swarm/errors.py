@@ -13,5 +13,21 @@ class UnavailableError(Exception):
     """A peer is absent, or cannot help right now. Try again, or try another."""
 
 
+class RefusedError(UnavailableError):
+    """A peer answered that it cannot help."""
+
+
+class CutOffError(UnavailableError):
+    """A connection broke in the middle of a request, as a relayed one does when it reaches the relay's limit."""
+
+
+class WrongPeerError(UnavailableError):
+    """Another peer answers at an address than the one that it names."""
+
+
+class DamageError(UnavailableError):
+    """Something that was stored is missing or altered. It has been dropped, so that it can be fetched again."""
+
+
 class PatchError(ValueError):
     """A patch cannot be made from, or applied to, these weights."""

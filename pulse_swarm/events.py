@@ -1,14 +1,17 @@
 """The event log. Everything that a process shows or reports goes through here first. See docs/events.md."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 Event = dict[str, Any]
 
 MIN_PROGRESS_SECONDS = 0.25
+MAX_LOG_BYTES = 16 << 20
 
 
 class EventLog:
@@ -33,8 +36,13 @@ class EventLog:
         if self._path:
             with self._path.open("a") as file:
                 file.write(json.dumps(record) + "\n")
+                if file.tell() > MAX_LOG_BYTES:
+                    self._path.replace(_older(self._path))
         for listener in self._listeners:
             listener(record)
+
+    def warn(self, text: str) -> None:
+        self.emit("warning", text=text)
 
     def waiting(self, reason: str) -> None:
         """`reason` completes "waiting for"."""
@@ -65,17 +73,28 @@ class EventReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._inode: int | None = None
         self._offset = 0
 
     def new_events(self) -> Iterator[Event]:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._offset += sum(map(len, lines))
+        lines: list[bytes] = []
+        for path in (_older(self._path), self._path):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                inode = os.fstat(file.fileno()).st_ino
+                if inode != self._inode and path == self._path:
+                    self._inode, self._offset = inode, 0
+                if inode == self._inode:
+                    file.seek(self._offset)
+                    more = [line for line in file if line.endswith(b"\n")]
+                    self._offset += sum(map(len, more))
+                    lines += more
         for line in lines:
             try:
                 yield json.loads(line)
             except json.JSONDecodeError:
                 continue  # the stump that a crash left
+
+
+def _older(log: Path) -> Path:
+    """Where a full log goes, in place of the one before."""
+    return log.with_suffix(f".1{log.suffix}")

@@ -8,11 +8,19 @@ import typer
 from pulse_bootstrap.founding import Draft, found_run
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
-from pulse_swarm.cli.options import default_state_dir, new_app, open_dashboard_socket
+from pulse_swarm.cli.options import (
+    Announce,
+    MaxDisk,
+    check_port,
+    default_state_dir,
+    new_app,
+    open_dashboard_socket,
+    parse_size,
+    read_reach,
+)
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import Endpoint, PeerAddress, bind, default_listen
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
@@ -27,30 +35,29 @@ def bootstrap(
     listen: Annotated[
         str | None, typer.Option(metavar="MADDR", help="Like /ip4/0.0.0.0/tcp/31337. Default: this machine only.")
     ] = None,
-    announce: Annotated[
-        str | None, typer.Option(metavar="MADDR", help="The address that others dial, if a router forwards to this.")
-    ] = None,
+    announce: Announce = None,
     dashboard: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8787, or a free port.")
     ] = None,
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For its keys and data. Default: `bootstrap` beside run.toml.")
     ] = None,
+    max_disk: MaxDisk = None,
 ) -> None:
-    """Be a run's entry point: serve its model and history, and show its dashboard, until Ctrl-C."""
+    """Be a run's entry point and relay: serve its model and history, and show its dashboard, until Ctrl-C."""
     if (run is None) == (not bootstrap):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
-    entry_points = [PeerAddress.parse(text) for text in bootstrap or ()]
-    endpoint = Endpoint.parse(listen, "--listen") if listen else default_listen(entry_points)
-    announced = [Endpoint.parse(announce, "--announce")] if announce else []
-    if announced and not (announced[0].port and endpoint.port):
-        raise UserError("--announce needs a fixed port, in itself and in --listen, like /ip4/0.0.0.0/tcp/31337.")
+    reach, disk_bytes = read_reach(bootstrap or [], listen, announce), parse_size(max_disk, "--max-disk")
+    if reach.listen is None:
+        raise UserError("A bootstrap has to listen. Give --listen an address like /ip4/0.0.0.0/tcp/31337.")
     draft = Draft.read(run) if run else None
-    state_dir = state_dir or (run.parent / "bootstrap" if run else default_state_dir("bootstrap", entry_points[0]))
+    state_dir = state_dir or (
+        run.parent / "bootstrap" if run else default_state_dir("bootstrap", reach.entry_points[0])
+    )
 
     with StateFolder.claim(state_dir) as folder:
         dashboard_socket = open_dashboard_socket(dashboard)
-        bind(endpoint, "--listen").close()
+        check_port(reach)
         events = EventLog(folder.events_file)
         with showing(events):
             if draft:
@@ -58,6 +65,5 @@ def bootstrap(
                 found_run(draft, folder, events)
             events.working("starting libp2p")
             from pulse_bootstrap.host import host
-            from pulse_swarm.swarm.member import Reach
 
-            run_until_stopped(host(Reach(entry_points, endpoint, announced), folder, events, dashboard_socket))
+            run_until_stopped(host(reach, folder, events, dashboard_socket, disk_bytes))

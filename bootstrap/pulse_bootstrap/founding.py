@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.messages import BlobRef, Manifest
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.run.data import format_rows, read_rows, split_rows
 from pulse_swarm.run.runfile import RunFile
@@ -47,7 +48,7 @@ class Draft:
 
 
 def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
-    """Does nothing if the folder holds this run already."""
+    """If the folder holds this run already, it only puts back what has been lost."""
     data = folder.blobs.put(draft.data)
     if run := folder.run():
         pinned = run.body
@@ -56,8 +57,15 @@ def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
                 f"{draft.path} or its data has changed since the run in {folder.path} began, and a run cannot change. "
                 "Undo the change to resume, or pass a new --state-dir to start a new run."
             )
+        if not all(blob in folder.blobs for blob in pinned.model_files.values()):
+            with suppress(UserError):  # then peers have to supply it
+                _store_model(draft, data, folder, events)
         return
+    manifest = _store_model(draft, data, folder, events)
+    folder.pin(sign(folder.key("organiser"), manifest))
 
+
+def _store_model(draft: Draft, data: BlobRef, folder: StateFolder, events: EventLog) -> Manifest:
     events.working(f"loading {draft.model_name}")
     from safetensors.torch import load_file
 
@@ -71,7 +79,7 @@ def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
         weights = load_file(Path(scratch, WEIGHTS_FILE))
         files = {path.name: folder.blobs.put_file(path) for path in sorted(Path(scratch).iterdir()) if path.is_file()}
         try:
-            manifest = Manifest(
+            return Manifest(
                 settings=draft.file.settings(),
                 model_name=draft.model_name,
                 model_files=files,
@@ -83,4 +91,3 @@ def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
             raise UserError(
                 f"{draft.model_name} needs a file that a run cannot carry: {first_problem(error)}"
             ) from None
-    folder.pin(sign(folder.key("organiser"), manifest))

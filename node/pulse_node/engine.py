@@ -1,134 +1,110 @@
-"""A trainer's tensors, and each operation on them. Every method runs on the worker's thread, and leaves them whole."""
+"""A trainer's books: which commit its tensors are at, and where each step's work has gone.
 
-import time
+Every method runs on the worker's thread, and leaves tensors and books in step.
+"""
+
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from statistics import fmean
+from contextlib import suppress
 
-import torch
-
-from pulse_swarm.errors import PeerError, UserError
-from pulse_swarm.loco.residual import Residual
-from pulse_swarm.loco.shards import sum_shards
-from pulse_swarm.loco.shared import SharedState
-from pulse_swarm.protocol.chain import Link
-from pulse_swarm.protocol.ledger import Entry, Ledger
+from pulse_node.learning import Learning
+from pulse_swarm.errors import DamageError, PatchError, PeerError
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,
     Contribution,
     Evaluation,
-    Example,
     Manifest,
     Outcome,
+    Snapshot,
     total_steps,
 )
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.rl.grpo import Loss
-from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.task import Task
-from pulse_swarm.run.data import parse_rows
-from pulse_swarm.run.weights import load_base
-from pulse_swarm.store.checkpoint import Bookmark, Checkpoint, Tally, damaged_checkpoint, save_checkpoint
+from pulse_swarm.rl.samples import Group
+from pulse_swarm.store.checkpoint import Bookmark, Tally
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.presence import Profile
-
-EXAMPLES_SHOWN = 4
-# Training takes 20 bytes a parameter and the outer state 12 more. The rest is room for activations.
-ROOMY_GPU_BYTES_PER_PARAMETER = 48
 
 
 class Engine:
     def __init__(
-        self, profile: Profile, run: Signed[Manifest], folder: StateFolder, model: Path, check_in: Callable[[], None]
+        self,
+        identity: Identity,
+        run: Signed[Manifest],
+        folder: StateFolder,
+        learning: Learning,
+        clock: Callable[[], float],
     ) -> None:
-        settings = run.body.settings
-        self._identity = profile.identity
-        self._run = run
-        self._folder = folder
-        self._blobs = folder.blobs
-        self._check_in = check_in
-        self.policy = Policy(model, torch.device(profile.device), trainable=True)
-        home = _home_of_outer_state(self.policy.device, run.body.parameters)
-        self._shared = SharedState(load_base(folder, run.body), settings, home)
-        self._residual = Residual(self._shared.layout, settings, home)
-        self._learner = Learner(self.policy, self._shared.layout, settings.grpo)
-        rows = parse_rows(self._blobs.read(run.body.data), "the run's data")
-        self.task = Task(model, rows, settings, self.policy.stop_tokens)
-        prompts = [self.task.tokens(row) for row in rows]
-        if problem := self.policy.problem_with(prompts, settings.grpo.max_completion_length):
-            raise UserError(f"The run's data has {problem}. Its organiser must shorten the prompts or completions.")
-
+        self.learning = learning
         self.ledger = Ledger()
         self.tally = Tally()
+        self.pace_seconds: float | None = None
+        """How long a whole round's steps take at the rate of the latest ones."""
+        self._identity = identity
+        self._run = run
+        self._full_steps = run.body.settings.swarm.inner_steps
+        self._folder = folder
+        self._blobs = folder.blobs
+        self._clock = clock
         self._commit, self._weights_hash = run.id, run.body.weights_hash
         self._has_progress = False  # whether the learner is ahead of theta by something that the residual lacks
         self._previewed: dict[tuple[str, tuple[BlobRef, ...], int], Outcome] = {}
 
-    def open_round(self, ledger: Ledger, moved: Sequence[Entry]) -> None:
-        """Brings the residual in line with a reconciled ledger, and starts the learner from the shared weights."""
+    def open_round(self, chain: Chain) -> None:
+        """Brings ledger and residual in line with the chain, and starts the learner from the shared weights."""
         self._bank_progress()
+        ledger, moved = self.ledger.reconcile(chain, chain[self._commit])
         for entry in moved:
-            self._residual.add(map(self._blobs.read, entry.receipts), 1 if entry.returned else -1)
+            with suppress(DamageError):  # nobody else has the receipts, so that work is lost
+                self.learning.add(list(map(self._blobs.read, entry.receipts)), 1 if entry.returned else -1)
+                if entry.returned:
+                    self.tally = self.tally.plus_returned(entry.contribution.body, self._full_steps)
         self.ledger = ledger
-        self._learner.start_from(self._shared.theta)
-
-    def sample(self, job: SamplingJob) -> list[Completion]:
-        return sample(self.policy, job, self._check_in)
+        self.learning.start_round()
 
     def step(self, groups: Sequence[Group], began: float) -> Loss:
-        """`began` is when the trainer started to wait for these groups, on the monotonic clock."""
-        loss = self._learner.step(groups, self._check_in)
+        """`began` is when the trainer started to wait for these groups."""
+        loss = self.learning.step(groups)
         self._has_progress = True
-        self.tally = self.tally.plus_step(time.monotonic() - began, [r for group in groups for r in group.rewards])
+        self.tally = self.tally.plus_step(self._clock() - began, [r for group in groups for r in group.rewards])
+        self.pace_seconds = self.tally.pace(self._full_steps)
         return loss
 
-    def evaluate(self, head: Link) -> Evaluation:
-        rows, job = self.task.held_out, self.task.held_out_job()
-        groups = self.task.score(rows, job, self.sample(job))
-        spread = list(zip(rows, groups, strict=True))[:: max(1, len(rows) // EXAMPLES_SHOWN)][:EXAMPLES_SHOWN]
-        examples = tuple(
-            Example(prompt=row.prompt[:200], completion=self.task.text(g.completions[0])[:200], reward=g.rewards[0])
-            for row, g in spread
-        )
-        score = fmean(reward for group in groups for reward in group.rewards)
-        return Evaluation(round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples)
-
     def contribute(self, evaluation: Evaluation | None) -> Signed[Contribution]:
-        tally, full_steps = self.tally, self._run.body.settings.swarm.inner_steps
+        """The ledger is stored before anything is announced, so that no crash makes a trainer forget what it sent."""
+        tally = self.tally
         self._has_progress = False
-        shards, receipts = zip(*self._residual.send(self._shared.theta, self._learner.master), strict=True)
+        shards, receipts = zip(*self.learning.send(), strict=True)
         try:
             stored, kept = (tuple(map(self._blobs.put, blobs)) for blobs in (shards, receipts))
         except OSError:  # a full disk, say: what cannot be sent stays in the residual
-            self._residual.add(receipts, 1)
+            self.learning.add(receipts, 1)
             raise
         body = Contribution(
             run=self._run.id,
             parent=self._commit,
-            steps=min(tally.steps, full_steps),
+            steps=min(tally.steps, self._full_steps),
             shards=stored,
-            pace_seconds=tally.seconds / tally.steps * full_steps,
+            pace_seconds=tally.pace(self._full_steps),
             samples=tally.samples,
             mean_reward=tally.reward_sum / tally.samples,
             evaluation=evaluation,
         )
         contribution = sign(self._identity, body)
         self.ledger, self.tally = self.ledger.record(contribution, kept), Tally()
+        self._folder.set_record("ledger", self.ledger)
         return contribution
 
     def reduce(self, shard: int, parts: Sequence[BlobRef]) -> BlobRef:
-        span, mode = self._shared.layout.shards[shard], self._run.body.settings.swarm.exchange
-        return self._blobs.put(sum_shards(map(self._blobs.read, parts), self._shared.theta[span], mode))
+        return self._blobs.put(self.learning.sum(shard, map(self._blobs.read, parts)))
 
     def preview(self, sums: tuple[BlobRef, ...], steps: int) -> Outcome:
         """Stores the patch too, so a trainer can serve it without ever downloading it."""
         key = (self._commit, sums, steps)
         if key not in self._previewed:
-            preview = self._shared.preview(map(self._blobs.read, sums), steps, self._weights_hash)
+            preview = self.learning.preview(map(self._blobs.read, sums), steps, self._weights_hash)
             patch = self._blobs.put(preview.patch)
             self._previewed = {
                 key: Outcome(weights_hash=preview.weights_hash, state_hash=preview.state_hash, patch=patch)
@@ -142,44 +118,66 @@ class Engine:
 
     def adopt(self, commit: Signed[Commit]) -> None:
         """Takes the outer step of a verified commit."""
+        sums = list(map(self._blobs.read, commit.body.sums))  # all of them first, as the step cannot stop halfway
         self._bank_progress()
-        self._shared.step(map(self._blobs.read, commit.body.sums), total_steps(commit.body.contributions))
+        self.learning.advance(sums, total_steps(commit.body.contributions))
         self._commit, self._weights_hash = commit.id, commit.body.outcome.weights_hash
 
-    def rewind(self, link: Link, checkpoint: Checkpoint | None) -> None:
-        """Sets the shared state to a checkpoint made at `link`, or else to the base model. The residual stays."""
+    def jump(self, link: Link, snapshot: Snapshot | None) -> None:
+        """Sets the shared state to a snapshot of `link`, or else to the base model. The residual stays."""
         self._bank_progress()
-        if checkpoint is None:
-            self._shared.reset(self._shared.layout.flatten(load_base(self._folder, self._run.body)))
-        else:
-            self._shared.reset(checkpoint.theta, checkpoint.momentum)
-        state_is_right = link.commit is None or self._shared.state_hash() == link.commit.body.outcome.state_hash
-        if not state_is_right or self._shared.weights_hash() != link.weights_hash:
-            raise damaged_checkpoint(self._folder.checkpoint_file)
-        self._commit, self._weights_hash = link.id, link.weights_hash
+        try:
+            self.learning.reset(self._blobs.mapped(snapshot.state) if snapshot and snapshot.state else None)
+            self._settle_at(link)
+        except (DamageError, PatchError, PeerError):
+            self._start_over()
+            raise
 
-    def restore(self, link: Link, checkpoint: Checkpoint) -> None:
-        self.rewind(link, checkpoint)
-        self._residual.values.copy_(checkpoint.residual)
-        self._learner.restore_adam_state(checkpoint.adam)
-        self.ledger, self.tally = checkpoint.bookmark.ledger, checkpoint.bookmark.tally
+    def snapshot(self) -> Snapshot:
+        weights, state = map(self._blobs.put_written, (self.learning.write_weights, self.learning.write_state))
+        return Snapshot(commit=self._commit, weights=weights, state=state)
 
-    def save(self) -> Bookmark:
+    def save(self) -> None:
         """Ends the round's training: the learner must be started again before another step."""
         self._bank_progress()
-        bookmark = Bookmark(commit=self._commit, ledger=self.ledger, tally=self.tally)
-        tensors = self._shared.theta, self._shared.momentum, self._residual.values, self._learner.adam_state()
-        save_checkpoint(self._folder.checkpoint_file, Checkpoint(bookmark, *tensors))
-        return bookmark
+        self.learning.save(Bookmark(commit=self._commit, ledger=self.ledger, tally=self.tally))
+
+    def restore(self) -> str:
+        """Resumes from the checkpoint and the ledger, as far as they are whole. Returns the commit that it names."""
+        try:
+            bookmark = self.learning.restore()
+        except DamageError:
+            self._folder.damage.append(self._folder.checkpoint_file.name)
+            bookmark = None
+        if bookmark:
+            self.ledger, self.tally = bookmark.ledger, bookmark.tally
+        latest = self._folder.record("ledger", Ledger)
+        if latest and latest.recorded > self.ledger.recorded:
+            # What the gate lets through of the saved residual went out with a later contribution, and must not again.
+            self.learning.start_round()
+            self.learning.send()
+            self.ledger, self.tally = latest, Tally()
+        return bookmark.commit if bookmark else self._run.id
+
+    def resume_at(self, link: Link | None) -> bool:
+        """Follows `restore`. Without the commit that the checkpoint names, it goes back to the base model."""
+        with suppress(PeerError):
+            if link:
+                self._settle_at(link)
+                return True
+        self._start_over()
+        return False
+
+    def _settle_at(self, link: Link) -> None:
+        if link.commit and self.learning.hashes() != (link.weights_hash, link.commit.body.outcome.state_hash):
+            raise PeerError("it does not have the commit's hashes")
+        self._commit, self._weights_hash = link.id, link.weights_hash
+
+    def _start_over(self) -> None:
+        self.learning.reset(None)
+        self._commit, self._weights_hash = self._run.id, self._run.body.weights_hash
 
     def _bank_progress(self) -> None:
         if self._has_progress:
-            self._residual.keep(self._shared.theta, self._learner.master)
+            self.learning.bank()
             self._has_progress = False
-
-
-def _home_of_outer_state(device: torch.device, parameters: int) -> torch.device:
-    """A GPU that has no room to spare leaves `theta`, momentum and the residual in host memory. The bits are alike."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < ROOMY_GPU_BYTES_PER_PARAMETER * parameters:
-        return torch.device("cpu")
-    return device

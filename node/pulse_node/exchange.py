@@ -1,27 +1,29 @@
 """Runs one round's state machine against the real network, disk and clock."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from pulse_node.engine import Engine
-from pulse_swarm.errors import UnavailableError
+from pulse_swarm.changes import now
+from pulse_swarm.errors import DamageError, UnavailableError
 from pulse_swarm.loco.shards import BadShardError
-from pulse_swarm.protocol.messages import BlobRef
+from pulse_swarm.protocol.messages import BlobRef, Contribution
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.round_io import Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send, Source
 from pulse_swarm.protocol.rounds import Round
+from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.fetching import RETRY_SECONDS
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import Worker
 
+TICK_SECONDS = 0.5
+
 
 class Exchange:
     def __init__(self, member: Member, worker: Worker, engine: Engine) -> None:
-        self.machine = Round(member.profile.identity, member.run, member.follower.head, time.monotonic())
-        self.announced = False
-        """Whether this trainer has done its part, and so only waits."""
+        self.machine = Round(member.profile.identity, member.run, member.follower.head, now())
+        self._has_announced = False
         self._member = member
         self._worker = worker
         self._engine = engine
@@ -29,30 +31,43 @@ class Exchange:
         self._closed = False
 
     async def run(self) -> None:
-        """Returns when there is a commit to adopt, whoever made it."""
-        while not self._member.follower.is_behind():
-            self.tick()
-            await self._member.changes.wait()
+        while True:
+            self._dispatch(self._look_around())
+            self._say_what_is_awaited()
+            to_cutoff = self.machine.cutoff - now()
+            await self._member.changes.wait(min(TICK_SECONDS, to_cutoff) if to_cutoff > 0 else TICK_SECONDS)
 
     def close(self) -> None:
         self._closed = True
         for _, job in self._jobs:
             job.cancel()
 
-    def tick(self) -> None:
-        live = self._member.presence.live("trainer")
-        at_head = {peer for peer, status in live.items() if status.head == self.machine.parent.position}
-        self._dispatch(Peers(frozenset(live), frozenset(at_head)))
+    def announce(self, contribution: Signed[Contribution]) -> None:
+        """This trainer has done its part, and from now on only waits."""
+        self._has_announced = True
+        self.handle(contribution)
+        self._say_what_is_awaited()
 
     def handle(self, event: Event) -> None:
-        self.tick()  # the machine must not decide on an old view of who is there
+        if (peers := self._look_around()) != self.machine.peers:  # it must not decide on an old view of who is there
+            self._dispatch(peers)
         self._dispatch(event)
+
+    def _look_around(self) -> Peers:
+        """A trainer that has no head is still loading its model."""
+        trainers = self._member.presence.live("trainer").items()
+        heads = {peer: status.head.commit for peer, status in trainers if status.head}
+        return Peers(
+            live=frozenset(heads),
+            at_head=frozenset(peer for peer, head in heads.items() if head == self.machine.parent.id),
+            paces={peer: status.pace_seconds for peer, status in trainers if status.pace_seconds is not None},
+        )
 
     def _dispatch(self, event: Event) -> None:
         if self._closed:
             return
         member = self._member
-        for action in self.machine.handle(event, time.monotonic()):
+        for action in self.machine.handle(event, now()):
             match action:
                 case Send():
                     member.spawn(self._send(action))
@@ -63,14 +78,17 @@ class Exchange:
                     self._jobs.append((action.plan, member.spawn(self._work(action))))
                 case Publish():
                     member.follower.publish(action.commit)
-        if self.announced:
-            wait = self.machine.waiting_for()
+
+    def _say_what_is_awaited(self) -> None:
+        member = self._member
+        if self._has_announced and not member.follower.is_behind():
+            wait = self.machine.waiting_for(now())
             source = f" from {member.presence.names(wait.whom)}" if wait.whom else ""
             member.events.waiting(f"{wait.what}{source}")
 
     async def _send(self, action: Send) -> None:
         with suppress(UnavailableError):  # the machine sends it again
-            await self._member.rpc.call(action.peer, ROUND, RoundPost.of(action.message))
+            await self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
 
     async def _work(self, action: Reduce | Preview) -> None:
         """If this fails for good, the plan stalls and the machine makes another."""
@@ -85,13 +103,15 @@ class Exchange:
                 self.handle(Previewed(action.plan, sums, outcome))
         except BadShardError as error:
             sources = action.parts if isinstance(action, Reduce) else action.sums
-            self._member.rpc.reject(sources[error.position][0], str(error))
+            self._member.transport.reject(sources[error.position][0], str(error))
+        except DamageError:
+            await self._work(action)
 
     async def _gather(self, wanted: Sequence[tuple[int, Source]]) -> tuple[BlobRef, ...]:
         async def fetch(shard: int, holder: str, blob: BlobRef) -> BlobRef:
             while True:
                 try:
-                    await self._member.fetcher.shard(shard, blob, holder)
+                    await self._member.fetcher.shard(shard, blob, [holder])
                 except UnavailableError:
                     await asyncio.sleep(RETRY_SECONDS)
                 else:

@@ -7,8 +7,9 @@ from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.events import EventLog
+from pulse_swarm.net.address import Reach
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.member import Reach, join
+from pulse_swarm.swarm.joining import join
 from pulse_swarm.swarm.presence import Profile
 from pulse_swarm.swarm.worker import Worker
 

@@ -1,34 +1,26 @@
 """The rollout role: hold the latest committed weights, and sample from them for any trainer that asks."""
 
-from pathlib import Path
-
-import torch
-
+from pulse_node.sampler import Sampler
 from pulse_swarm.errors import PeerError, UnavailableError
 from pulse_swarm.protocol.chain import Link
-from pulse_swarm.protocol.messages import Commit
+from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import SamplingJob
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.run.weights import load_base
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import StoppingError, Worker
-from pulse_swarm.sync.patch import Patch
-from pulse_swarm.sync.replica import Replica
 
 MAX_WAITING_JOBS = 16
 CATCH_UP_SECONDS = 120.0
 
 
-async def serve_rollouts(member: Member, worker: Worker) -> None:
+async def serve_rollouts(member: Member, worker: Worker, kind: type[Sampler] = Sampler) -> None:
     model = await member.fetch_model()
     member.events.working("loading the model")
-    node = await worker.run(RolloutNode, member, worker, model)
-    await member.rpc.serve(SAMPLE, node.on_request)
+    sampler = await worker.run(kind, member.run.body, member.folder, model, member.profile.device, worker.check_in)
+    node = RolloutNode(member, worker, sampler)
+    await member.transport.serve(SAMPLE, node.on_request)
     follower = member.follower
-    follower.arrive(node, follower.chain.root)
+    follower.arrive(member.chain.root)
     while True:
         await follower.catch_up(node)
         if follower.finished:
@@ -40,22 +32,25 @@ async def serve_rollouts(member: Member, worker: Worker) -> None:
 class RolloutNode:
     """The weights, and the commit that they belong to, are only touched on the worker's thread."""
 
-    hashes_weights = True
-
-    def __init__(self, member: Member, worker: Worker, model: Path) -> None:
+    def __init__(self, member: Member, worker: Worker, sampler: Sampler) -> None:
         self._member = member
         self._worker = worker
-        self._policy = Policy(model, torch.device(member.profile.device), trainable=False)
+        self._sampler = sampler
+        self._commit = member.run.id
         self._jobs = 0
-        self._restart()
 
-    async def advance(self, commit: Signed[Commit]) -> None:
-        await self._member.fetcher.patch(commit.body)
+    async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
         await self._worker.run(self._apply, commit)
 
-    async def rewind(self, to: Link) -> Link:
-        await self._worker.run(self._restart)
-        return self._member.follower.chain.root
+    async def jump(self, link: Link, snapshot: Snapshot | None) -> None:
+        await self._worker.run(self._jump, link, snapshot)
+
+    async def snapshot(self, link: Link) -> Snapshot:
+        weights = await self._worker.run(self._member.folder.blobs.put_written, self._sampler.write_weights)
+        return Snapshot(commit=link.id, weights=weights)
+
+    def blobs_in_use(self) -> tuple[BlobRef, ...]:
+        return ()
 
     def report_idle(self) -> None:
         if not self._jobs:
@@ -72,11 +67,12 @@ class RolloutNode:
             if not await member.changes.until(lambda: member.follower.head.round >= request.round, CATCH_UP_SECONDS):
                 raise UnavailableError(f"still behind round {request.round}")
             member.events.working(f"sampling for {member.presence.names([peer])}")
-            samples = await self._worker.run(self._sample, request.job)
+            samples = await self._worker.run(self._sample, request)
         except StoppingError:
             raise UnavailableError("stopping") from None
         finally:
             self._jobs -= 1
+            member.changes.notify()
         tokens = sum(len(completion.tokens) for completion in samples.completions)
         member.events.emit(
             "sampled", peer_id=peer, commit=samples.commit, samples=len(samples.completions), tokens=tokens
@@ -93,24 +89,22 @@ class RolloutNode:
             or job.max_tokens > limits.max_completion_length
         ):
             raise PeerError("a sampling request above the run's limits")
-        if problem := self._policy.problem_with(job.prompts, job.max_tokens):
+        if problem := self._sampler.problem_with(job.prompts, job.max_tokens):
             raise PeerError(f"a sampling request with {problem}")
 
-    def _restart(self) -> None:
-        self._weights = load_base(self._member.folder, self._member.run.body)
-        self._replica = Replica(self._weights)
-        self._commit = self._member.run.id
-        self._loaded: str | None = None
-
     def _apply(self, commit: Signed[Commit]) -> None:
-        patch = self._member.folder.blobs.read(commit.body.outcome.patch)
-        if Patch.from_bytes(patch).result_hash != commit.body.outcome.weights_hash:
-            raise PeerError("its patch leads to other weights than it names")
-        self._replica.apply(patch)
+        outcome = commit.body.outcome
+        self._sampler.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
         self._commit = commit.id
 
-    def _sample(self, job: SamplingJob) -> Samples:
-        if self._loaded != self._commit:
-            self._policy.load(self._weights)
-            self._loaded = self._commit
-        return Samples(commit=self._commit, completions=tuple(sample(self._policy, job, self._worker.check_in)))
+    def _jump(self, link: Link, snapshot: Snapshot | None) -> None:
+        self._sampler.reset()
+        self._commit = self._member.run.id
+        if snapshot:
+            self._sampler.apply(self._member.folder.blobs.mapped(snapshot.weights), link.weights_hash)
+            self._commit = link.id
+
+    def _sample(self, request: SampleRequest) -> Samples:
+        if self._member.chain[self._commit].round < request.round:
+            raise UnavailableError("going back for another history")
+        return Samples(commit=self._commit, completions=tuple(self._sampler.sample(request.job)))

@@ -1,7 +1,6 @@
 """The trainer role: take inner steps, exchange them, adopt the commit, and go round again."""
 
 import asyncio
-import time
 from contextlib import closing
 from statistics import fmean
 
@@ -9,21 +8,23 @@ from pulse_node.engine import Engine
 from pulse_node.exchange import Exchange
 from pulse_node.feed import Feed
 from pulse_node.keeper import Keeper
+from pulse_node.learning import Learning
+from pulse_swarm.changes import now
 from pulse_swarm.protocol.chain import Link
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import Worker
 
-HISTORY_SECONDS = 30.0
 HANDOVER_SECONDS = 120.0
 
 
-async def train(member: Member, worker: Worker) -> None:
+async def train(member: Member, worker: Worker, kind: type[Learning] = Learning) -> None:
     model = await member.fetch_model()
     await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
-    engine = await worker.run(Engine, member.profile, member.run, member.folder, model, worker.check_in)
+    learning = await worker.run(kind, member.run.body, member.folder, model, member.profile.device, worker.check_in)
+    engine = Engine(member.profile.identity, member.run, member.folder, learning, asyncio.get_running_loop().time)
     keeper = Keeper(member, worker, engine)
     start = await keeper.restore()
     try:
@@ -40,15 +41,15 @@ class Trainer:
         self._worker = worker
         self._engine = engine
         self._keeper = keeper
-        self._feed = Feed(member, worker, engine)
+        self._feed = Feed(member, worker, engine.learning)
         self._exchange: Exchange | None = None
         self._unreported: Evaluation | None = None
 
     async def run(self, start: Link) -> None:
         member, follower = self._member, self._member.follower
-        await member.rpc.serve(ROUND, self._on_post)
-        follower.arrive(self._keeper, start)
-        await member.changes.until(follower.knows_every_head, HISTORY_SECONDS)
+        await member.transport.serve(ROUND, self._on_post)
+        await self._get_bearings()
+        follower.arrive(start)
         while True:
             await follower.catch_up(self._keeper)
             if not follower.finished:
@@ -56,16 +57,33 @@ class Trainer:
             elif await self._hand_over():
                 return
 
+    async def _get_bearings(self) -> None:
+        """After a power cut, one of the last round's trainers may be the only one to have the round after it."""
+        member, follower = self._member, self._member.follower
+        last, me = follower.stored, member.profile.identity.peer_id
+
+        def is_ready() -> bool:
+            has_moved_on = follower.target().work > last.work or last.round >= member.settings.rounds
+            absent = [peer for peer in last.contributors if peer != me and peer not in member.presence.live("trainer")]
+            if absent and not has_moved_on:
+                member.events.waiting(f"{member.presence.names(absent)} to come back, who may have a later round")
+                return False
+            if unknown := member.history.unknown_heads():
+                member.events.waiting(f"the run's history from {member.presence.names(sorted(unknown))}")
+            return not unknown
+
+        await member.changes.until(is_ready, member.settings.swarm.grace_seconds)
+
     async def _play_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
         self._exchange = Exchange(self._member, self._worker, self._engine)
         with closing(self._exchange) as exchange:
-            self._keeper.prune()
-            learning = self._member.spawn(self._learn(exchange))
+            tasks = [self._member.spawn(work) for work in (exchange.run(), self._learn(exchange))]
             try:
-                await exchange.run()
+                await self._member.follower.until_able_to_move()
             finally:
-                learning.cancel()
+                for task in tasks:
+                    task.cancel()
 
     async def _learn(self, exchange: Exchange) -> None:
         member, engine = self._member, self._engine
@@ -82,22 +100,22 @@ class Trainer:
             member.events.working(f"round {member.follower.head.round + 1}: packing its update")
             contribution = await self._worker.run(engine.contribute, self._unreported)
             self._unreported = None
-        exchange.announced = True
-        exchange.handle(contribution)
+        exchange.announce(contribution)
 
     async def _open_round(self) -> None:
         member, head = self._member, self._member.follower.head
-        await self._worker.run(self._engine.open_round, *self._engine.ledger.reconcile(member.follower.chain, head))
+        await self._worker.run(self._engine.open_round, member.chain)
+        member.presence.update(pace_seconds=self._engine.pace_seconds)
         if self._should_evaluate(head):
             member.events.working(f"scoring round {head.round} on held-out prompts")
-            evaluation = await self._worker.run(self._engine.evaluate, head)
+            evaluation = await self._worker.run(self._engine.learning.evaluate, head)
             member.events.emit("eval", **evaluation.model_dump())
-            member.presence.evaluation = self._unreported = evaluation
-            member.changes.notify()
+            member.presence.announce(evaluation=evaluation)
+            self._unreported = evaluation
 
     def _should_evaluate(self, head: Link) -> bool:
         """Everyone scores the first and last rounds, when there is nothing else to do. The proposer scores others."""
-        settings, latest = self._member.settings, self._member.presence.evaluation
+        settings, latest = self._member.settings, self._member.presence.own.evaluation
         if not settings.task.held_out or (latest and latest.commit == head.id):
             return False
         if head.commit is None or head.round == settings.rounds:
@@ -107,18 +125,18 @@ class Trainer:
         )
 
     def _is_out_of_time(self, exchange: Exchange) -> bool:
-        """Whether one more step would leave too little of the grace period to announce in."""
-        deadline, tally = exchange.machine.deadline, self._engine.tally
-        if deadline is None or not tally.steps:
-            return False
-        return time.monotonic() + tally.seconds / tally.steps > deadline - self._member.settings.swarm.grace_seconds / 2
+        """Whether one more step would leave too little time to announce in."""
+        tally = self._engine.tally
+        limit = exchange.machine.last_step_by(self._engine.pace_seconds or 0.0)
+        return limit is not None and tally.steps > 0 and now() + tally.seconds / tally.steps > limit
 
     async def _step(self, full_steps: int) -> None:
         events, number = self._member.events, self._member.follower.head.round + 1
-        began, done = time.monotonic(), self._engine.tally.steps
+        began, done = now(), self._engine.tally.steps
         batch = await self._feed.take(full_steps - done)
         events.working(f"round {number}: training", done, full_steps)
         loss = await self._worker.run(self._engine.step, batch.groups, began)
+        self._member.presence.update(pace_seconds=self._engine.pace_seconds)
         events.emit(
             "step",
             round=number,
@@ -128,7 +146,7 @@ class Trainer:
             ratio=loss.mean_ratio,
             sampler=batch.sampler,
             staleness=batch.staleness,
-            seconds=time.monotonic() - began,
+            seconds=now() - began,
         )
 
     async def _hand_over(self) -> bool:

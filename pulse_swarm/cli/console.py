@@ -15,6 +15,8 @@ from pulse_swarm.events import Event, EventLog
 # Where there is no bar to show it, an activity that has gone on for this long gets a line.
 PLAIN_ACTIVITY_SECONDS = 5.0
 
+_STYLES = {"rejected": "red", "damaged": "yellow", "warning": "yellow"}
+
 
 class Display:
     """One bar for each process that is watched."""
@@ -65,7 +67,7 @@ def showing(events: EventLog) -> Iterator[None]:
         if event["event"] == "inviting":
             display.say(_invitation(event))
         elif line := describe(event):
-            display.log(line, "red" if event["event"] == "rejected" else None)
+            display.log(line, _STYLES.get(event["event"]))
         elif (activity := activity_of(event)) and not display.console.is_terminal:
             if event.get("done") and event["time"] - last_line < PLAIN_ACTIVITY_SECONDS:
                 return
@@ -91,6 +93,14 @@ def describe(event: Event) -> str | None:
             return f"run {name!r}: {model}, {rounds} rounds"
         case {"event": "dashboard", "url": url}:
             return f"dashboard: {url}"
+        case {"event": "left", "name": name, "role": role, "silent": True}:
+            return f"{name} ({role}) no longer answers"
+        case {"event": "route", "peer_id": peer, "relayed": relayed}:
+            return f"{peer} is reached {'through a relay' if relayed else 'directly now'}"
+        case {"event": "warning", "text": text}:
+            return f"warning: {text}"
+        case {"event": "damaged", "file": file}:
+            return f"warning: {file} in the state folder was damaged, and is being replaced"
         case {"event": "met" | "left" as change, "name": name, "role": role}:
             return f"{name} ({role}) {'is here' if change == 'met' else 'has left'}"
         case {"event": "step", "round": number, "step": step, "reward": reward, "seconds": seconds}:
@@ -117,10 +127,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def _invitation(event: Event) -> str:
-    note = (
-        "Only this machine can reach that address. For others, add --listen /ip4/0.0.0.0/tcp/31337."
-        if event["local"]
-        else "Anyone who has that address can train, and so change the model. Give it only to people you trust."
-    )
+    notes = ["Anyone who has that address can train, and so change the model. Give it only to people you trust."]
+    if event["local"]:
+        notes = ["Warning: that address is private to this machine. For others, add --listen /ip4/0.0.0.0/tcp/31337."]
+    elif not event["public"]:
+        notes.insert(
+            0,
+            "Warning: that address is private, so only your own network can reach it. For the internet, have the port "
+            "forwarded to this machine, and add --announce /ip4/PUBLIC_IP/tcp/PORT.",
+        )
     lines = [f"  pulse-node --role {role} --bootstrap {event['address']}" for role in ("trainer", "rollout")]
-    return "\n".join(["", "To join:", *lines, note, ""])
+    return "\n".join(["", "To join:", *lines, *notes, ""])

@@ -1,6 +1,7 @@
 """How a command starts and stops: signals, exit statuses, and errors without tracebacks."""
 
 import asyncio
+import errno
 import gc
 import io
 import os
@@ -107,6 +108,8 @@ def _fail(error: BaseException) -> NoReturn:
     message = str(error)
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message += "\nThe disk is full. Nothing that was stored is harmed: free some space, and run this again."
     sys.exit("error: " + printable(message, keep="\n"))
 
 

@@ -37,9 +37,10 @@ def summary(logs: Logs, seconds: float) -> str:
 
 
 def disagreements(logs: Logs) -> list[int]:
-    """The rounds for which the nodes did not all end up reporting one weights hash."""
+    """The rounds for which nodes ended up with different weights. A node may skip a round, but not the last."""
     held = [{e["round"]: e["weights_hash"] for e in events if e["event"] == "synced"} for events in logs.values()]
-    return sorted(number for number in set().union(*held) if len({node.get(number) for node in held}) > 1)
+    rounds = sorted(set().union(*held))
+    return [n for n in rounds if len({node.get(n) for node in held if n in node or n == rounds[-1]}) > 1]
 
 
 def _of_kind(logs: Logs, kind: str) -> list[Event]:

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pulse_swarm.dashboard.metrics import render_metrics
 from pulse_swarm.dashboard.state import Json, swarm_state
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.protocol.methods import CENSUS, Nothing
+from pulse_swarm.protocol.methods import CENSUS, CensusRequest
 from pulse_swarm.protocol.roster import Roster, Sighting
 from pulse_swarm.swarm.member import Member
 
@@ -34,8 +34,9 @@ async def serve_dashboard(member: Member, listener: socket.socket) -> Callable[[
     def read_state() -> Json:
         now, own = time.monotonic(), member.presence.status()
         sightings = [*hearsay.sightings.values(), *member.presence.roster.sightings.values(), Sighting(own, now)]
-        peers = {seen.status.author: seen for seen in sorted(sightings, key=lambda seen: seen.status.body.serial)}
-        return swarm_state(member.run.body, member.follower.chain, member.follower.head, peers, now)
+        sightings.sort(key=lambda seen: (seen.status.body.serial, seen.heard))
+        peers = {seen.status.author: seen for seen in sightings}
+        return swarm_state(member.run.body, member.chain, member.follower.head, peers, now)
 
     runner = web.AppRunner(_application(read_state), access_log=None, shutdown_timeout=1)
     await runner.setup()
@@ -85,9 +86,9 @@ async def _hold_open(runner: web.AppRunner) -> None:
 async def _keep_asking(member: Member, hearsay: Roster) -> None:
     """A node meets only some of the swarm, and learns of the rest from the entry points."""
     while True:
-        for entry_point in member.presence.live("bootstrap"):
+        for entry_point in list(member.presence.live("bootstrap")):
             with suppress(UnavailableError):
-                for heard in (await member.rpc.call(entry_point, CENSUS, Nothing())).peers:
+                for heard in (await member.transport.call(entry_point, CENSUS, CensusRequest())).peers:
                     if heard.status.body.run == member.run.id:
                         hearsay.note(heard.status, time.monotonic() - heard.seconds_ago)
         await asyncio.sleep(CENSUS_SECONDS)

@@ -4,6 +4,8 @@ import errno
 import ipaddress
 import re
 import socket
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,6 +15,7 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 
 _ENDPOINT = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([\w.:-]+)/tcp/(\d{1,5})/?", re.ASCII)
+_LOCAL_DOMAINS = (".local", ".lan", ".internal", ".home.arpa", ".localhost")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Endpoint:
     @property
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.host).is_loopback if _family_of(self.host) else self.host == "localhost"
+
+    @property
+    def is_public(self) -> bool:
+        """Whether the internet can route to it. A name is taken to be public, unless it is of a local kind."""
+        if _family_of(self.host):
+            return ipaddress.ip_address(self.host).is_global
+        return "." in self.host and not self.host.endswith(_LOCAL_DOMAINS)
 
     def on_port(self, port: int) -> Self:
         return replace(self, port=port)
@@ -68,6 +78,24 @@ class PeerAddress:
 
     def __str__(self) -> str:
         return f"{self.endpoint}/p2p/{self.peer_id}"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How a process connects, and how others connect to it. Without `listen` it only dials out."""
+
+    entry_points: Sequence[PeerAddress]
+    listen: Endpoint | None
+    announce: Sequence[Endpoint] = ()
+
+
+def endpoints_in(addresses: Iterable[str]) -> list[Endpoint]:
+    """Those that are plain TCP, the most widely reachable first."""
+    found = []
+    for address in addresses:
+        with suppress(UserError):
+            found.append(Endpoint.parse(address, "an address"))
+    return sorted(found, key=lambda endpoint: (not endpoint.is_public, endpoint.is_loopback))
 
 
 def default_listen(entry_points: list[PeerAddress]) -> Endpoint:

@@ -3,34 +3,49 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
-from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p import P2P
 
-from pulse_swarm.errors import UserError
 from pulse_swarm.net.address import Endpoint
 from pulse_swarm.net.remedies import repair_daemon_client
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.store.atomic import write_file
 
 STARTUP_SECONDS = 60.0
+STOP_SECONDS = 3.0
+MAX_CONNECTIONS = 4096
 
 
 @asynccontextmanager
 async def running_daemon(
-    identity: Identity, listen: Endpoint | None, announce: Sequence[Endpoint] = (), *, routes: bool
+    identity: Identity,
+    listen: Endpoint | None,
+    announce: Sequence[Endpoint] = (),
+    *,
+    routes: bool,
+    flags: Mapping[str, object] | None = None,
 ) -> AsyncIterator[P2P]:
-    """`routes` says whether this peer helps others to find peers by id. Without `listen` it only dials out."""
+    """`routes` says whether this peer helps others to find peers by id. `flags` go on the daemon's command line."""
+    more_flags = {"connLo": MAX_CONNECTIONS * 3 // 4, "connHi": MAX_CONNECTIONS, **(flags or {})}
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # failures reach us as exceptions
     # Whoever can open the control socket can speak as this peer, so it goes in a private folder.
     with tempfile.TemporaryDirectory(prefix="pulse-") as private:
         key_file = Path(private, "key")
         write_file(key_file, identity.key_file())
-        kind: type[P2P] = type("PrivateP2P", (P2P,), {"_UNIX_SOCKET_PREFIX": f"/unix{private}/"})
+
+        class PrivateP2P(P2P):  # type: ignore[misc]
+            _UNIX_SOCKET_PREFIX = f"/unix{private}/"
+
+            @staticmethod
+            def _make_process_args(*arguments: object, **usual_flags: object) -> Any:
+                return P2P._make_process_args(*arguments, **usual_flags | more_flags)
+
         starting = asyncio.create_task(
-            kind.create(
+            PrivateP2P.create(
                 identity_path=str(key_file),
                 host_maddrs=[str(listen)] if listen else None,
                 no_listen=listen is None,
@@ -44,21 +59,24 @@ async def running_daemon(
             )
         )
         try:
-            try:
-                p2p = await asyncio.shield(starting)  # cancelling it halfway would orphan the process
-            except P2PDaemonError as error:
-                raise UserError(f"libp2p did not start: {error}") from None
+            p2p = await asyncio.shield(starting)  # cancelling it halfway would orphan the process
             key_file.unlink()
             repair_daemon_client(p2p)
             yield p2p
         finally:
             await asyncio.wait([starting])
             if starting.exception() is None:
-                await starting.result().shutdown()
+                await _stop(starting.result())
 
 
-async def watch_daemon(p2p: P2P) -> None:
-    """Raises when the daemon dies, which hivemind's own `is_alive` does not notice."""
-    status = await p2p._child.wait()
-    await asyncio.sleep(1)  # Ctrl-C reaches the daemon too: let an orderly stop cancel this first
-    raise UserError(f"The libp2p daemon ended with status {status}. Run the same command again to resume.")
+async def daemon_exit(p2p: P2P) -> int:
+    """Waits for the daemon's exit status. hivemind's own `is_alive` does not notice a death."""
+    return int(await p2p._child.wait())
+
+
+async def _stop(p2p: P2P) -> None:
+    try:
+        await asyncio.wait_for(p2p.shutdown(), STOP_SECONDS)
+    except TimeoutError:  # a frozen daemon does not hear a polite request
+        p2p._child.kill()
+        await daemon_exit(p2p)

@@ -2,16 +2,19 @@
 
 import struct
 import time
+from collections.abc import Sequence
 from typing import Self
 
 import msgpack
 from hivemind.dht import DHTNode
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
-from hivemind.p2p import P2P, PeerID
+from hivemind.p2p import P2P, P2PHandlerError, PeerID
+from hivemind.proto import dht_pb2
 
-from pulse_swarm.net.remedies import repair_timed_storage
+from pulse_swarm.errors import UnavailableError
+from pulse_swarm.net.remedies import LINK_ERRORS, dht_time, repair_timed_storage, set_dht_clock
 from pulse_swarm.protocol.identity import Identity, is_signed_by
-from pulse_swarm.protocol.messages import Role
+from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.wire import PROTOCOL_VERSION
 
 RECORD_SECONDS = 60.0
@@ -35,7 +38,7 @@ class OwnerSigned(RecordValidatorBase):  # type: ignore[misc]
         return bytes(record.value[:-_SIGNATURE_BYTES])
 
     def validate(self, record: DHTRecord) -> bool:
-        if len(record.value) > MAX_RECORD_BYTES or not record.expiration_time <= time.time() + MAX_RECORD_SECONDS:
+        if len(record.value) > MAX_RECORD_BYTES or not record.expiration_time <= dht_time() + MAX_RECORD_SECONDS:
             return False
         try:
             owner = msgpack.unpackb(record.subkey)
@@ -58,6 +61,7 @@ class Directory:
             client_mode=not stores,
             record_validator=OwnerSigned(identity),
             wait_timeout=REQUEST_SECONDS,
+            backoff_rate=1,  # or a peer that was down for an hour would be shunned for another
             # Lists of peers change, and a cached copy would hide that.
             cache_locally=False,
             cache_nearest=0,
@@ -71,12 +75,31 @@ class Directory:
         if responder := await self._node.protocol.call_ping(PeerID.from_base58(peer)):
             await self._node.protocol.update_routing_table(responder, PeerID.from_base58(peer))
 
-    async def enlist(self, run: str, role: Role) -> None:
-        await self._node.store(_key(run, role), PROTOCOL_VERSION, time.time() + RECORD_SECONDS, subkey=self._peer_id)
+    async def follow_clock(self, peer: str) -> float:
+        """Dates records by a connected peer's clock from now on. Returns how many seconds that is ahead of ours."""
+        stub = self._node.protocol.get_stub(PeerID.from_base58(peer))
+        try:
+            offset = float((await stub.rpc_ping(dht_pb2.PingRequest(), timeout=REQUEST_SECONDS)).dht_time) - time.time()
+        except (*LINK_ERRORS, P2PHandlerError) as error:
+            raise UnavailableError("no reply to a ping") from error
+        set_dht_clock(offset)
+        return offset
 
-    async def look_up(self, run: str, role: Role) -> set[str]:
+    async def enlist(self, run: str, role: Role, addresses: Sequence[str] = ()) -> None:
+        fitting = list(addresses)
+        while len(msgpack.packb(fitting)) + _SIGNATURE_BYTES > MAX_RECORD_BYTES:
+            fitting.pop()
+        await self._node.store(_key(run, role), fitting, dht_time() + RECORD_SECONDS, subkey=self._peer_id)
+
+    async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
+        """The peers that are listed, with their addresses."""
         found = await self._node.get(_key(run, role), latest=True)
-        return set(found.value) if found and isinstance(found.value, dict) else set()
+        records = found.value if found and isinstance(found.value, dict) else {}
+        return {peer: _addresses_in(record.value) for peer, record in records.items()}
+
+
+def _addresses_in(value: object) -> list[str]:
+    return [item for item in value if isinstance(item, str)][:MAX_ADDRESSES] if isinstance(value, list) else []
 
 
 def _key(run: str, role: Role) -> str:

@@ -1,10 +1,19 @@
 """Repairs to hivemind 1.1.12. They touch its private names, which is why its version is pinned."""
 
 import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from typing import Any
 
-from hivemind.p2p import P2P
+from hivemind.dht import node, protocol
+from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, raise_if_failed, read_pbmsg_safe, write_pbmsg
+from hivemind.proto import p2pd_pb2
+from hivemind.utils import timed_storage
 from hivemind.utils.timed_storage import TimedStorage
+
+LINK_ERRORS = (OSError, EOFError, ControlFailure, P2PDaemonError)  # TimeoutError is an OSError
 
 _library_store = TimedStorage.store
 
@@ -28,6 +37,33 @@ def repair_daemon_client(p2p: P2P) -> None:
     control = p2p._client.control
     control._pending_calls = _UnfinishedCalls(control._pending_calls)
     control._handler_tasks = _RunningHandlers(control._handler_tasks)
+
+
+@asynccontextmanager
+async def asking_daemon(
+    p2p: P2P, kind: str, **fields: object
+) -> AsyncIterator[tuple[Any, asyncio.StreamReader, asyncio.StreamWriter]]:
+    """Yields the response to a control request, and its socket.
+
+    hivemind's own calls leave the socket open when they fail, and cannot write a relayed address.
+    """
+    reader, writer = await p2p._client.control.daemon_connector.open_connection()
+    with closing(writer):
+        await write_pbmsg(writer, p2pd_pb2.Request(type=kind, **fields))
+        response = p2pd_pb2.Response()
+        await read_pbmsg_safe(reader, response)
+        raise_if_failed(response)
+        yield response, reader, writer
+
+
+def set_dht_clock(offset_seconds: float) -> None:
+    """Records expire by the wall clock, so a node whose clock is off would write and read only dead ones."""
+    for module in (timed_storage, node, protocol):
+        module.get_dht_time = lambda: time.time() + offset_seconds
+
+
+def dht_time() -> float:
+    return float(timed_storage.get_dht_time())
 
 
 def repair_timed_storage() -> None:

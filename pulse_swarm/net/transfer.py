@@ -1,87 +1,165 @@
 """Serving blobs, and fetching them in verified chunks from whichever peers hold them."""
 
 import asyncio
-import os
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from typing import Any
 
-from blake3 import blake3
-
-from pulse_swarm.errors import UnavailableError
-from pulse_swarm.net.rpc import Rpc
+from pulse_swarm.changes import Changes, now
+from pulse_swarm.errors import CutOffError, RefusedError, UnavailableError
+from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import BlobRef
-from pulse_swarm.protocol.methods import BLOB_CHUNK, BLOB_INDEX, Bytes, ChunkRequest, Method, Request
-from pulse_swarm.store.blobs import CHUNK_BYTES, DIGEST_BYTES, Blobs, reference
+from pulse_swarm.protocol.methods import BLOB_CHUNK, BLOB_INDEX, Bytes, ChunkRequest, IndexRequest
+from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.store.blobs import CHUNK_BYTES, Arrival, Blobs, chunks_in, is_chunk, reference, reference_to
 
 CHUNKS_IN_FLIGHT = 4
+WAIT_SECONDS = 4.0
+# What a peer last read is kept for this long, which must cover the time that it takes to load a snapshot.
+LEASE_SECONDS = 120.0
+MIN_PIECE_BYTES = 4 << 10
+MAX_CUTS_IN_A_ROW = 16
 
 
-async def serve_blobs(rpc: Rpc, blobs: Blobs) -> None:
-    async def read(load: Callable[[], bytes]) -> Bytes:
-        try:
-            return Bytes(data=await asyncio.to_thread(load))
-        except FileNotFoundError:
-            raise UnavailableError("that blob is not here") from None
+class BlobServer:
+    def __init__(self, blobs: Blobs) -> None:
+        self.arrived = Changes()
+        self._blobs = blobs
+        self._last_read: dict[str, tuple[str, float]] = {}
 
-    await rpc.serve(BLOB_INDEX, lambda _, blob: read(lambda: blobs.index(blob)))
-    await rpc.serve(BLOB_CHUNK, lambda _, request: read(lambda: blobs.chunk(request.blob, request.chunk)))
+    async def serve(self, transport: Transport) -> None:
+        await transport.serve(BLOB_INDEX, self._on_index)
+        await transport.serve(BLOB_CHUNK, self._on_chunk)
+
+    def being_read(self) -> set[str]:
+        """The hash of the blob that each peer has lately asked for."""
+        self._last_read = {peer: read for peer, read in self._last_read.items() if now() - read[1] < LEASE_SECONDS}
+        return {name for name, _ in self._last_read.values()}
+
+    async def _on_index(self, peer: str, request: IndexRequest) -> Bytes:
+        await self._expect(peer, request, None, wait=request.wait)
+        return Bytes(data=await asyncio.to_thread(self._blobs.index, request))
+
+    async def _on_chunk(self, peer: str, request: ChunkRequest) -> Bytes:
+        await self._expect(peer, request.blob, request.chunk, wait=request.wait)
+        data = await asyncio.to_thread(self._blobs.chunk, request.blob, request.chunk)
+        return Bytes(data=data[request.start :][: request.length])
+
+    async def _expect(self, peer: str, blob: BlobRef, chunk: int | None, *, wait: bool) -> None:
+        if not await self.arrived.until(lambda: self._blobs.has_chunk(blob, chunk), WAIT_SECONDS if wait else 0):
+            raise RefusedError("that blob is not here")
+        if peer in self._last_read or len(self._last_read) < MAX_PEERS:
+            self._last_read[peer] = blob.hash, now()
 
 
 class Download:
-    """One attempt at one blob. Chunks are spread over the holders, and a holder that fails is not asked again."""
+    """One attempt at one blob. Chunks are spread over the holders, and a holder that fails is not asked again.
 
-    def __init__(self, rpc: Rpc, blob: BlobRef, holders: Sequence[str], on_bytes: Callable[[int], None]) -> None:
-        self._rpc = rpc
+    With `waits`, a holder may still be fetching the blob itself, and gets that many tries at each chunk.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        blob: BlobRef,
+        holders: Sequence[str],
+        on_chunk: Callable[[str, int], None],
+        waits: int = 0,
+    ) -> None:
+        self._transport = transport
         self._blob = blob
         self._holders = list(holders)
-        self._on_bytes = on_bytes
-        self._index: bytes | None = None
+        self._on_chunk = on_chunk
+        self._waits = waits
+        self._cuts: Counter[str] = Counter()
+        self._piece_bytes: dict[str, int] = {}
+        self._all_refused = bool(holders)
 
     async def into(self, blobs: Blobs) -> None:
-        """Raises `UnavailableError` once no holder is left."""
-        chunks = range(-(-self._blob.size // CHUNK_BYTES))
-        if len(chunks) > 1:  # a lone chunk is its own index
-            self._index = await self._ask(0, BLOB_INDEX, self._blob, self._is_index)
-        remaining = iter(chunks)
-        with blobs.receive(self._blob) as staged, staged.open("wb") as file:
+        """Raises `UnavailableError` once no holder is left: `RefusedError` if each said that it lacks the blob."""
+        if chunks_in(self._blob) <= 1:  # a lone chunk is its own index
+            await self._chunk(0, lambda data: reference_to(data) == self._blob, blobs.put)
+            return
+        request = IndexRequest(hash=self._blob.hash, size=self._blob.size, wait=bool(self._waits))
 
-            async def work() -> None:
-                for chunk in remaining:
-                    os.pwrite(file.fileno(), await self._chunk(chunk), chunk * CHUNK_BYTES)
+        async def fetch_index(holder: str) -> bytes:
+            return (await self._transport.call(holder, BLOB_INDEX, request)).data
 
-            try:
-                async with asyncio.TaskGroup() as workers:
-                    for _ in range(min(CHUNKS_IN_FLIGHT, len(chunks))):
-                        workers.create_task(work())
-            except* UnavailableError as failures:
-                raise failures.exceptions[0] from None
-            await asyncio.to_thread(os.fsync, file.fileno())  # or the final sync would stall the event loop
+        _, index = await self._ask(0, fetch_index, lambda data: reference(data, self._blob.size) == self._blob)
+        arrival = await asyncio.to_thread(Arrival, blobs.path(self._blob), self._blob, index)
+        blobs.arriving[self._blob.hash] = arrival
+        try:
+            await self._fill(arrival)
+            await asyncio.to_thread(arrival.finish)
+        finally:
+            del blobs.arriving[self._blob.hash]
 
-    async def _chunk(self, number: int) -> bytes:
-        def is_right(data: bytes) -> bool:
-            digest = blake3(data).digest()
-            if self._index is None:
-                return self._is_index(digest)
-            return digest == self._index[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
+    async def _fill(self, arrival: Arrival) -> None:
+        remaining = iter(sorted(arrival.missing))
 
-        data = await self._ask(number, BLOB_CHUNK, ChunkRequest(blob=self._blob, chunk=number), is_right)
-        self._on_bytes(len(data))
-        return data
+        async def work() -> None:
+            for number in remaining:
+                await self._chunk(number, partial(is_chunk, arrival.index, number), partial(arrival.write, number))
 
-    def _is_index(self, index: bytes) -> bool:
-        return reference(index, self._blob.size) == self._blob
+        await all_or_first_failure(work() for _ in range(CHUNKS_IN_FLIGHT))
+
+    async def _chunk(self, number: int, is_right: Callable[[bytes], bool], keep: Callable[[bytes], object]) -> None:
+        size = min(CHUNK_BYTES, self._blob.size - number * CHUNK_BYTES)
+        pieces: dict[str, bytes] = {}  # by holder, so that a wrong chunk is one peer's fault
+
+        async def fetch(holder: str) -> bytes:
+            while len(so_far := pieces.get(holder, b"")) < size:
+                length = self._piece_bytes.get(holder)
+                request = ChunkRequest(
+                    blob=self._blob, chunk=number, wait=bool(self._waits), start=len(so_far), length=length
+                )
+                piece = (await self._transport.call(holder, BLOB_CHUNK, request)).data
+                if len(piece) != min(length or size, size - len(so_far)):
+                    return piece  # from a peer that only serves whole chunks, or else wrong
+                pieces[holder], self._cuts[holder] = so_far + piece, 0
+            return so_far
+
+        holder, data = await self._ask(number, fetch, is_right)
+        await asyncio.to_thread(keep, data)
+        self._on_chunk(holder, len(data))
 
     async def _ask(
-        self, turn: int, method: Method[Request, Bytes], request: Request, is_right: Callable[[bytes], bool]
-    ) -> bytes:
+        self, turn: int, fetch: Callable[[str], Awaitable[bytes]], is_right: Callable[[bytes], bool]
+    ) -> tuple[str, bytes]:
+        refusals = 0
         while self._holders:
             holder = self._holders[turn % len(self._holders)]
             try:
-                reply = await self._rpc.call(holder, method, request)
-            except UnavailableError:
-                pass
+                data = await fetch(holder)
+            except RefusedError:
+                if (refusals := refusals + 1) < self._waits:
+                    continue
+            except UnavailableError as error:
+                self._all_refused = False
+                if isinstance(error, CutOffError) and self._try_smaller_pieces(holder):
+                    turn += 1
+                    continue
             else:
-                if is_right(reply.data):
-                    return reply.data
-                self._rpc.reject(holder, f"a corrupt piece of blob {self._blob.hash[:12]}")
+                if is_right(data):
+                    return holder, data
+                self._transport.reject(holder, f"a corrupt piece of blob {self._blob.hash[:12]}")
             self._holders = [peer for peer in self._holders if peer != holder]
-        raise UnavailableError(f"no reachable peer holds blob {self._blob.hash[:12]}")
+        kind = RefusedError if self._all_refused else UnavailableError
+        raise kind(f"no reachable peer holds blob {self._blob.hash[:12]}")
+
+    def _try_smaller_pieces(self, holder: str) -> bool:
+        """A relay cuts a connection after so many bytes or seconds, which may be less than a chunk takes."""
+        self._cuts[holder] += 1
+        self._piece_bytes[holder] = max(MIN_PIECE_BYTES, self._piece_bytes.get(holder, CHUNK_BYTES) // 2)
+        return self._cuts[holder] <= MAX_CUTS_IN_A_ROW
+
+
+async def all_or_first_failure(fetches: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Runs them side by side. If one finds something unavailable, the rest are stopped and its error is raised."""
+    tasks = [asyncio.create_task(fetch) for fetch in fetches]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        if running := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(running)

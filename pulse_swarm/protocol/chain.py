@@ -1,7 +1,8 @@
 """The tree of commits that a node knows, and the rule that picks one history from it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.checks import check_commit
@@ -9,9 +10,12 @@ from pulse_swarm.protocol.messages import Commit, Contribution, Manifest, Positi
 from pulse_swarm.protocol.wire import Signed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Link:
-    """A place in the tree. The root is round 0: the base model, with the run's id and no commit."""
+    """A place in the tree. The root is round 0: the base model, with the run's id and no commit.
+
+    A chain has one link for each commit, so links are compared by identity.
+    """
 
     id: str
     weights_hash: str
@@ -29,7 +33,7 @@ class Link:
     def contributors(self) -> tuple[str, ...]:
         return authors(self.contributions)
 
-    @property
+    @cached_property
     def position(self) -> Position:
         return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
 
@@ -75,11 +79,16 @@ class Chain:
             if commit.body.parent in self._refused:
                 self._refused.add(commit.id)
 
-    def choose(self, heads: Iterable[str]) -> Link:
-        """The best history among those that end in `heads`, each cut short before any refused commit."""
-        known = (self._links[head] for head in heads if head in self._links)
-        sound = (next(link for link in self.ancestry(head) if link.id not in self._refused) for head in known)
-        return preferred([self.root, *sound])
+    def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> Link:
+        """The best history among those that end in `heads`, each cut short before any refused or avoided commit."""
+        candidates = [self.root]
+        for head in {head for head in heads if head in self._links}:
+            link = next(link for link in self.ancestry(self._links[head]) if link.id not in self._refused)
+            for avoided in avoiding:
+                if self.leads_to(avoided, link):
+                    link = self.ancestor_at(link, self._links[avoided].round - 1)
+            candidates.append(link)
+        return preferred(candidates)
 
     def ancestry(self, link: Link) -> Iterator[Link]:
         """From `link` itself back to the root."""

@@ -3,7 +3,7 @@
 from pulse_swarm.protocol.chain import Chain, Link
 from pulse_swarm.protocol.messages import BlobRef, Contribution
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.schema import Frozen
+from pulse_swarm.schema import Count, Frozen
 
 # A fork that undoes more of a trainer's contributions than this loses the older ones.
 KEPT_CONTRIBUTIONS = 4
@@ -19,10 +19,12 @@ class Entry(Frozen):
 
 class Ledger(Frozen):
     entries: tuple[Entry, ...] = ()
+    recorded: Count = 0
+    """How many contributions it has ever taken, which tells the later of two ledgers."""
 
     def record(self, contribution: Signed[Contribution], receipts: tuple[BlobRef, ...]) -> "Ledger":
         entry = Entry(contribution=contribution, receipts=receipts)
-        return Ledger(entries=(*self.entries, entry)[-KEPT_CONTRIBUTIONS:])
+        return Ledger(entries=(*self.entries, entry)[-KEPT_CONTRIBUTIONS:], recorded=self.recorded + 1)
 
     def open_at(self, head: Link) -> Signed[Contribution] | None:
         """The contribution that still waits for a commit after `head`, if there is one."""
@@ -38,4 +40,4 @@ class Ledger(Frozen):
 
         entries = tuple(old.model_copy(update={"returned": is_left_out(old.contribution)}) for old in self.entries)
         moved = [new for old, new in zip(self.entries, entries, strict=True) if old.returned != new.returned]
-        return Ledger(entries=entries), moved
+        return Ledger(entries=entries, recorded=self.recorded), moved

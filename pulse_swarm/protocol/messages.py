@@ -11,10 +11,13 @@ from pulse_swarm.run.settings import Settings
 from pulse_swarm.schema import Count, Frozen, Hash, Label
 
 MAX_CONTRIBUTORS = 255
+MAX_ADDRESSES = 4
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
 ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
+# Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
+Addresses = Annotated[tuple[Label, ...], Field(max_length=MAX_ADDRESSES)]
 
 
 class BlobRef(Frozen):
@@ -107,6 +110,18 @@ class Position(Frozen):
     weights_hash: Hash
 
 
+class Snapshot(Frozen):
+    """The run at one commit, as patches against the base model. The commit's hashes say whether it is right."""
+
+    commit: Hash
+    weights: BlobRef
+    state: BlobRef | None = None
+    """`theta` and momentum. Rollout nodes have no use for them."""
+
+
+Snapshots = Annotated[tuple[Snapshot, ...], Field(max_length=4)]
+
+
 class Status(Frozen):
     """What a peer says of itself."""
 
@@ -121,6 +136,18 @@ class Status(Frozen):
     activity: Label
     evaluation: Evaluation | None = None
     leaving: bool = False
+    stored: Position | None = None
+    """The best commit on its disk, if `head` is still on the way there."""
+    snapshots: Snapshots = ()
+    addresses: Addresses = ()
+    pace_seconds: Annotated[float, Field(ge=0)] | None = None
+    """How long a trainer takes for a whole round's steps."""
+    trainers: Count = 0
+    """How many it is in touch with, itself included. A peer that knows fewer asks for their statuses."""
+
+    @property
+    def best(self) -> Position | None:
+        return self.stored or self.head
 
 
 RoundMessage = Signed[Contribution | Plan | ShardSum]

@@ -1,12 +1,20 @@
 """Who is there: each peer's latest status, and when it was heard."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.run.settings import SwarmSettings
 
 LIVE_SECONDS = 15.0
+MIN_LIVE_SECONDS = 4.0
 MAX_PEERS = 4096
+
+
+def silence_allowed(rules: SwarmSettings) -> float:
+    """No longer than a round's grace, so that a death is noticed within one deadline."""
+    return max(MIN_LIVE_SECONDS, min(LIVE_SECONDS, rules.grace_seconds))
 
 
 @dataclass(frozen=True)
@@ -19,22 +27,49 @@ class Sighting:
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, silence_seconds: float = LIVE_SECONDS) -> None:
         self.sightings: dict[str, Sighting] = {}
+        self.live: dict[Role, dict[str, Status]] = {role: {} for role in get_args(Role)}
+        """Those who have neither said goodbye nor been found silent by `sweep`."""
+        self._silence = silence_seconds
+        self._swept = float("-inf")
+        self._awake_since = float("-inf")
 
     def note(self, status: Signed[Status], heard: float) -> None:
         """After a silence any serial counts, since the peer may have restarted with its clock set back."""
-        known = self.sightings.get(status.author)
-        if known and status.body.serial < known.status.body.serial and heard - known.heard < LIVE_SECONDS:
+        peer, known = status.author, self.sightings.get(status.author)
+        if known and status.body.serial < known.status.body.serial and heard - known.heard < self._silence:
             return
-        self.sightings[status.author] = Sighting(status, heard)
+        if known and (status.body.leaving or known.status.body.role != status.body.role):
+            self._drop(peer)
+        self.sightings[peer] = Sighting(status, heard)
+        if not status.body.leaving:
+            self.live[status.body.role][peer] = status.body
         if len(self.sightings) > MAX_PEERS:
-            del self.sightings[min(self.sightings, key=lambda peer: self.sightings[peer].heard)]
+            oldest = min(self.sightings, key=lambda peer: self.sightings[peer].heard)
+            self._drop(oldest)
+            del self.sightings[oldest]
 
-    def live(self, now: float, *roles: Role) -> dict[str, Status]:
-        """Of these roles, or of all if none is given."""
-        statuses = {peer: seen.status.body for peer, seen in self.sightings.items() if seen.is_live(now)}
-        return {peer: status for peer, status in statuses.items() if not roles or status.role in roles}
+    def sweep(self, now: float) -> list[Signed[Status]]:
+        """Returns those who have just been found silent. Call it several times within the silence that is allowed.
+
+        A longer gap means that this process was frozen itself, and could not have heard anybody.
+        """
+        if now - self._swept > self._silence / 2:
+            self._awake_since = now
+        self._swept = now
+        sightings = [self.sightings[peer] for peers in self.live.values() for peer in peers]
+        silent = [seen.status for seen in sightings if now - max(seen.heard, self._awake_since) >= self._silence]
+        for status in silent:
+            self._drop(status.author)
+        return silent
+
+    def status_of(self, peer: str) -> Status | None:
+        """If it is live."""
+        return self.live[self.sightings[peer].status.body.role].get(peer) if peer in self.sightings else None
 
     def name_of(self, peer: str) -> str:
         return self.sightings[peer].status.body.name if peer in self.sightings else peer
+
+    def _drop(self, peer: str) -> None:
+        self.live[self.sightings[peer].status.body.role].pop(peer, None)

@@ -1,6 +1,7 @@
 """The events that go into a `Round`, and the actions that come out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pulse_swarm.protocol.messages import BlobRef, Commit, Outcome, RoundMessage
 from pulse_swarm.protocol.wire import Signed
@@ -15,6 +16,8 @@ class Peers:
 
     live: frozenset[str]
     at_head: frozenset[str]
+    paces: Mapping[str, float] = field(default_factory=dict)
+    """How long each takes for a whole round's steps, for those that have said."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Messages may be lost, repeated or reordered: a trainer repeats what it has to sa
 when the trainer adopts any commit, and the trainer then drops this machine and opens the next.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median_low
 from typing import cast
@@ -32,6 +33,10 @@ from pulse_swarm.protocol.round_io import Action, Event, Peers, Preview, Preview
 from pulse_swarm.protocol.wire import Signed, sign
 
 DEADLINE_PACES = 1.5
+# A trainer that takes more than this many times the median is slow: it gets no grace, and no shard to sum.
+SLOW_PACES = 3.0
+# Every so many rounds wait in full for every trainer, so that even one that never keeps up gets its work in.
+PATIENT_ROUNDS = 8
 RESEND_SECONDS = 5.0
 
 
@@ -49,12 +54,15 @@ class Round:
         self._run = run
         self._rules = run.body.settings.swarm
         self._opened = now
-        self._peers = Peers(frozenset(), frozenset())
+        self.peers = Peers(frozenset(), frozenset())
         self._announced: dict[str, Signed[Contribution]] = {}
         self._plan: Signed[Plan] | None = None
         self._since: float | None = None  # when the round became ready for a plan, or the plan was adopted
+        self._deserted: float | None = None  # since when a member of the plan has not been at the head
+        self._pace = _median_pace(parent.contributions)
         self._sums: dict[tuple[str, int], Signed[ShardSum]] = {}  # by (owner, shard); may arrive before their plan
         self._previewing = False
+        self._ranks: dict[str, bytes] = {}
         self._sent: dict[tuple[str, str], float] = {}  # (peer, message id) -> when
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -70,17 +78,24 @@ class Round:
 
         It rests on how fast trainers work, never on how long rounds took: that would ratchet up.
         """
-        if not self._announced:
-            return None
-        latest = {c.author: c for c in self.parent.contributions} | self._announced
-        pace = median_low(contribution.body.pace_seconds for contribution in latest.values())
-        return self._opened + DEADLINE_PACES * pace + self._rules.grace_seconds
+        return self.cutoff + self._rules.grace_seconds if self._announced else None
 
-    def waiting_for(self) -> Wait:
+    @property
+    def cutoff(self) -> float:
+        """The deadline for slow trainers."""
+        return self._opened + DEADLINE_PACES * self._pace
+
+    def last_step_by(self, own_pace: float) -> float | None:
+        """When a trainer of this pace should have taken its last step, so that there is time left to announce."""
+        if self._is_slow(own_pace) and self.peers.live:
+            return self._opened + self._pace
+        return self.deadline and self.deadline - self._rules.grace_seconds / 2
+
+    def waiting_for(self, now: float) -> Wait:
         if self._plan is None:
             if missing := self._quorum_shortfall():
                 return Wait(f"{missing} more trainer{'s' * (missing > 1)} to start the run")
-            if awaited := self._awaited():
+            if awaited := self._awaited(now):
                 return Wait("contributions", awaited)
             return Wait("the plan", tuple(self._candidates()[:1]))
         if owners := self._owners_awaited():
@@ -90,7 +105,7 @@ class Round:
     def _absorb(self, event: Event, now: float) -> list[Action]:
         match event:
             case Peers():
-                self._peers = event
+                self.peers = event
             case Reduced() if self._plan and event.plan == self._plan.id:
                 body = ShardSum(
                     run=self._run.id, parent=self.parent.id, plan=event.plan, shard=event.shard, blob=event.blob
@@ -107,6 +122,7 @@ class Round:
         match message.body:
             case Contribution():
                 self._announced[message.author] = cast(Signed[Contribution], message)
+                self._pace = _median_pace([*self.parent.contributions, *self._announced.values()])
             case ShardSum(shard=shard):
                 self._sums[message.author, shard] = cast(Signed[ShardSum], message)
             case Plan():
@@ -122,15 +138,20 @@ class Round:
         candidates = self._candidates()
         turn = candidates.index(self._me)
         if self._plan is None:
-            if self._quorum_shortfall() or (self._awaited() and now < cast(float, self.deadline)):
+            if self._quorum_shortfall() or (now < cast(float, self.deadline) and self._awaited(now)):
                 self._since = None
                 return None
             self._since = now if self._since is None else self._since
             return self._new_plan(candidates, 0) if now >= self._since + turn * self._rules.grace_seconds else None
 
         attempt = self._plan.body.attempt + 1
-        if turn == 0 and not all(map(self._is_live, authors(self._plan.body.contributions))):
-            return self._new_plan(candidates, attempt)
+        missing = [peer for peer in authors(self._plan.body.contributions) if not self._is_at_head(peer)]
+        self._deserted = (now if self._deserted is None else self._deserted) if missing else None
+        if self._deserted is not None:
+            # One that is live but has moved on most likely has a commit, which is on its way here.
+            turns = turn + all(map(self._is_live, missing))
+            if now >= self._deserted + turns * self._rules.grace_seconds:
+                return self._new_plan(list(filter(self._is_at_head, candidates)), attempt)
         stalling = set(self._owners_awaited() or [self._plan.author]) - {self._me}
         # A trainer that waits only for itself goes last, and alone: its retries would restart everybody's timeout.
         turn = turn if stalling else len(candidates)
@@ -140,17 +161,18 @@ class Round:
 
     def _new_plan(self, ranked: list[str], attempt: int) -> Signed[Plan]:
         members = [self._me, *(peer for peer in ranked if peer != self._me)][:MAX_CONTRIBUTORS]
+        owners = [peer for peer in members if not self._is_slow(self._pace_of(peer))] or members
         body = Plan(
             run=self._run.id,
             parent=self.parent.id,
             attempt=attempt,
             contributions=tuple(self._announced[peer] for peer in sorted(members)),
-            owners=tuple(members[shard % len(members)] for shard in range(self._rules.shards)),
+            owners=tuple(owners[shard % len(owners)] for shard in range(self._rules.shards)),
         )
         return sign(self._identity, body)
 
     def _adopt(self, plan: Signed[Plan], now: float) -> list[Action]:
-        self._plan, self._since, self._previewing = plan, now, False
+        self._plan, self._since, self._deserted, self._previewing = plan, now, None, False
         return [
             Reduce(plan.id, shard, tuple((c.author, c.body.shards[shard]) for c in plan.body.contributions))
             for shard, owner in enumerate(plan.body.owners)
@@ -184,7 +206,7 @@ class Round:
             messages += [s for s in self._sums.values() if s.author == self._me and s.body.plan == self._plan.id]
         due = [
             Send(peer, message)
-            for peer in sorted(self._peers.at_head)
+            for peer in sorted(self.peers.at_head)
             for message in messages
             if (peer, message.id) not in self._sent or now >= self._sent[peer, message.id] + RESEND_SECONDS
         ]
@@ -192,22 +214,39 @@ class Round:
         return [*due]
 
     def _rank(self, peer: str) -> bytes:
-        return blake3(f"{self._run.id}:{self.parent.epoch}:{self.parent.round + 1}:{peer}".encode()).digest()
+        if peer not in self._ranks:
+            drawn = f"{self._run.id}:{self.parent.epoch}:{self.parent.round + 1}:{peer}"
+            self._ranks[peer] = blake3(drawn.encode()).digest()
+        return self._ranks[peer]
 
     def _precedence(self, plan: Signed[Plan]) -> tuple[int, bytes]:
         """Lower is better: the later attempt, then the better-ranked proposer."""
         return -plan.body.attempt, self._rank(plan.author)
 
     def _is_live(self, peer: str) -> bool:
-        return peer == self._me or peer in self._peers.live
+        return peer == self._me or peer in self.peers.live
+
+    def _is_at_head(self, peer: str) -> bool:
+        return peer == self._me or peer in self.peers.at_head
+
+    def _pace_of(self, peer: str) -> float:
+        return self._announced[peer].body.pace_seconds if peer in self._announced else self.peers.paces.get(peer, 0.0)
+
+    def _is_slow(self, pace: float) -> bool:
+        return pace > SLOW_PACES * self._pace > 0
 
     def _candidates(self) -> list[str]:
         """Those who may propose, best first. Having announced, they are not busy with an inner step."""
-        return sorted(filter(self._is_live, self._announced), key=self._rank)
+        live = filter(self._is_live, self._announced)
+        return sorted(live, key=lambda peer: (self._is_slow(self._pace_of(peer)), self._rank(peer)))
 
-    def _awaited(self) -> tuple[str, ...]:
+    def _awaited(self, now: float) -> tuple[str, ...]:
         """The last round's contributors count although they may still be applying its commit."""
-        expected = self._peers.at_head | (self._peers.live & set(self.parent.contributors))
+        expected = self.peers.at_head | (self.peers.live & set(self.parent.contributors))
+        if (self.parent.round + 1) % PATIENT_ROUNDS == 0:
+            expected |= self.peers.live & self.peers.paces.keys()
+        elif now >= self.cutoff:
+            expected -= {peer for peer in expected if self._is_slow(self._pace_of(peer))}
         return tuple(sorted(expected - self._announced.keys()))
 
     def _quorum_shortfall(self) -> int:
@@ -219,3 +258,8 @@ class Round:
         return tuple(
             sorted({owner for shard, owner in enumerate(self._plan.body.owners) if (owner, shard) not in done})
         )
+
+
+def _median_pace(contributions: Iterable[Signed[Contribution]]) -> float:
+    """Over each trainer's last contribution among these."""
+    return median_low({c.author: c.body.pace_seconds for c in contributions}.values() or [0.0])

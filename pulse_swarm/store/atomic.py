@@ -23,11 +23,19 @@ def staged_file(target: Path, *, private: bool = True) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, target) from None
     try:
         yield staged
-        _sync(staged)
-        staged.replace(target)
-        _sync(target.parent)
+        settle(staged, target)
+    except OSError as error:
+        error.filename = error.filename or target  # a failed write does not say to what
+        raise
     finally:
         staged.unlink(missing_ok=True)
+
+
+def settle(written: Path, target: Path) -> None:
+    """Gives a file its name once its bytes are on the disk."""
+    _sync(written)
+    written.replace(target)
+    _sync(target.parent)
 
 
 def write_file(target: Path, content: bytes) -> None:

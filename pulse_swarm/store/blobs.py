@@ -1,27 +1,31 @@
 """Content-addressed files. A blob's hash covers the hashes of its chunks, so each chunk can be checked by itself."""
 
 import io
+import mmap
 import os
 import shutil
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, cast
 
 from blake3 import blake3
 
+from pulse_swarm.errors import DamageError
 from pulse_swarm.protocol.messages import BlobRef
-from pulse_swarm.store.atomic import PARTIAL_PREFIX, staged_file, write_file
+from pulse_swarm.store.atomic import PARTIAL_PREFIX, settle, write_file
 
 CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
 CACHED_INDEXES = 256
 
 _CONTEXT = "pulse-swarm blob v1"
+_ARRIVING = ".part"
 
 
-def index_of(content: BinaryIO) -> bytes:
+def index_of(content: IO[bytes]) -> bytes:
     """The BLAKE3 hashes of the chunks, end to end."""
     return b"".join(blake3(chunk).digest() for chunk in iter(lambda: content.read(CHUNK_BYTES), b""))
 
@@ -30,10 +34,51 @@ def reference(index: bytes, size: int) -> BlobRef:
     return BlobRef(hash=blake3(size.to_bytes(8, "little") + index, derive_key_context=_CONTEXT).hexdigest(), size=size)
 
 
+def reference_to(content: bytes) -> BlobRef:
+    return reference(index_of(io.BytesIO(content)), len(content))
+
+
+def chunks_in(blob: BlobRef) -> int:
+    return -(-blob.size // CHUNK_BYTES)
+
+
+def is_chunk(index: bytes, number: int, data: bytes) -> bool:
+    return blake3(data).digest() == index[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
+
+
+class Arrival:
+    """A blob on its way in. The chunks that have come are kept when a download or the process ends early."""
+
+    def __init__(self, path: Path, blob: BlobRef, index: bytes) -> None:
+        self.index = index
+        self.path = path.with_suffix(_ARRIVING)
+        self._target = path
+        self.path.touch(0o600)
+        os.truncate(self.path, min(blob.size, self.path.stat().st_size))
+        with self.path.open("rb") as earlier:
+            numbers = range(chunks_in(blob))
+            self.missing = {number for number in numbers if not is_chunk(index, number, earlier.read(CHUNK_BYTES))}
+
+    def write(self, number: int, data: bytes) -> None:
+        """The caller has checked the chunk."""
+        with self.path.open("rb+") as file:
+            file.seek(number * CHUNK_BYTES)
+            file.write(data)
+        self.missing.remove(number)
+
+    def finish(self) -> None:
+        settle(self.path, self._target)
+
+
 class Blobs:
-    def __init__(self, folder: Path) -> None:
+    """Whatever is read is checked. A blob that fails is dropped and reported, and `DamageError` is raised."""
+
+    def __init__(self, folder: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
+        self.arriving: dict[str, Arrival] = {}
+        """Downloads under way, by hash. Their chunks are served on as they come."""
         self._folder = folder
-        self.index = lru_cache(CACHED_INDEXES)(self._index)
+        self._on_damage = on_damage
+        self._checked_index = lru_cache(CACHED_INDEXES)(self._check)
 
     def __contains__(self, blob: BlobRef) -> bool:
         return self.path(blob).exists()
@@ -42,35 +87,92 @@ class Blobs:
         return self._folder / blob.hash
 
     def put(self, content: bytes) -> BlobRef:
-        blob = reference(index_of(io.BytesIO(content)), len(content))
+        blob = reference_to(content)
         if blob not in self:
             write_file(self.path(blob), content)
         return blob
 
     def put_file(self, source: Path) -> BlobRef:
         with source.open("rb") as content:
-            blob = reference(index_of(content), source.stat().st_size)
-        with self.receive(blob) as staged:
-            shutil.copyfile(source, staged)
+            return self.put_written(lambda file: shutil.copyfileobj(content, file))
+
+    def put_written(self, write: Callable[[IO[bytes]], object]) -> BlobRef:
+        """For what is too large to hold in memory."""
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self._folder) as scratch:
+            staged = Path(scratch, "blob")
+            staged.touch(0o600)
+            with staged.open("rb+") as file:
+                write(file)
+                size = file.tell()
+                file.seek(0)
+                blob = reference(index_of(file), size)
+            settle(staged, self.path(blob))
         return blob
 
-    def receive(self, blob: BlobRef) -> AbstractContextManager[Path]:
-        """The caller vouches for what it writes."""
-        return staged_file(self.path(blob))
-
     def read(self, blob: BlobRef) -> bytes:
-        return self.path(blob).read_bytes()
+        with self._open(blob.hash) as file:
+            content = file.read()
+        if reference_to(content).hash != blob.hash:
+            raise self._drop(blob.hash)
+        return content
+
+    def mapped(self, blob: BlobRef) -> bytes:
+        """Like `read`, for what is too large to hold in memory."""
+        self._check(blob.hash)
+        with self._open(blob.hash) as file:
+            return cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if file.read(1) else b""
+
+    def has_chunk(self, blob: BlobRef, number: int | None) -> bool:
+        """None stands for the index."""
+        arrival = self.arriving.get(blob.hash)
+        return number not in arrival.missing if arrival else blob in self
+
+    def index(self, blob: BlobRef) -> bytes:
+        arrival = self.arriving.get(blob.hash)
+        return arrival.index if arrival else self._checked_index(blob.hash)
 
     def chunk(self, blob: BlobRef, number: int) -> bytes:
-        with self.path(blob).open("rb") as content:
-            return os.pread(content.fileno(), CHUNK_BYTES, min(number * CHUNK_BYTES, blob.size))
+        index = self.index(blob)
+        if number * DIGEST_BYTES >= len(index):
+            return b""
+        with self._open(blob.hash, _ARRIVING) as file:
+            data = os.pread(file.fileno(), CHUNK_BYTES, number * CHUNK_BYTES)
+        if not is_chunk(index, number, data):
+            raise self._drop(blob.hash)
+        return data
 
-    def keep_only(self, wanted: Collection[BlobRef]) -> None:
-        names = {blob.hash for blob in wanted}
-        for path in self._folder.iterdir():
-            if path.name not in names and not path.name.startswith(PARTIAL_PREFIX):
-                path.unlink()
+    def sizes(self) -> dict[str, int]:
+        """By file name: the blobs, and what is left of downloads that were given up."""
+        sizes = {}
+        for entry in os.scandir(self._folder):
+            if not entry.name.startswith(PARTIAL_PREFIX) and entry.name.removesuffix(_ARRIVING) not in self.arriving:
+                with suppress(FileNotFoundError):
+                    sizes[entry.name] = entry.stat().st_size
+        return sizes
 
-    def _index(self, blob: BlobRef) -> bytes:
-        with self.path(blob).open("rb") as content:
-            return index_of(content)
+    def delete(self, name: str) -> None:
+        (self._folder / name).unlink(missing_ok=True)
+
+    def scrub(self) -> None:
+        for name in self.sizes():
+            if not name.endswith(_ARRIVING):
+                with suppress(DamageError):
+                    self._check(name)
+
+    def _check(self, name: str) -> bytes:
+        with self._open(name) as file:
+            index, size = index_of(file), file.tell()
+        if reference(index, size).hash != name:
+            raise self._drop(name)
+        return index
+
+    def _open(self, name: str, or_suffix: str = "") -> IO[bytes]:
+        for suffix in ("", or_suffix, ""):  # a download may finish between the first two
+            with suppress(FileNotFoundError):
+                return (self._folder / (name + suffix)).open("rb")
+        raise DamageError(f"blob {name[:12]} is not here")
+
+    def _drop(self, name: str) -> DamageError:
+        self.delete(name)
+        self._on_damage(f"blobs/{name}")
+        return DamageError(f"blob {name[:12]} is damaged")

@@ -1,18 +1,24 @@
 """A trainer's full state in one safetensors file. At 20 bytes a parameter, it is written rarely."""
 
+import errno
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pulse_swarm.errors import PeerError, UserError
+from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.messages import Contribution
 from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.schema import Count, Frozen, Hash
 from pulse_swarm.store.atomic import staged_file
+from pulse_swarm.sync.hashing import weights_hash
 
 FORMAT = "1"
 _ADAM = "adam/"
@@ -26,12 +32,23 @@ class Tally(Frozen):
     samples: Count = 0
     reward_sum: float = 0.0
 
+    def pace(self, full_steps: int) -> float:
+        return self.seconds / self.steps * full_steps
+
     def plus_step(self, seconds: float, rewards: Sequence[float]) -> "Tally":
         return Tally(
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
             samples=self.samples + len(rewards),
             reward_sum=self.reward_sum + sum(rewards),
+        )
+
+    def plus_returned(self, left_out: Contribution, full_steps: int) -> "Tally":
+        return Tally(
+            steps=self.steps + left_out.steps,
+            seconds=self.seconds + left_out.pace_seconds * left_out.steps / full_steps,
+            samples=self.samples + left_out.samples,
+            reward_sum=self.reward_sum + left_out.mean_reward * left_out.samples,
         )
 
 
@@ -53,8 +70,14 @@ class Checkpoint:
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {"theta": checkpoint.theta, "momentum": checkpoint.momentum, "residual": checkpoint.residual}
     tensors |= {_ADAM + name: value for name, value in checkpoint.adam.items()}
+    bookmark = encode(checkpoint.bookmark).hex()
+    metadata = {"pulse_checkpoint": FORMAT, "bookmark": bookmark, "checksum": _checksum(tensors, bookmark)}
     with staged_file(path) as staged:
-        save_file(tensors, staged, {"pulse_checkpoint": FORMAT, "bookmark": encode(checkpoint.bookmark).hex()})
+        try:
+            save_file(tensors, staged, metadata)
+        except SafetensorError as error:  # it has the system's error only as text
+            number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
+            raise OSError(number, os.strerror(number)) from None
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -65,12 +88,14 @@ def load_checkpoint(path: Path) -> Checkpoint:
         if (found := metadata["pulse_checkpoint"]) != FORMAT:
             raise UserError(f"{path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
         tensors = load_file(path)
+        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors, metadata["bookmark"]):
+            raise ValueError
         adam = {name.removeprefix(_ADAM): value for name, value in tensors.items() if name.startswith(_ADAM)}
         bookmark = decode(Bookmark, bytes.fromhex(metadata["bookmark"]))
         return Checkpoint(bookmark, tensors["theta"], tensors["momentum"], tensors["residual"], adam)
     except (SafetensorError, KeyError, ValueError, PeerError):
-        raise damaged_checkpoint(path) from None
+        raise DamageError(f"{path.name} is damaged") from None
 
 
-def damaged_checkpoint(path: Path) -> UserError:
-    return UserError(f"{path} is damaged. Delete it: the trainer will rebuild the weights from the commits.")
+def _checksum(tensors: dict[str, Tensor], bookmark: str) -> str:
+    return blake3((weights_hash(tensors) + bookmark).encode()).hexdigest()

@@ -2,17 +2,21 @@
 
 import fcntl
 import os
+import re
 import shutil
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from pulse_swarm.errors import PeerError, UserError
+from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain, Link
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Commit, Manifest
-from pulse_swarm.protocol.wire import Message, Signed, verify
+from pulse_swarm.protocol.wire import Message, Signed, sign, verify
+from pulse_swarm.schema import Frozen
 from pulse_swarm.store.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.store.blobs import Blobs
 
@@ -24,11 +28,13 @@ class StateFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.blobs = Blobs(path / "blobs")
+        self.damage: deque[str] = deque()
+        """The files that were found damaged and have not been reported yet. Any thread may add to it."""
+        self.blobs = Blobs(path / "blobs", self.damage.append)
         self.events_file = path / "events.jsonl"
         self.checkpoint_file = path / "trainer.safetensors"
         try:
-            found = (path / "format").read_text().strip()
+            found = (path / "format").read_text(errors="replace").strip()
         except (FileNotFoundError, NotADirectoryError):
             raise UserError(f"{path} is not a state folder. Give the --state-dir of a node or bootstrap.") from None
         if found != str(FORMAT):
@@ -55,12 +61,13 @@ class StateFolder:
                 ) from None
             lock.truncate(0)
             print(os.getpid(), end="", file=lock, flush=True)
-            if not (path / "format").exists():
+            if not (path / "format").exists() or not (path / "format").read_bytes().strip().isdigit():
                 write_file(path / "format", f"{FORMAT}\n".encode())
             folder = cls(path)
             remove_partials(path)
             (path / "blobs").mkdir(exist_ok=True)
             (path / "commits").mkdir(exist_ok=True)
+            folder.blobs.scrub()
             yield folder
 
     def key(self, name: str = "identity") -> Identity:
@@ -75,38 +82,48 @@ class StateFolder:
 
     def note(self, name: str) -> str | None:
         """A one-line fact that outlives the process."""
-        path = self.path / name
-        return path.read_text().strip() if path.exists() else None
+        content = self._load(name)
+        return None if content is None else content.decode(errors="replace").strip()
 
     def set_note(self, name: str, text: str) -> None:
-        write_file(self.path / name, f"{text}\n".encode())
+        self._store(name, f"{text}\n".encode())
+
+    def record(self, name: str, kind: type[Message]) -> Message | None:
+        signed = self._read(kind, name)
+        return signed.body if signed else None
+
+    def set_record(self, name: str, record: Frozen) -> None:
+        """Stored as a signed message, which gives it a version and shows any damage."""
+        self._store(name, sign(self._own_key, record).raw)
 
     def run(self) -> Signed[Manifest] | None:
-        path = self.path / "manifest"
-        return self._read(Manifest, path) if path.exists() else None
+        return self._read(Manifest, "manifest")
 
     def pin(self, run: Signed[Manifest]) -> None:
         """A folder belongs to the first run that it meets."""
         pinned = self.run()
         if pinned is None:
-            write_file(self.path / "manifest", run.raw)
+            self._store("manifest", run.raw)
         elif pinned != run:
             raise UserError(
                 f"{self.path} belongs to the run {pinned.body.settings.name!r} ({pinned.id[:12]}), not to "
                 f"{run.body.settings.name!r} ({run.id[:12]}). Pass another --state-dir."
             )
 
-    def save_commit(self, commit: Signed[Commit]) -> None:
-        path = self.path / "commits" / commit.id
-        if not path.exists():
-            write_file(path, commit.raw)
+    def save_commits(self, *commits: Signed[Commit]) -> None:
+        for commit in commits:
+            if self._load(f"commits/{commit.id}") != commit.raw:
+                self._store(f"commits/{commit.id}", commit.raw)
 
     def load_history(self, chain: Chain, newest: str) -> Link:
-        """Adds the stored commits that lead to `newest` to the chain."""
+        """Adds the stored commits that lead to `newest` to the chain. Raises `DamageError` if one is not whole."""
         commits, wanted = [], newest
         while wanted not in chain:
-            commits.append(self._read(Commit, self.path / "commits" / wanted))
-            wanted = commits[-1].body.parent
+            commit = self._read(Commit, f"commits/{wanted}") if re.fullmatch("[0-9a-f]{64}", wanted) else None
+            if commit is None or commit.id != wanted:
+                raise DamageError(f"commit {wanted[:12]!r} is missing or altered")
+            commits.append(commit)
+            wanted = commit.body.parent
         for commit in reversed(commits):
             chain.add(commit)
         return chain[newest]
@@ -115,23 +132,63 @@ class StateFolder:
         """The best commit that this folder holds with all that leads to it."""
         return self.load_history(chain, self.note("head") or chain.root.id)
 
+    def salvage_head(self, chain: Chain) -> Link:
+        """As `load_head`, but after damage it makes do with the commits that are left."""
+        try:
+            return self.load_head(chain)
+        except DamageError:
+            self.damage.append("head")
+        commits = [commit for name in self._commit_names() if (commit := self._read(Commit, f"commits/{name}"))]
+        for commit in sorted(commits, key=lambda commit: commit.body.round):
+            with suppress(PeerError):
+                chain.add(commit)
+        return chain.choose(commit.id for commit in commits)
+
     def model_folder(self, manifest: Manifest) -> Path:
-        """The base model's blobs under their file names, as transformers wants them."""
+        """The base model's blobs under their file names, as transformers wants them. Made anew, as they are checked."""
         folder = self.path / "model"
-        if not folder.exists():
-            with staged_folder(folder) as staged:
-                for name, blob in manifest.model_files.items():
-                    try:
-                        os.link(self.blobs.path(blob), staged / name)
-                    except OSError:  # not every file system has hard links
-                        shutil.copyfile(self.blobs.path(blob), staged / name)
+        shutil.rmtree(folder, ignore_errors=True)
+        with staged_folder(folder) as staged:
+            for name, blob in manifest.model_files.items():
+                try:
+                    os.link(self.blobs.path(blob), staged / name)
+                except OSError:  # not every file system has hard links
+                    shutil.copyfile(self.blobs.path(blob), staged / name)
         return folder
 
-    def damaged(self, what: str) -> UserError:
-        return UserError(f"The state folder {self.path} is damaged: {what}. Start again with a new --state-dir.")
+    def bytes_besides_blobs(self) -> int:
+        """The checkpoint counts twice, since the next is written before this one goes."""
+        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), self.checkpoint_file]
+        total = 0
+        for file in files:
+            with suppress(FileNotFoundError):
+                total += file.stat().st_size
+        return total
 
-    def _read(self, kind: type[Message], path: Path) -> Signed[Message]:
+    def damaged(self, what: str) -> UserError:
+        return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
+
+    @cached_property
+    def _own_key(self) -> Identity:
+        return self.key()
+
+    def _read(self, kind: type[Message], name: str) -> Signed[Message] | None:
+        content = self._load(name)
         try:
-            return verify(kind, path.read_bytes())
-        except (FileNotFoundError, PeerError):
-            raise self.damaged(f"{path.relative_to(self.path)} is missing or altered") from None
+            return None if content is None else verify(kind, content)
+        except PeerError:
+            if name not in self.damage:
+                self.damage.append(name)
+            return None
+
+    def _load(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def _store(self, name: str, content: bytes) -> None:
+        write_file(self.path / name, content)
+
+    def _commit_names(self) -> list[str]:
+        return sorted(path.name for path in (self.path / "commits").iterdir())

@@ -1,92 +1,153 @@
-"""Getting blobs and commits from peers, and counting what that costs."""
+"""Getting each kind of blob from the peers that are likely to hold it, and counting what that costs."""
 
 import asyncio
-import random
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from random import Random
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from pulse_swarm.errors import PeerError, UnavailableError
+from pulse_swarm.errors import UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.loco.layout import shard_spans
-from pulse_swarm.net.rpc import Rpc
-from pulse_swarm.net.transfer import Download
-from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest
-from pulse_swarm.protocol.methods import COMMITS, MAX_COMMITS_PER_REPLY, CommitsRequest
-from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
+from pulse_swarm.net.transport import Transport
+from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot, Status
+from pulse_swarm.protocol.route import snapshot_blobs
 from pulse_swarm.store.blobs import Blobs
+from pulse_swarm.swarm.line import Line
+from pulse_swarm.swarm.presence import Presence
 
 RETRY_SECONDS = 1.0
+MAX_HOLDERS = 8
+# A patch is passed along the line only while it is this new. Anyone who is further behind is on their own.
+LINE_ROUNDS = 16
+WAITS_PER_LEVEL = 2
 
 Channel = Literal["updates", "patches"]
 
 
 class Fetcher:
+    """Each method returns at once if its blobs are here, and raises `UnavailableError` if nobody serves them."""
+
     def __init__(
-        self, rpc: Rpc, blobs: Blobs, manifest: Manifest, events: EventLog, holders: Callable[[], list[str]]
+        self,
+        manifest: Manifest,
+        blobs: Blobs,
+        transport: Transport,
+        presence: Presence,
+        line: Line,
+        events: EventLog,
+        random: Random,
     ) -> None:
+        self.server = BlobServer(blobs)
         self.received: Counter[Channel] = Counter()
         self.dense: Counter[Channel] = Counter()
         """What the same fetches would have taken as FP32 shards and whole BF16 checkpoints."""
-        self._rpc = rpc
-        self._blobs = blobs
+        self.total_bytes = 0
         self._manifest = manifest
+        self._blobs = blobs
+        self._transport = transport
+        self._presence = presence
+        self._line = line
         self._events = events
-        self._holders = holders
+        self._random = random
         self._spans = shard_spans(manifest.parameters, manifest.settings.swarm.shards)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def shard(self, number: int, blob: BlobRef, holder: str | None = None) -> None:
-        span = self._spans[number]
-        await self._counted("updates", blob, 4 * (span.stop - span.start), holder)
+    async def shard(self, number: int, blob: BlobRef, holders: Sequence[str]) -> None:
+        if await self._fetch(blob, holders):
+            self._count("updates", blob, 4 * (self._spans[number].stop - self._spans[number].start))
 
-    async def sums(self, commit: Commit) -> None:
-        for number, blob in enumerate(commit.sums):
-            await self.shard(number, blob)
+    async def sums(self, link: Link) -> None:
+        assert link.commit is not None
+        missing = [(number, blob) for number, blob in enumerate(link.commit.body.sums) if blob not in self._blobs]
+        await all_or_first_failure(self.shard(number, blob, self.holders_of(link)) for number, blob in missing)
 
-    async def patch(self, commit: Commit) -> None:
-        await self._counted("patches", commit.outcome.patch, 2 * self._manifest.parameters, None)
+    async def patch(self, link: Link, rounds_old: int) -> None:
+        assert link.commit is not None
+        blob, sources = link.commit.body.outcome.patch, Counter[str]()
+        if blob in self._blobs:
+            return
+        suppliers = await self._line.suppliers(link.commit) if rounds_old < LINE_ROUNDS else []
+        for place, supplier in enumerate(suppliers):
+            with suppress(UnavailableError):
+                # Those nearer the usher give up sooner, and the rest then still get it from them.
+                sources += await self._fetch(blob, [supplier], waits=WAITS_PER_LEVEL * (len(suppliers) - place))
+        sources += await self._fetch(blob, self.holders_of(link))
+        self._count("patches", blob, 2 * self._manifest.parameters)
+        self._events.emit("fetched", what="patch", round=link.round, sources=dict(sources))
+
+    async def snapshot(self, snapshot: Snapshot, round_number: int, *, quietly: bool = False) -> None:
+        missing = [blob for blob in snapshot_blobs(self._presence.own.role, snapshot) if blob not in self._blobs]
+        task, sources = f"downloading a snapshot of round {round_number}", Counter[str]()
+        advance = None if quietly else self._events.counter(task, sum(blob.size for blob in missing))
+        holders = self._some_peers(lambda status: any(s.commit == snapshot.commit for s in status.snapshots))
+        for blob in missing:
+            sources += await self._fetch(blob, holders, advance)
+        if sources:
+            self._events.emit("fetched", what="snapshot", round=round_number, sources=dict(sources))
 
     async def files(self, what: str, blobs: Sequence[BlobRef]) -> None:
-        """Waits for as long as it takes somebody to serve them."""
-        missing = [blob for blob in blobs if blob not in self._blobs]
-        advance = self._events.counter(f"downloading {what}", sum(blob.size for blob in missing))
-        while missing:
-            try:
-                await self._fetch(missing[0], None, advance)
-                del missing[0]
-            except UnavailableError:
-                self._events.waiting(f"a peer that holds {what}")
-                await asyncio.sleep(RETRY_SECONDS)
+        """Waits for as long as it takes somebody to serve them. What has arrived is never fetched again."""
+        sources = Counter[str]()
+        advance = self._events.counter(f"downloading {what}", sum(b.size for b in blobs if b not in self._blobs))
+        for blob in blobs:
+            while blob not in self._blobs:
+                try:
+                    await self._fetch(blob, self._some_peers(_may_hold_files), advance, sources)
+                except UnavailableError:
+                    self._events.waiting(f"{what} from {self.named(self._some_peers(_may_hold_files))}")
+                    await asyncio.sleep(RETRY_SECONDS)
+        if sources:
+            self._events.emit("fetched", what=what, round=0, sources=dict(sources))
 
-    async def _counted(self, channel: Channel, blob: BlobRef, dense_bytes: int, holder: str | None) -> None:
-        if await self._fetch(blob, holder, lambda count: self.received.update({channel: count})):
-            self.dense[channel] += dense_bytes
+    async def file(self, blob: BlobRef) -> None:
+        if blob not in self._blobs:
+            await self._fetch(blob, self._some_peers(_may_hold_files))
 
-    async def _fetch(self, blob: BlobRef, holder: str | None, on_bytes: Callable[[int], None]) -> bool:
-        """Returns whether anything had to be downloaded. With no known `holder`, any peer may be one."""
+    def holders_of(self, link: Link) -> list[str]:
+        """Those who have come at least as far, though perhaps on another branch."""
+        return self._some_peers(lambda s: s.role != "rollout" and s.best is not None and s.best.round >= link.round)
+
+    def named(self, holders: Sequence[str]) -> str:
+        return self._presence.names(sorted(holders)) or "any peer that has it: none is there"
+
+    def _some_peers(self, may_hold: Callable[[Status], bool]) -> list[str]:
+        """In random order. Bootstraps are always among them, since they keep the most."""
+        found = [(peer, status) for peer, status in self._presence.live().items() if may_hold(status)]
+        self._random.shuffle(found)
+        return [peer for place, (peer, s) in enumerate(found) if place < MAX_HOLDERS or s.role == "bootstrap"]
+
+    def _count(self, channel: Channel, blob: BlobRef, dense_bytes: int) -> None:
+        self.received[channel] += blob.size
+        self.dense[channel] += dense_bytes
+
+    async def _fetch(
+        self,
+        blob: BlobRef,
+        holders: Sequence[str],
+        advance: Callable[[int], None] | None = None,
+        sources: Counter[str] | None = None,
+        waits: int = 0,
+    ) -> Counter[str]:
+        """Returns `sources`, with the bytes that came from each peer added."""
+        counted = Counter[str]() if sources is None else sources
+
+        def on_chunk(holder: str, size: int) -> None:
+            counted[holder] += size
+            self.total_bytes += size
+            self.server.arrived.notify()
+            if advance:
+                advance(size)
+
         async with self._turns.setdefault(blob.hash, asyncio.Lock()):
-            if blob in self._blobs:
-                return False
-            holders = [holder] if holder else self._holders()
-            await Download(self._rpc, blob, random.sample(holders, len(holders)), on_bytes).into(self._blobs)
-            return True
+            if blob not in self._blobs:
+                await Download(self._transport, blob, holders, on_chunk, waits).into(self._blobs)
+        return counted
 
 
-async def fetch_history(rpc: Rpc, peer: str, chain: Chain, newest: str, expected: int) -> None:
-    """Adds the commits that lead to `newest` to the chain. `expected` is a guess at how many are missing."""
-    missing: list[Signed[Commit]] = []
-    wanted = newest
-    while wanted not in chain:
-        count = min(max(1, expected - len(missing), len(missing)), MAX_COMMITS_PER_REPLY)
-        for commit in (await rpc.call(peer, COMMITS, CommitsRequest(newest=wanted, count=count))).commits:
-            if wanted in chain:
-                break
-            if commit.id != wanted or (missing and commit.body.round != missing[-1].body.round - 1):
-                raise PeerError("commits that do not form a chain")
-            missing.append(commit)
-            wanted = commit.body.parent
-    for commit in reversed(missing):
-        chain.add(commit)
+def _may_hold_files(status: Status) -> bool:
+    return status.role == "bootstrap" or status.head is not None

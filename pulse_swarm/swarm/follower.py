@@ -1,82 +1,104 @@
 """Moving a node along the best history. Joining late, restarting, a fork and an ordinary round are all this."""
 
 import asyncio
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterable
 from typing import Protocol
 
-from pulse_swarm.errors import PatchError, PeerError, UnavailableError
+from pulse_swarm.changes import Changes, now
+from pulse_swarm.errors import DamageError, PatchError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
-from pulse_swarm.net.rpc import Rpc
+from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain, Link, preferred
-from pulse_swarm.protocol.messages import Commit, Manifest, Position
-from pulse_swarm.protocol.methods import COMMITS, DESCRIBE, Commits, CommitsRequest, Description, Nothing
+from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Snapshot
+from pulse_swarm.protocol.route import Route, is_snapshot_round, plan_route
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.changes import Changes
-from pulse_swarm.swarm.fetching import RETRY_SECONDS, Fetcher, fetch_history
+from pulse_swarm.swarm.archive import Archive
+from pulse_swarm.swarm.fetching import RETRY_SECONDS, Fetcher
+from pulse_swarm.swarm.history import History
 from pulse_swarm.swarm.presence import Presence
+
+TRIES_BEFORE_DETOUR = 3
+# A better history that nobody serves for this many grace periods is set aside for as long, so that work goes on.
+STUCK_GRACES = 4
 
 
 class Holder(Protocol):
-    """Whatever a role keeps in step with the chain."""
+    """Whatever a role keeps in step with the chain. The blobs that a move needs are stored before it is asked for."""
 
-    hashes_weights: bool
+    async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
+        """Moves on by one commit, or raises and stays where it is. It has been this way before if `is_checked`."""
 
-    async def advance(self, commit: Signed[Commit]) -> None:
-        """Moves on by one commit, or raises and stays where it is."""
+    async def jump(self, link: Link, snapshot: Snapshot | None) -> None:
+        """Moves to a snapshot, or else to the base model. If it raises, it is at the base model."""
 
-    async def rewind(self, to: Link) -> Link:
-        """Goes back to `to` or to any of its ancestors, and says which."""
+    async def snapshot(self, link: Link) -> Snapshot | None:
+        """Stores one of where it is, if it can."""
+
+    def blobs_in_use(self) -> Iterable[BlobRef]: ...
 
 
 class Follower:
     def __init__(
         self,
         run: Signed[Manifest],
+        chain: Chain,
         folder: StateFolder,
-        rpc: Rpc,
+        transport: Transport,
         presence: Presence,
+        history: History,
         fetcher: Fetcher,
+        archive: Archive,
         events: EventLog,
         changes: Changes,
     ) -> None:
-        self.chain = Chain(run)
-        self.head = self.chain.root
-        self.stored = folder.load_head(self.chain)
+        self.chain = chain
+        self.head = chain.root
+        self.stored = folder.salvage_head(chain)
         """The best commit on disk. After a restart `head` has to be brought there first."""
-        self._run = run
+        self._settings = run.body.settings
         self._folder = folder
-        self._rpc = rpc
+        self._transport = transport
         self._presence = presence
+        self._role = presence.own.role
+        self._history = history
         self._fetcher = fetcher
+        self._archive = archive
         self._events = events
         self._changes = changes
-        self._asked: dict[str, str] = {}  # peer -> the head whose history it was last asked for
+        self._failures: Counter[str | Snapshot] = Counter()
+        self._stuck: tuple[float, int] | None = None  # since when, and the bytes fetched by then
+        self._unreachable = chain.root  # the link that last could not be fetched
+        self._set_aside: dict[str, float] = {}  # commit -> until when
+        presence.announce(stored=self.stored.position)
 
     @property
     def finished(self) -> bool:
-        return self.head.round >= self._run.body.settings.rounds
+        return self.head.round >= self._settings.rounds
 
     def target(self) -> Link:
-        return self.chain.choose([self.head.id, self.stored.id, *(head.commit for head in self._heads().values())])
-
-    def knows_every_head(self) -> bool:
-        return all(head.commit in self.chain for head in self._heads().values())
+        self._set_aside = {commit: until for commit, until in self._set_aside.items() if until > now()}
+        heads = (head.commit for head in self._history.heads().values())
+        return self.chain.choose([self.head.id, self.stored.id, *heads], avoiding=self._set_aside)
 
     def is_behind(self) -> bool:
-        return self.target() != self.head
+        return self.target() is not self.head
 
     def publish(self, commit: Signed[Commit]) -> None:
         """Takes in this node's own commit, whose blobs are stored already."""
-        self._store(self.chain.add(commit))
+        self._folder.save_commits(commit)
+        self._note_stored(self.chain.add(commit))
+        self._presence.announce(stored=self.stored.position)
         self._changes.notify()
 
-    def arrive(self, holder: Holder, link: Link) -> None:
-        """Records, and tells the swarm, that `holder` is at `link`."""
+    def arrive(self, link: Link) -> None:
+        """Records, and tells the swarm, that the node is at `link`."""
         self.head = link
-        self._presence.head = link.position
+        self._note_stored(link)
+        self._presence.announce(head=link.position, stored=None if self.stored is link else self.stored.position)
         self._events.emit(
-            "synced" if holder.hashes_weights else "mirrored",
+            "mirrored" if self._role == "bootstrap" else "synced",
             round=link.round,
             commit=link.id,
             weights_hash=link.weights_hash,
@@ -86,81 +108,135 @@ class Follower:
         )
         self._changes.notify()
 
+    async def until_able_to_move(self) -> None:
+        """Returns when there is a better commit, and all that it takes to get there is on disk."""
+        while True:
+            await self._changes.until(self.is_behind)
+            if await self._prepare():
+                return
+
     async def catch_up(self, holder: Holder) -> None:
-        while (target := self.target()) != self.head:
-            try:
-                await self._walk(holder, target)
-            except UnavailableError:
-                self._events.waiting(f"a peer that holds round {self.head.round + 1}")
-                await asyncio.sleep(RETRY_SECONDS)
+        while True:
+            if self.head is self.stored:
+                self._archive.tidy(self.head, holder.blobs_in_use())
+            if not self.is_behind():
+                break
+            if route := await self._prepare():
+                await self._walk(holder, route)
+        self._stuck = None
+        if self._presence.own.head != self.head.position:  # it went back for a history that then fell through
+            self.arrive(self.head)
 
-    async def serve(self) -> None:
-        await self._rpc.serve(DESCRIBE, self._on_describe)
-        await self._rpc.serve(COMMITS, self._on_commits)
-
-    async def keep_learning(self) -> None:
-        """Fetches the commits behind every head that a trainer or entry point reports."""
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                heads = self._heads()
-                self._asked = {peer: head for peer, head in self._asked.items() if peer in heads}
-                for peer, head in heads.items():
-                    if head.commit not in self.chain and self._asked.get(peer) != head.commit:
-                        self._asked[peer] = head.commit
-                        tasks.create_task(self._learn(peer, head.commit, head.round - self.stored.round))
-                await self._changes.wait()
-
-    def _heads(self) -> dict[str, Position]:
-        """Only trainers' and entry points' count: they alone hold all that it takes to get there."""
-        return {
-            peer: status.head for peer, status in self._presence.live("trainer", "bootstrap").items() if status.head
-        }
-
-    async def _learn(self, peer: str, head: str, expected: int) -> None:
+    async def _prepare(self) -> Route | None:
+        """Fetches a whole route before the node leaves where it is. Returns None after a failure."""
+        target = self.target()
+        route = plan_route(
+            self.chain,
+            self.head,
+            target,
+            self._archive.known_snapshots(),
+            role=self._role,
+            is_held=self._folder.blobs.__contains__,
+            gaps={piece for piece, failures in self._failures.items() if failures >= TRIES_BEFORE_DETOUR},
+        )
+        if route is None:
+            self._failures.clear()
+            await self._pause(target)
+            return None
+        piece: str | Snapshot = route.snapshot or route.start.id
         try:
-            await fetch_history(self._rpc, peer, self.chain, head, expected)
-            self._changes.notify()
-        except UnavailableError:
-            self._asked.pop(peer, None)
-        except PeerError as error:
-            self._rpc.reject(peer, str(error))
+            if route.snapshot:
+                await self._fetcher.snapshot(route.snapshot, route.start.round)
+            for done, link in enumerate(route.links):
+                piece = link.id
+                if len(route.links) > 1:
+                    self._events.working(f"fetching the rounds up to {target.round}", done, len(route.links))
+                await self._fetch(link, target)
+        except UnavailableError as error:
+            link = self.chain[piece] if isinstance(piece, str) else route.start
+            self._events.waiting(f"round {link.round} from {self._fetcher.named(self._fetcher.holders_of(link))}")
+            self._failures[piece] += TRIES_BEFORE_DETOUR if isinstance(error, RefusedError) else 1
+            self._unreachable = link
+            if self._failures[piece] < TRIES_BEFORE_DETOUR:
+                await self._pause(target)
+            return None
+        self._failures.clear()
+        self._stuck = None
+        return route
 
-    async def _walk(self, holder: Holder, target: Link) -> None:
+    async def _fetch(self, link: Link, target: Link) -> None:
+        if self._role != "trainer":  # a trainer works the patch out
+            await self._fetcher.patch(link, target.round - link.round)
+        if self._role != "rollout":
+            await self._fetcher.sums(link)
+
+    async def _pause(self, target: Link) -> None:
+        patience = STUCK_GRACES * self._settings.swarm.grace_seconds
+        if self._stuck is None or self._stuck[1] != self._fetcher.total_bytes:
+            self._stuck = now(), self._fetcher.total_bytes
+        if now() - self._stuck[0] < patience or target is not self.target():
+            await self._changes.until(lambda: self.target() is not target, RETRY_SECONDS)
+            return
         fork = self.chain.fork_point(self.head, target)
-        if fork != self.head:
-            self._events.emit("fork", round=fork.round, lost_rounds=self.head.round - fork.round)
-            self.head = await holder.rewind(fork)
-        route = self.chain.between(self.head, target)
-        for done, link in enumerate(route):
+        first = self.chain.ancestor_at(target, max(fork.round + 1, self._unreachable.round))
+        self._events.warn(f"no peer serves round {first.round} of the best history: going on without it for now")
+        self._set_aside[first.id], self._stuck = now() + patience, None
+        self._fall_back()
+
+    async def _walk(self, holder: Holder, route: Route) -> None:
+        if route.fork is not self.head:
+            self._events.emit("fork", round=route.fork.round, lost_rounds=self.head.round - route.fork.round)
+        if route.start is not self.head and not await self._jump(holder, route):
+            return
+        for done, link in enumerate(route.links):
             assert link.commit is not None
-            if len(route) > 1:
-                self._events.working(f"catching up to round {target.round}", done, len(route))
+            if len(route.links) > 1:
+                self._events.working(f"catching up to round {route.links[-1].round}", done, len(route.links))
             else:
                 self._events.working(f"applying round {link.round}")
+            is_new = link.round > route.fork.round  # the rounds before were checked and reported the first time through
+            self._folder.save_commits(link.commit)  # before the node moves, so that nothing stored names a missing one
             try:
-                await holder.advance(link.commit)
+                await holder.advance(link.commit, is_checked=not is_new)
+            except DamageError:
+                return
             except (PeerError, PatchError) as error:
                 self.chain.refuse(link.id)
-                self.stored = self.chain.choose([self.stored.id])
-                self._rpc.reject(link.commit.author, f"the commit of round {link.round}: {error}")
+                self._fall_back()
+                self._transport.reject(link.commit.author, f"the commit of round {link.round}: {error}")
                 return
             self.head = link
-            if link.round > fork.round:  # the rounds before it were reported the first time through
-                self._store(link)
-                self.arrive(holder, link)
+            if is_new:
+                if is_snapshot_round(link.round, route.links[-1].round) and (snapshot := await holder.snapshot(link)):
+                    self._archive.add(snapshot)
+                self.arrive(link)
 
-    def _store(self, link: Link) -> None:
-        assert link.commit is not None
-        self._folder.save_commit(link.commit)
-        if link != self.stored and preferred([link, self.stored]) == link:
+    async def _jump(self, holder: Holder, route: Route) -> bool:
+        start, snapshot = route.start, route.snapshot
+        self._events.working(f"loading round {start.round}")
+        skipped = self.chain.between(route.fork, start) if start.round > route.fork.round else []
+        await asyncio.to_thread(self._folder.save_commits, *(link.commit for link in skipped if link.commit))
+        try:
+            await holder.jump(start, snapshot)
+        except (DamageError, PeerError, PatchError) as error:
+            self.head = self.chain.root
+            if snapshot and not isinstance(error, DamageError):
+                for peer in self._archive.condemn(snapshot):
+                    self._transport.reject(peer, f"the snapshot of round {start.round}: {error}")
+            return False
+        self.head = start
+        if snapshot and skipped:
+            self._archive.add(snapshot)
+            self.arrive(start)
+        return True
+
+    def _note_stored(self, link: Link) -> None:
+        if link is not self.stored and preferred([link, self.stored]) is link:
             self._folder.set_note("head", link.id)
             self.stored = link
 
-    async def _on_describe(self, _peer: str, _request: Nothing) -> Description:
-        return Description(run=self._run, head=self.stored.id)
-
-    async def _on_commits(self, _peer: str, request: CommitsRequest) -> Commits:
-        if request.newest not in self.chain or request.newest == self.chain.root.id:
-            raise UnavailableError("that commit is not here")
-        links = islice(self.chain.ancestry(self.chain[request.newest]), request.count)
-        return Commits(commits=tuple(link.commit for link in links if link.commit))
+    def _fall_back(self) -> None:
+        """The stored commit may be among those that have just been ruled out."""
+        self.stored = self.chain.choose([self.head.id, self.stored.id], avoiding=self._set_aside)
+        self._folder.set_note("head", self.stored.id)
+        self._presence.announce(stored=self.stored.position)

@@ -1,0 +1,142 @@
+"""A trainer's model and tensors, and the arithmetic on them. It knows nothing of rounds or peers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.loco.residual import Residual, Sent
+from pulse_swarm.loco.shards import sum_shards
+from pulse_swarm.loco.shared import Preview, SharedState
+from pulse_swarm.loco.snapshot import read_state, write_state
+from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.messages import Evaluation, Example, Manifest
+from pulse_swarm.rl.grpo import Loss
+from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.task import Task
+from pulse_swarm.run.data import parse_rows
+from pulse_swarm.run.weights import load_base, write_weights
+from pulse_swarm.store.checkpoint import Bookmark, Checkpoint, load_checkpoint, save_checkpoint
+from pulse_swarm.store.folder import StateFolder
+
+EXAMPLES_SHOWN = 4
+# Training takes 20 bytes a parameter and the outer state 12 more. The rest is room for activations.
+ROOMY_GPU_BYTES_PER_PARAMETER = 48
+
+
+class Learning:
+    def __init__(
+        self, manifest: Manifest, folder: StateFolder, model: Path, device: str, check_in: Callable[[], None]
+    ) -> None:
+        settings = manifest.settings
+        self._manifest = manifest
+        self._folder = folder
+        self._check_in = check_in
+        self._policy = Policy(model, torch.device(device), trainable=True)
+        home = _home_of_outer_state(self._policy.device, manifest.parameters)
+        self._shared = SharedState(load_base(folder, manifest), settings, home)
+        self._residual = Residual(self._shared.layout, settings, home)
+        self._learner = Learner(self._policy, self._shared.layout, settings.grpo)
+        rows = parse_rows(folder.blobs.read(manifest.data), "the run's data")
+        self.task = Task(model, rows, settings, self._policy.stop_tokens)
+        prompts = [self.task.tokens(row) for row in rows]
+        if problem := self.problem_with(prompts, settings.grpo.max_completion_length):
+            raise UserError(f"The run's data has {problem}. Its organiser must shorten the prompts or completions.")
+
+    # The inner steps
+
+    def start_round(self) -> None:
+        self._learner.start_from(self._shared.theta)
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        return self._policy.problem_with(sequences, new_tokens)
+
+    def sample(self, job: SamplingJob) -> list[Completion]:
+        return sample(self._policy, job, self._check_in)
+
+    def step(self, groups: Sequence[Group]) -> Loss:
+        return self._learner.step(groups, self._check_in)
+
+    def evaluate(self, head: Link) -> Evaluation:
+        rows, job = self.task.held_out, self.task.held_out_job()
+        groups = self.task.score(rows, job, self.sample(job))
+        spread = list(zip(rows, groups, strict=True))[:: max(1, len(rows) // EXAMPLES_SHOWN)][:EXAMPLES_SHOWN]
+        examples = tuple(
+            Example(prompt=row.prompt[:200], completion=self.task.text(g.completions[0])[:200], reward=g.rewards[0])
+            for row, g in spread
+        )
+        score = fmean(reward for group in groups for reward in group.rewards)
+        return Evaluation(round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples)
+
+    # The residual
+
+    def bank(self) -> None:
+        """Adds the steps taken since `start_round` to the residual."""
+        self._residual.keep(self._shared.theta, self._learner.master)
+
+    def send(self) -> list[Sent]:
+        """As `bank`, and takes out what passes the gate."""
+        return list(self._residual.send(self._shared.theta, self._learner.master))
+
+    def add(self, receipts: Iterable[bytes], sign: int) -> None:
+        self._residual.add(receipts, sign)
+
+    # The shared state
+
+    def sum(self, shard: int, parts: Iterable[bytes]) -> bytes:
+        span = self._shared.layout.shards[shard]
+        return sum_shards(parts, self._shared.theta[span], self._manifest.settings.swarm.exchange)
+
+    def preview(self, sums: Iterable[bytes], steps: int, base_hash: str) -> Preview:
+        return self._shared.preview(sums, steps, base_hash)
+
+    def advance(self, sums: Iterable[bytes], steps: int) -> None:
+        self._shared.step(sums, steps)
+
+    def hashes(self) -> tuple[str, str]:
+        """Of the weights, and of the state."""
+        return self._shared.weights_hash(), self._shared.state_hash()
+
+    def reset(self, snapshot: bytes | None) -> None:
+        self._shared.reset(self._flat_base())
+        if snapshot is not None:
+            read_state(snapshot, self._shared.theta, self._shared.momentum)
+
+    def write_state(self, file: IO[bytes]) -> None:
+        write_state(self._flat_base(), self._shared.theta, self._shared.momentum, file.write)
+
+    def write_weights(self, file: IO[bytes]) -> None:
+        write_weights(self._folder, self._manifest, self._shared.weights(), file)
+
+    # All of it
+
+    def save(self, bookmark: Bookmark) -> None:
+        tensors = self._shared.theta, self._shared.momentum, self._residual.values, self._learner.adam_state()
+        save_checkpoint(self._folder.checkpoint_file, Checkpoint(bookmark, *tensors))
+
+    def restore(self) -> Bookmark | None:
+        """Raises `DamageError`, and changes nothing, if the checkpoint is not as it was written."""
+        if not self._folder.checkpoint_file.exists():
+            return None
+        checkpoint = load_checkpoint(self._folder.checkpoint_file)
+        self._shared.reset(checkpoint.theta, checkpoint.momentum)
+        self._residual.values.copy_(checkpoint.residual)
+        self._learner.restore_adam_state(checkpoint.adam)
+        return checkpoint.bookmark
+
+    def _flat_base(self) -> Tensor:
+        return self._shared.layout.flatten(load_base(self._folder, self._manifest))
+
+
+def _home_of_outer_state(device: torch.device, parameters: int) -> torch.device:
+    """A GPU that has no room to spare leaves `theta`, momentum and the residual in host memory. The bits are alike."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < ROOMY_GPU_BYTES_PER_PARAMETER * parameters:
+        return torch.device("cpu")
+    return device

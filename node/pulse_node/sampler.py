@@ -1,0 +1,51 @@
+"""A rollout node's model and weights. It knows nothing of rounds or peers."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.samples import Completion, SamplingJob
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.run.weights import load_base, write_weights
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.sync.patch import Patch
+from pulse_swarm.sync.replica import Replica
+
+
+class Sampler:
+    def __init__(
+        self, manifest: Manifest, folder: StateFolder, model: Path, device: str, check_in: Callable[[], None]
+    ) -> None:
+        self._manifest = manifest
+        self._folder = folder
+        self._check_in = check_in
+        self._policy = Policy(model, torch.device(device), trainable=False)
+        self._loaded: str | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._weights = load_base(self._folder, self._manifest)
+        self._replica = Replica(self._weights)
+
+    def apply(self, patch: bytes, weights_hash: str) -> None:
+        """Raises, and changes nothing, unless the patch leads to `weights_hash`."""
+        if Patch.from_bytes(patch).result_hash != weights_hash:
+            raise PeerError("its patch leads to other weights than it names")
+        self._replica.apply(patch)
+
+    def write_weights(self, file: IO[bytes]) -> None:
+        write_weights(self._folder, self._manifest, self._weights, file)
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        return self._policy.problem_with(sequences, new_tokens)
+
+    def sample(self, job: SamplingJob) -> list[Completion]:
+        if self._loaded != self._replica.hash:
+            self._policy.load(self._weights)
+            self._loaded = self._replica.hash
+        return sample(self._policy, job, self._check_in)

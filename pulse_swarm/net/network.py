@@ -1,0 +1,227 @@
+"""A process's place on the network, kept up for as long as the process runs. It outlives any one daemon."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from hivemind.p2p import P2P
+
+from pulse_swarm.changes import now
+from pulse_swarm.errors import UnavailableError, UserError
+from pulse_swarm.events import EventLog
+from pulse_swarm.net.address import Reach, endpoints_in
+from pulse_swarm.net.daemon import daemon_exit, running_daemon
+from pulse_swarm.net.dialer import AddressBook, Dialer
+from pulse_swarm.net.directory import Directory
+from pulse_swarm.net.relay import RelayLimit, is_circuit, reserve, running_relay
+from pulse_swarm.net.remedies import LINK_ERRORS
+from pulse_swarm.net.rpc import Rpc
+from pulse_swarm.net.transport import Handler
+from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
+from pulse_swarm.protocol.methods import Method, Reply, Request
+
+CHECK_SECONDS = 1.0
+DAEMON_ANSWER_SECONDS = 5.0
+MAX_UNANSWERED_CHECKS = 3  # one may time out because this whole process was frozen
+# A relay that has restarted knows nothing of its old reservations, and does not say so.
+RENEW_SECONDS = 10.0
+MAX_SHUNNED_SECONDS = 8.0
+CLOCK_WARNING_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Life:
+    """All that ends with one daemon."""
+
+    p2p: P2P
+    dialer: Dialer
+    rpc: Rpc
+    directory: Directory
+
+
+class Network:
+    """The `Transport` of a real process. A bootstrap is a relay, and every other peer holds a place at each."""
+
+    def __init__(self, identity: Identity, role: Role, reach: Reach, events: EventLog, limit: RelayLimit) -> None:
+        self.addresses: tuple[str, ...] = ()
+        self._identity = identity
+        self._role = role
+        self._reach = reach
+        self._listen = reach.listen
+        self._events = events
+        self._limit = limit
+        self._book = AddressBook(reach.entry_points)
+        self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
+        self._life: _Life | None = None
+        self._renewed: dict[str, float] = {}
+        self._relayed: set[str] = set()
+        self._has_warned_of_clock = False
+
+    async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
+        life = self._current()
+        reply = await life.rpc.call(peer, method, request)
+        if peer in self._book.relays and peer not in self._renewed:  # before anybody hears of this peer from there
+            await self._tend_relays(life)
+        return reply
+
+    async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None:
+        self._handlers.append((method, handler))
+        with suppress(UnavailableError, *LINK_ERRORS):  # the next daemon gets it
+            await self._current().rpc.serve(method, handler)
+
+    def reject(self, peer: str, reason: str) -> None:
+        self._events.emit("rejected", peer_id=peer, reason=reason)
+
+    def locate(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
+        self._book.note(peer, addresses, relays=role == "bootstrap")
+
+    async def hang_up(self, peer: str) -> None:
+        if self._life:
+            await self._life.dialer.hang_up(peer)
+
+    async def enlist(self, run: str, role: Role) -> None:
+        if self._life:
+            await self._life.directory.enlist(run, role, self.addresses)
+
+    async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
+        return await self._life.directory.look_up(run, role) if self._life else {}
+
+    async def keep_up(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> NoReturn:
+        while True:
+            try:
+                async with self._new_life() as life:
+                    started.set()
+                    reason = await self._watch(life)
+            except LINK_ERRORS as error:
+                if not started.is_set():
+                    raise UserError(f"libp2p did not start: {error}") from None
+                reason, self._listen = f"did not start ({error})", self._reach.listen
+            await asyncio.sleep(CHECK_SECONDS)
+            if not is_stopping():  # Ctrl-C reaches the daemon too
+                self._events.warn(f"the libp2p daemon {reason}: starting another")
+
+    def _current(self) -> _Life:
+        if self._life is None:
+            raise UnavailableError("libp2p is restarting")
+        return self._life
+
+    @asynccontextmanager
+    async def _new_life(self) -> AsyncIterator[_Life]:
+        identity, listen, announce = self._identity, self._listen, self._reach.announce
+        # Where the entry points are on the internet, a trainer that names no address of its own may be behind a router.
+        is_sure_of_address = announce or not any(entry.endpoint.is_public for entry in self._reach.entry_points)
+        routes = self._role == "bootstrap" or bool(self._role == "trainer" and listen and is_sure_of_address)
+        daemon = (
+            running_relay(identity, listen, announce, self._limit)
+            if listen and self._role == "bootstrap"
+            else running_daemon(identity, listen, announce, routes=routes)
+        )
+        async with daemon as p2p:
+            dialer = Dialer(p2p, self._book)
+            async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
+                directory = await Directory.start(p2p, identity, stores=routes)
+                life = _Life(p2p, dialer, Rpc(p2p, dialer, self.reject), directory)
+                await self._read_addresses(life)
+                for method, handler in self._handlers:
+                    await life.rpc.serve(method, handler)
+            if listen and not listen.port and self.addresses:  # the next daemon takes the same port
+                self._listen = listen.on_port(endpoints_in(self.addresses)[0].port)
+            self._life, self._renewed = life, {}
+            try:
+                yield life
+            finally:
+                self._life = None
+
+    async def _watch(self, life: _Life) -> str:
+        """Looks after the connections. Returns what is wrong with the daemon, once something is."""
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(_describe_exit(life.p2p)),
+                group.create_task(self._keep_checking(life)),
+                group.create_task(_repeat(life.dialer.go_direct)),
+                group.create_task(_repeat(lambda: self._tend_relays(life))),
+            ]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in tasks:
+                task.cancel()
+        return done.pop().result()
+
+    async def _keep_checking(self, life: _Life) -> str:
+        unanswered = 0
+        while unanswered < MAX_UNANSWERED_CHECKS:
+            await asyncio.sleep(CHECK_SECONDS)
+            try:
+                async with asyncio.timeout(DAEMON_ANSWER_SECONDS):
+                    await self._read_addresses(life)
+                    await life.dialer.refresh()
+            except LINK_ERRORS:
+                unanswered += 1
+                continue
+            unanswered = 0
+            self._report_routes(life.dialer)
+            shunned = (since for peer, since in life.dialer.shunned_since.items() if peer not in life.dialer.relayed)
+            if any(now() - since > MAX_SHUNNED_SECONDS for since in shunned):
+                return "will not dial a bootstrap that is back"  # and nothing else makes it forget
+        return "does not answer"
+
+    async def _read_addresses(self, life: _Life) -> None:
+        _, listening = await life.p2p._client.identify()
+        endpoints = endpoints_in(str(address) for address in listening if not is_circuit(address.to_bytes()))
+        useful = [endpoint for endpoint in endpoints if not endpoint.is_loopback] or endpoints
+        self.addresses = tuple(map(str, useful[:MAX_ADDRESSES]))
+
+    def _report_routes(self, dialer: Dialer) -> None:
+        for peer, relayed in dialer.relayed.items():
+            if relayed != (peer in self._relayed):
+                self._events.emit("route", peer_id=peer, relayed=relayed)
+        self._relayed = {peer for peer, relayed in dialer.relayed.items() if relayed}
+
+    async def _tend_relays(self, life: _Life) -> None:
+        relays = life.dialer.relays()
+        self._renewed = {relay: when for relay, when in self._renewed.items() if relay in relays}
+        due = [relay for relay in relays if now() - self._renewed.get(relay, -RENEW_SECONDS) >= RENEW_SECONDS]
+        self._renewed |= dict.fromkeys(due, now())
+        await asyncio.gather(*(self._renew(life, relay, keeps_time=relay == relays[0]) for relay in due))
+
+    async def _renew(self, life: _Life, relay: str, *, keeps_time: bool) -> None:
+        with suppress(UnavailableError):
+            await reserve(life.p2p, relay)
+        with suppress(UnavailableError):
+            if keeps_time and self._reach.entry_points:  # the first bootstrap's clock is the run's
+                self._warn_of_clock(await life.directory.follow_clock(relay))
+            await life.directory.meet(relay)
+
+    def _warn_of_clock(self, behind_seconds: float) -> None:
+        if abs(behind_seconds) > CLOCK_WARNING_SECONDS and not self._has_warned_of_clock:
+            self._has_warned_of_clock = True
+            gap = f"{abs(behind_seconds) / 60:.0f} min {'behind' if behind_seconds > 0 else 'ahead of'}"
+            self._events.warn(f"this machine's clock is {gap} the bootstrap's; the node makes up for it")
+
+
+@asynccontextmanager
+async def open_network(
+    identity: Identity, role: Role, reach: Reach, events: EventLog, limit: RelayLimit | None = None
+) -> AsyncIterator[Network]:
+    network, started = Network(identity, role, reach, events, limit or RelayLimit()), asyncio.Event()
+    owner = asyncio.current_task()
+    assert owner is not None
+    async with asyncio.TaskGroup() as group:
+        upkeep = group.create_task(network.keep_up(started, owner.cancelling))
+        try:
+            await started.wait()
+            yield network
+        finally:
+            upkeep.cancel()
+
+
+async def _describe_exit(p2p: P2P) -> str:
+    return f"ended with status {await daemon_exit(p2p)}"
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]]) -> str:
+    while True:
+        await chore()
+        await asyncio.sleep(CHECK_SECONDS)

@@ -1,0 +1,71 @@
+"""Which snapshots and rounds a node keeps on disk."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
+from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
+
+# How far back a peer that is catching up can hold the history, so that one that never finishes cannot fill the disk.
+MAX_HELD_ROUNDS = 1000
+
+
+@dataclass(frozen=True)
+class Kept:
+    blobs: set[str]
+    snapshots: list[Snapshot]
+    bytes: int
+
+
+def plan_retention(
+    chain: Chain,
+    head: Link,
+    snapshots: Sequence[Snapshot],
+    *,
+    role: Role,
+    sizes: Mapping[str, int],
+    pinned: Iterable[str],
+    being_read: Collection[str],
+    room: float,
+) -> Kept:
+    """`snapshots` lie on the history of `head`, the newest first. `sizes` has the blobs that are on disk.
+
+    Always kept: what is pinned or being read, the newest snapshot, and the rounds since. Kept while there is `room`:
+    earlier rounds, back to the snapshot before or to where a peer is reading, and last that snapshot itself.
+    """
+
+    def hashes(blobs: Iterable[BlobRef]) -> set[str]:
+        return {blob.hash for blob in blobs} & sizes.keys()
+
+    def is_read(blobs: Iterable[BlobRef]) -> bool:
+        return any(blob.hash in being_read for blob in blobs)
+
+    newest, previous, *_ = [*(chain[snapshot.commit].round for snapshot in snapshots), 0, 0]
+    recent = [s for s in snapshots if head.round - chain[s.commit].round <= MAX_HELD_ROUNDS]
+    in_use = [snapshot for snapshot in recent if is_read(snapshot_blobs(role, snapshot))]
+    floor = min([previous, *(chain[snapshot.commit].round for snapshot in in_use)])
+    kept = {*pinned, *being_read} & sizes.keys()
+    for snapshot in (*snapshots[:1], *in_use):
+        kept |= hashes(snapshot_blobs(role, snapshot))
+
+    earlier: list[Link] = []
+    for link in chain.ancestry(head):
+        blobs = round_blobs(role, link) if link.commit else ()
+        if link.round > newest:
+            kept |= hashes(blobs)
+        elif link.round > floor or (hashes(blobs) and head.round - link.round < MAX_HELD_ROUNDS):
+            earlier.append(link)
+            floor = min(floor, link.round - 1) if is_read(blobs) else floor
+        else:
+            break
+
+    used = sum(sizes[name] for name in kept)
+    spare = [round_blobs(role, link) for link in earlier if link.round > floor]
+    for blobs in (*spare, *(snapshot_blobs(role, snapshot) for snapshot in snapshots[1:2])):
+        more = hashes(blobs) - kept
+        if used + (size := sum(sizes[name] for name in more)) > room:
+            break
+        kept, used = kept | more, used + size
+    whole = [snapshot for snapshot in snapshots[1:] if all(b.hash in kept for b in snapshot_blobs(role, snapshot))]
+    return Kept(kept, [*snapshots[:1], *whole], used)

@@ -1,0 +1,75 @@
+"""The way from where a node is to the best commit: replay the rounds between, or start from a snapshot."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
+
+SNAPSHOT_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Route:
+    fork: Link
+    """The last link that the node's own history shares with the target's."""
+    start: Link
+    snapshot: Snapshot | None
+    """Of `start`. Without one, `start` is where the node is, or the base model."""
+    links: list[Link]
+
+
+def is_snapshot_round(round_number: int, target_round: int) -> bool:
+    """All nodes take theirs at the same rounds, and so can serve the same bytes. One that is catching up skips some."""
+    return round_number % SNAPSHOT_ROUNDS == 0 and target_round - round_number < SNAPSHOT_ROUNDS
+
+
+def round_blobs(role: Role, link: Link) -> tuple[BlobRef, ...]:
+    """What a node of this role keeps of a round."""
+    assert link.commit is not None
+    commit = link.commit.body
+    return (commit.outcome.patch,) if role == "rollout" else (commit.outcome.patch, *commit.sums)
+
+
+def snapshot_blobs(role: Role, snapshot: Snapshot) -> tuple[BlobRef, ...]:
+    return (snapshot.weights,) if role == "rollout" or snapshot.state is None else (snapshot.weights, snapshot.state)
+
+
+def plan_route(
+    chain: Chain,
+    head: Link,
+    target: Link,
+    snapshots: Iterable[Snapshot],
+    *,
+    role: Role,
+    is_held: Callable[[BlobRef], bool],
+    gaps: Collection[str | Snapshot] = (),
+) -> Route | None:
+    """The route with the fewest bytes to fetch, then the fewest rounds. `gaps` are what nobody serves."""
+
+    def missing_bytes(blobs: Iterable[BlobRef]) -> int:
+        return sum(blob.size for blob in blobs if not is_held(blob))
+
+    fork = chain.fork_point(head, target)
+    plain_start = fork if fork is head or role == "bootstrap" else chain.root  # a bootstrap has no weights to take back
+    offered: dict[str, list[Snapshot]] = {}
+    for snapshot in snapshots:
+        if snapshot not in gaps and (snapshot.state or role == "rollout"):
+            offered.setdefault(snapshot.commit, []).append(snapshot)
+
+    options: list[tuple[int, Link, Snapshot | None]] = []  # the latest start first
+    replayed = 0
+    for link in chain.ancestry(target):
+        if link is plain_start:
+            if fork is head and target.round - head.round < SNAPSHOT_ROUNDS // 2:
+                options.clear()  # loading a snapshot takes longer than a few rounds do
+            options.append((replayed, link, None))
+            break
+        options += [(replayed + missing_bytes(snapshot_blobs(role, s)), link, s) for s in offered.get(link.id, ())]
+        if link.id in gaps:
+            break
+        replayed += missing_bytes(round_blobs(role, link))
+    if not options:
+        return None
+    _, start, chosen = min(options, key=lambda option: option[0])
+    return Route(fork, start, chosen, chain.between(start, target))

@@ -1,0 +1,144 @@
+"""Keeps on disk what it takes to reach a node's head, and little else: a snapshot, and the rounds since."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from math import inf
+
+from rich.filesize import decimal
+
+from pulse_swarm.errors import RefusedError, UnavailableError
+from pulse_swarm.events import EventLog
+from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot
+from pulse_swarm.protocol.retention import plan_retention
+from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.snapshots import leading_to, load_snapshots, save_snapshots
+from pulse_swarm.swarm.fetching import LINE_ROUNDS, Fetcher
+from pulse_swarm.swarm.presence import Presence
+
+OFFERED_SNAPSHOTS = 4
+RESTOCK_SECONDS = 5.0
+
+
+class Archive:
+    def __init__(
+        self,
+        manifest: Manifest,
+        chain: Chain,
+        folder: StateFolder,
+        presence: Presence,
+        fetcher: Fetcher,
+        events: EventLog,
+        max_disk: int | None,
+    ) -> None:
+        self._chain = chain
+        self._folder = folder
+        self._presence = presence
+        self._role = presence.own.role
+        self._run_files = (*manifest.model_files.values(), *([] if self._role == "rollout" else [manifest.data]))
+        self._fetcher = fetcher
+        self._events = events
+        self._max_disk = max_disk
+        self._head: Link | None = None  # at the last tidying
+        self._seen: set[str] = set()
+        self._bad: set[Snapshot] = set()
+        self._is_over_limit = False
+        self._snapshots = load_snapshots(folder)
+        self._offer()
+
+    def known_snapshots(self) -> list[Snapshot]:
+        """Its own, and those that peers offer."""
+        offered = (s for status in self._presence.live("trainer", "bootstrap").values() for s in status.snapshots)
+        return [snapshot for snapshot in dict.fromkeys([*self._snapshots, *offered]) if snapshot not in self._bad]
+
+    def add(self, snapshot: Snapshot) -> None:
+        """Its blobs are stored already."""
+        held = snapshot.model_copy(update={"state": None}) if self._role == "rollout" else snapshot
+        self._record([held, *(other for other in self._snapshots if other.commit != held.commit)])
+
+    def condemn(self, snapshot: Snapshot) -> list[str]:
+        """Rules out a snapshot that proved wrong. Returns the peers that offer it."""
+        self._bad.add(snapshot)
+        self._record([other for other in self._snapshots if other.weights != snapshot.weights])
+        return [peer for peer, status in self._presence.live().items() if snapshot in status.snapshots]
+
+    def tidy(self, head: Link, in_use: Iterable[BlobRef]) -> None:
+        """Call between rounds. A blob that is new since the last call may belong to a round still under way."""
+        if head is self._head:
+            return
+        sizes, own = self._folder.blobs.sizes(), leading_to(head, self._chain, self._snapshots)
+        # The next snapshot is written before the last one goes.
+        reserved = sum(blob.size for snapshot in own[:1] for blob in snapshot_blobs(self._role, snapshot))
+        room = self._max_disk - self._folder.bytes_besides_blobs() - reserved if self._max_disk else inf
+        kept = plan_retention(
+            self._chain,
+            head,
+            own,
+            role=self._role,
+            sizes=sizes,
+            pinned=[*(blob.hash for blob in (*self._run_files, *in_use)), *(sizes.keys() - self._seen)],
+            being_read=self._fetcher.server.being_read(),
+            room=room,
+        )
+        self._record(kept.snapshots)
+        for name in sorted(sizes.keys() - kept.blobs):
+            self._folder.blobs.delete(name)
+        self._seen, self._head = kept.blobs, head
+        if self._max_disk and kept.bytes > room and not self._is_over_limit:
+            self._is_over_limit = True
+            needed = decimal(int(self._max_disk + kept.bytes - room))
+            self._events.warn(f"this run needs {needed} here, above --max-disk: nothing more can be deleted safely")
+
+    async def keep_stocked(self) -> None:
+        """Reports damage, and fetches again what is missing."""
+        while True:
+            while self._folder.damage:
+                self._events.emit("damaged", file=self._folder.damage.popleft())
+            if self._head:
+                with suppress(UnavailableError):
+                    await self._restock(self._head)
+            await asyncio.sleep(RESTOCK_SECONDS)
+
+    async def _restock(self, head: Link) -> None:
+        own = next(iter(leading_to(head, self._chain, self._snapshots)), None)
+        base = self._chain[own.commit] if own else self._chain.root
+        usable = (snapshot for snapshot in self.known_snapshots() if snapshot.state or self._role == "rollout")
+        newer = next((s for s in leading_to(head, self._chain, usable)[:1] if s.commit != base.id), None)
+        # A bootstrap cannot make snapshots. If it fetches only those that are smaller than the rounds that they
+        # replace, they at most double its traffic.
+        if newer is None or _size(snapshot_blobs(self._role, newer)) > self._size_of_rounds(base, newer):
+            with suppress(RefusedError):
+                await self._repair(own, self._chain.between(base, head))
+                return
+        if newer:
+            await self._fetcher.snapshot(newer, self._chain[newer.commit].round, quietly=True)
+            self.add(newer)
+
+    async def _repair(self, snapshot: Snapshot | None, links: list[Link]) -> None:
+        if snapshot:
+            await self._fetcher.snapshot(snapshot, self._chain[snapshot.commit].round, quietly=True)
+        for link in links:
+            await self._fetcher.patch(link, LINE_ROUNDS)
+            if self._role != "rollout":
+                await self._fetcher.sums(link)
+        for blob in self._run_files:
+            await self._fetcher.file(blob)
+
+    def _size_of_rounds(self, base: Link, snapshot: Snapshot) -> int:
+        links = self._chain.between(base, self._chain[snapshot.commit])
+        return _size(blob for link in links for blob in round_blobs(self._role, link))
+
+    def _record(self, snapshots: list[Snapshot]) -> None:
+        if snapshots != self._snapshots:
+            save_snapshots(self._folder, snapshots)
+            self._snapshots = snapshots
+            self._offer()
+
+    def _offer(self) -> None:
+        self._presence.update(snapshots=tuple(self._snapshots[:OFFERED_SNAPSHOTS]))
+
+
+def _size(blobs: Iterable[BlobRef]) -> int:
+    return sum(blob.size for blob in blobs)

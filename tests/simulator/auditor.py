@@ -1,0 +1,84 @@
+"""The invariants. The auditor sees every disk, and works each commit out for itself from the contributions."""
+
+from collections import Counter, defaultdict
+
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.ledger import KEPT_CONTRIBUTIONS
+from pulse_swarm.protocol.messages import total_steps
+from simulator.toys import added, hash_of, next_momentum
+
+
+class InvariantError(AssertionError):
+    pass
+
+
+class Auditor:
+    def __init__(self, run):
+        self.chain = Chain(run)
+        self.blobs = {}
+        self._states = {run.id: (Counter(), "")}
+        self._minted = defaultdict(list)  # by trainer
+        self._minter = []  # by coin
+        self._sent = defaultdict(list)  # by trainer: the contributions that have been in its stored ledger
+        self._perishable = set()  # coins that a crash may have destroyed
+        self._spoiled = set()  # coins whose trainer's books were damaged on disk
+
+    def mint(self, trainer):
+        self._minted[trainer].append(len(self._minter))
+        self._minter.append(trainer)
+        return self._minted[trainer][-1]
+
+    def coins_of(self, trainer):
+        return self._minted[trainer]
+
+    def on_contribution(self, trainer, contribution):
+        self._sent[trainer].append(contribution)
+
+    def on_crash(self, trainer, saved_residual):
+        """A crash may lose only the work that is in neither a stored contribution nor the checkpoint."""
+        safe = {coin for contribution in self._sent[trainer] for coin in self._coins_in(contribution)}
+        self._perishable |= set(self._minted[trainer]) - safe - saved_residual.keys()
+
+    def on_damage(self, trainer):
+        self._spoiled |= set(self._minted[trainer])
+
+    def on_commit(self, commit):
+        """No contribution, and no step's work, is applied twice on a chain."""
+        if commit.id in self.chain:
+            return
+        link, (theta, momentum) = self.chain.add(commit), self._states[commit.body.parent]
+        total = added(*map(self._coins_in, link.contributions))
+        theta = added(theta, total)
+        self._states[link.id] = theta, next_momentum(momentum, total, total_steps(link.contributions))
+        for coin in total:
+            if theta[coin] not in (0, 1) and not self._is_excused(coin, link):
+                raise InvariantError(f"applied twice: coin {coin} counts {theta[coin]} times in round {link.round}")
+
+    def check_weights(self, name, commit, weights_hash):
+        """The same commit means the same weights, and they are the sum of its contributions."""
+        if weights_hash != hash_of(*self._states[commit]):
+            raise InvariantError(f"wrong weights: {name} in round {self.chain[commit].round}")
+
+    def check_books(self, name, trainer, commit, holdings):
+        """Each step's work is in the chain or with its trainer, once: what was left out has come back."""
+        for coin in self._minted[trainer]:
+            count = holdings[coin]
+            if count != 1 and not (count == 0 and coin in self._perishable):
+                if not self._is_excused(coin, self.chain[commit]):
+                    raise InvariantError(f"books: {name} counts coin {coin} {count} times")
+
+    def share_applied(self, trainer, commit):
+        theta = self._states[commit][0]
+        return sum(theta[coin] for coin in self._minted[trainer]) / len(self._minted[trainer])
+
+    def _coins_in(self, contribution):
+        return added(*(self.blobs[shard.hash] for shard in contribution.body.shards))
+
+    def _is_excused(self, coin, head):
+        """The ledger is short: it cannot set right a contribution that a fork changes after it has left the ledger."""
+        sent = self._sent[self._minter[coin]]
+        return coin in self._spoiled or any(
+            coin in self._coins_in(old)
+            and self.chain.includes(self.chain[successor.body.parent], old) != self.chain.includes(head, old)
+            for old, successor in zip(sent, sent[KEPT_CONTRIBUTIONS:], strict=False)
+        )

@@ -1,0 +1,133 @@
+"""One seed's run: a small swarm goes through random faults, is left alone, and must then agree and advance."""
+
+from simulator.auditor import InvariantError
+from simulator.world import World
+
+STORM_SECONDS = 100
+FAULTS = (3, 10)
+OUTAGE_SECONDS = (0.5, 40)
+HEALING_SECONDS = 240
+
+
+def weather(seed):
+    """Returns the world afterwards. Raises if an invariant broke."""
+    with World(seed, exchange_timeout_seconds=30.0) as world:
+        try:
+            _Storm(world).blow()
+        except BaseException as error:
+            error.world = world
+            raise
+    return world
+
+
+class _Storm:
+    def __init__(self, world):
+        self._world, self._random = world, world.random
+        self._is_over = False
+
+    def blow(self):
+        world, random, internet = self._world, self._random, self._world.internet
+        internet.delay = 0.005, random.choice([0.02, 0.1, 0.6])
+        internet.loss, internet.repeats = random.choice([0, 0, 0.02, 0.1]), random.choice([0, 0.1])
+        world.after(random.choice([0, 0, 5]), world.start, world.bootstrap)
+        for role, counts in (("trainer", [2, 2, 3, 3, 4]), ("rollout", [0, 1, 1, 2]), ("bootstrap", [0, 0, 0, 0, 1])):
+            for _ in range(random.choice(counts)):
+                world.add(role, slowness=random.choice([1, 1, 1, 1, 2, 5]), max_disk=random.choice([None, None, 1]))
+        faults = [self._kill, self._kill_in_a_write, self._kill_after_a_message, self._freeze, self._stop]
+        faults += [self._damage, self._partition, self._partition, self._blackout, self._newcomer]
+        for _ in range(random.randint(*FAULTS)):
+            world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
+        world.run_for(STORM_SECONDS)
+        self._calm()
+
+    def _calm(self):
+        world = self._world
+        self._is_over, world.internet.loss = True, 0
+        world.note(None, "heals")
+        world.internet.heal()
+        world.internet.taps.clear()
+        for host in world.hosts:
+            host.writes_left = None
+            world.thaw(host)
+        world.run_until(lambda: not any(host.process.task.cancelling() for host in world.running()), HEALING_SECONDS)
+        for host in world.hosts:
+            world.start(host)
+        since, trainers = world.now, {host.peer_id for host in world.running("trainer")}
+
+        def absent():
+            lately = (event for time, event in world.bootstrap.synced if time > since)
+            return trainers.difference(*(event["contributors"] for event in lately))
+
+        world.reach(max(world.rounds()) + 2, seconds=HEALING_SECONDS)
+        if not world.run_until(lambda: not absent(), HEALING_SECONDS):
+            raise InvariantError(f"no progress: seed {world.seed} leaves out {absent()}")
+
+    def _victim(self, role=None):
+        return self._random.choice([host for host in self._world.hosts if role in (None, host.role)])
+
+    def _later(self, action, *arguments):
+        self._world.after(self._random.uniform(*OUTAGE_SECONDS), action, *arguments)
+
+    def _kill(self, host=None):
+        host = host or self._victim()
+        self._world.kill(host)
+        self._later(self._world.start, host)
+
+    def _kill_in_a_write(self):
+        host = self._victim("trainer")
+        host.writes_left = self._random.randrange(15)
+        self._later(self._world.start, host)
+
+    def _kill_after_a_message(self):
+        """The message itself still gets out, to some or all."""
+        world, kind = self._world, self._random.choice(["contribution", "plan", "sum", "commit"])
+
+        def tap(sender, _receiver, method, request):
+            is_commit = kind == "commit" and method.name == "greet" and request.status.body.stored
+            if is_commit or (method.name == "round" and getattr(request, kind, None)):
+                world.internet.taps.remove(tap)
+                host = next(host for host in world.hosts if host.peer_id == sender)
+                world.after(self._random.uniform(0, 0.3), self._strike, host)
+
+        world.internet.taps.append(tap)
+
+    def _strike(self, host):
+        if not self._is_over:
+            self._random.choice([self._kill, self._freeze])(host)
+
+    def _freeze(self, host=None):
+        host = host or self._victim()
+        self._world.freeze(host)
+        self._later(self._world.thaw, host)
+
+    def _stop(self):
+        host = self._victim()
+        self._world.stop(host)
+        self._later(self._world.start, host)
+
+    def _damage(self):
+        """Never the run's own files, which the organiser's bootstrap would make again from their source."""
+        host, run = self._victim(), self._world.run.body
+        self._kill(host)
+        spared = {"manifest", *(f"blobs/{blob.hash}" for blob in (run.data, *run.model_files.values()))}
+        names = [name for name in host.files if host.entry_points or name not in spared]
+        for name in self._random.sample(names, min(len(names), self._random.choice([1, 5, 30]))):
+            self._world.note(host, f"loses {name}")
+            host.files.pop(name) if name.startswith("blobs/") else host.files.update({name: b"junk"})
+        self._world.auditor.on_damage(host.peer_id)
+
+    def _partition(self):
+        world, random = self._world, self._random
+        hosts = random.sample(world.hosts, len(world.hosts))
+        size = random.randrange(1, len(hosts))
+        cuts = random.choice([world.internet.black_holes, world.internet.black_holes, world.internet.firewalls])
+        world.split(hosts[:size], hosts[size:], cuts, both_ways=random.random() < 0.4)
+        self._later(world.internet.heal)
+
+    def _blackout(self):
+        for host in self._world.hosts:
+            self._world.kill(host)
+            self._world.after(self._random.uniform(1, 15), self._world.start, host)
+
+    def _newcomer(self):
+        self._world.add(self._random.choice(["trainer", "rollout"]))

@@ -1,0 +1,146 @@
+"""Arithmetic in which work can be traced: each inner step mints one numbered coin, and a tensor is a bag of coins."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import msgpack
+from blake3 import blake3
+
+from pulse_swarm.errors import DamageError, PatchError
+from pulse_swarm.loco.residual import Sent
+from pulse_swarm.loco.shared import Preview
+from pulse_swarm.rl.grpo import Loss
+from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from simulator.clock import PROCESS
+
+JOB = SamplingJob(prompts=[[1]], samples_per_prompt=1, max_tokens=1, temperature=1, seed=0)
+COMPLETIONS = (Completion(tokens=[1], log_probs=[-1]),)
+
+
+def pack(coins):
+    return msgpack.packb(sorted((coin, count) for coin, count in coins.items() if count))
+
+
+def added(*bags):
+    """Each is a Counter, or a packed one. Unlike `+`, this keeps negative counts."""
+    total = Counter()
+    for bag in bags:
+        total.update(dict(msgpack.unpackb(bag)) if isinstance(bag, bytes) else bag)
+    return total
+
+
+def hash_of(theta, momentum):
+    return blake3(pack(theta) + momentum.encode()).hexdigest()
+
+
+def next_momentum(momentum, total, steps):
+    """Depends on every step so far and on their order, as the real one does."""
+    return blake3(f"{momentum}:{steps}".encode() + pack(total)).hexdigest()
+
+
+BASE_HASH = hash_of(Counter(), "")
+
+
+def patch_between(old_hash, new_hash):
+    return f"{old_hash}>{new_hash}".encode()
+
+
+class Toy:
+    task = SimpleNamespace(
+        draw=lambda share, batch: [],
+        training_job=lambda rows, seed: JOB,
+        score=lambda rows, job, completions: [Group((1,), tuple(completions), (1.0,))],
+    )
+
+    def __init__(self):
+        self._process = PROCESS.get()
+        self._process.toy = self
+
+    def problem_with(self, sequences, new_tokens):
+        return None
+
+    def sample(self, job):
+        return COMPLETIONS
+
+    def write_weights(self, file):
+        file.write(patch_between(BASE_HASH, self.weights_hash))
+
+
+class ToySampler(Toy):
+    def __init__(self, *_):
+        super().__init__()
+        self.reset()
+
+    def reset(self):
+        self.weights_hash = BASE_HASH
+
+    def apply(self, patch, weights_hash):
+        if patch != patch_between(self.weights_hash, weights_hash):
+            raise PatchError("the patch is for other weights")
+        self.weights_hash = weights_hash
+
+
+class ToyLearning(Toy):
+    def __init__(self, manifest, folder, *_):
+        super().__init__()
+        self._shards, self._folder = manifest.settings.swarm.shards, folder
+        self.residual, self.progress = Counter(), Counter()
+        self.reset(None)
+
+    @property
+    def weights_hash(self):
+        return hash_of(self.theta, self.momentum)
+
+    def start_round(self):
+        self.progress = Counter()
+
+    def step(self, groups):
+        self.progress[self._process.mint()] = 1
+        self._process.audit()
+        return Loss(0.0, 1.0)
+
+    def bank(self):
+        self.residual = added(self.residual, self.progress)
+
+    def send(self):
+        coins, self.residual = added(self.residual, self.progress), Counter()
+        shards = [pack({c: n for c, n in coins.items() if c % self._shards == k}) for k in range(self._shards)]
+        return [Sent(shard, shard) for shard in shards]
+
+    def add(self, receipts, sign):
+        self.residual = added(self.residual, {coin: sign * count for coin, count in added(*receipts).items()})
+
+    def sum(self, shard, parts):
+        return pack(added(*parts))
+
+    def preview(self, sums, steps, base_hash):
+        after = hash_of(*self._stepped(sums, steps))
+        return Preview(after, after, patch_between(base_hash, after))
+
+    def advance(self, sums, steps):
+        self.theta, self.momentum = self._stepped(sums, steps)
+
+    def hashes(self):
+        return self.weights_hash, self.weights_hash
+
+    def reset(self, snapshot):
+        theta, self.momentum = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
+        self.theta = added(theta)
+
+    def write_state(self, file):
+        file.write(msgpack.packb([pack(self.theta), self.momentum]))
+
+    def save(self, bookmark):
+        self._folder.write("checkpoint", (bookmark, self.theta, self.momentum, self.residual))
+
+    def restore(self):
+        checkpoint = self._folder.files.get("checkpoint")
+        if isinstance(checkpoint, bytes):
+            raise DamageError("the checkpoint is damaged")
+        if checkpoint:
+            _, self.theta, self.momentum, self.residual = checkpoint
+        return checkpoint and checkpoint[0]
+
+    def _stepped(self, sums, steps):
+        total = added(*sums)
+        return added(self.theta, total), next_momentum(self.momentum, total, steps)

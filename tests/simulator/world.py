@@ -1,0 +1,319 @@
+"""Hosts, the processes that run on them, and the ways to harm both."""
+
+import asyncio
+import contextvars
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from random import Random
+from unittest.mock import patch
+
+from pulse_bootstrap.mirror import mirror
+from pulse_node.rollout import serve_rollouts
+from pulse_node.trainer import train
+from pulse_swarm.events import EventLog
+from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.messages import Commit
+from pulse_swarm.protocol.wire import sign, verify
+from pulse_swarm.store.blobs import reference_to
+from pulse_swarm.swarm.member import take_part
+from pulse_swarm.swarm.presence import Profile
+from simulator.auditor import Auditor, InvariantError
+from simulator.clock import PROCESS, SimulatedLoop
+from simulator.machine import MemoryFolder, SimulatedWorker
+from simulator.network import Internet, Port
+from simulator.toys import BASE_HASH, ToyLearning, ToySampler, added
+from support.runs import identity, manifest
+
+SETTINGS = {"rounds": 100_000, "inner_steps": 2, "shards": 3, "held_out": 0, "grace_seconds": 10.0}
+JOB_SECONDS = {"step": 2.5, "sample": 0.5, "ToyLearning": 1.0, "ToySampler": 1.0, "verify": 0.1, "preview": 0.1}
+OTHER_JOB_SECONDS = 0.02
+# So that a minute holds several snapshots, prunings and checkpoints.
+SHORTENED = {
+    "pulse_swarm.protocol.route.SNAPSHOT_ROUNDS": 4,
+    "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
+    "pulse_node.keeper.SAVE_SECONDS": 20.0,
+}
+RUN_FILES = {"model": b"the model", "data": b"the prompts"}
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    identity: object
+    entry_points: list
+    slowness: float = 1.0
+    max_disk: int | None = None
+    files: dict = field(default_factory=dict)
+    process: "Process | None" = None
+    writes_left: int | None = None  # before its process is killed
+    synced: list = field(default_factory=list)  # (time, event)
+
+    @property
+    def role(self):
+        return self.name.split("-")[0]
+
+    @property
+    def peer_id(self):
+        return self.identity.peer_id
+
+    @property
+    def head(self):
+        member = self.process and self.process.member
+        return member and member.presence.own.head
+
+
+class Process:
+    """One start of a host's program."""
+
+    def __init__(self, world, host):
+        self._world, self._host = world, host
+        self.peer_id, self.entry_points = host.peer_id, host.entry_points
+        self.parked = self.member = self.toy = None
+        self.is_dead = False
+        self.context = contextvars.Context()
+        self.context.run(PROCESS.set, self)
+        self.events = EventLog(None)
+        self.events.subscribe(self._on_event)
+        self.folder = world.open_folder(host, self._on_write)
+        self.port = Port(world.internet, self)
+        self.task = world.loop.create_task(self._live(), context=self.context.copy())
+        self.task.add_done_callback(self._on_exit, context=contextvars.Context())
+
+    def end(self):
+        """As by `kill -9`. Its code still unwinds, but cut off from everything."""
+        self.is_dead, self._host.process = True, None
+        self._world.loop.resume(self)
+        self.folder.unplug()
+        self.port.close()
+        self.task.cancel()
+
+    def report_crash(self, error):
+        if not self.is_dead:
+            self._world.fail(error)
+
+    def mint(self):
+        return -1 if self.is_dead else self._world.auditor.mint(self.peer_id)
+
+    def audit(self):
+        toy, auditor = self.toy, self._world.auditor
+        holdings = added(toy.theta, toy.residual, toy.progress)
+        commit = self._world.commit_of[toy.weights_hash]
+        self._checking(auditor.check_books, self._host.name, self.peer_id, commit, holdings)
+
+    async def _live(self):
+        world, host = self._world, self._host
+        profile, random = (
+            Profile(host.identity, host.role, host.name, "cpu", host.max_disk),
+            Random(world.random.random()),
+        )
+        worker = SimulatedWorker(
+            world.loop,
+            lambda job: world.job_seconds.get(job, OTHER_JOB_SECONDS) * host.slowness * random.uniform(0.9, 1.1),
+        )
+        async with take_part(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
+            await world.play_role(self.member, worker)
+
+    def _on_exit(self, task):
+        if not task.cancelled() and task.exception():
+            self.report_crash(task.exception())
+        if not self.is_dead:
+            self.end()
+
+    def _on_write(self, name, content):
+        host, world = self._host, self._world
+        if host.writes_left is not None:
+            host.writes_left -= 1
+            if host.writes_left < 0:
+                world.kill(host)
+                return
+        if content is not None:
+            self._checking(world.observe_write, host, name, content)
+
+    def _on_event(self, event):
+        if not self.is_dead:
+            self._checking(self._world.observe_event, self._host, event)
+
+    def _checking(self, check, *arguments):
+        """The node's own handling of errors must not get to hide a failed check."""
+        try:
+            check(*arguments)
+        except InvariantError as error:
+            self.report_crash(error)
+
+
+class World:
+    def __init__(self, seed=0, **settings):
+        self.seed, self.random = seed, Random(seed)
+        self.loop = SimulatedLoop()
+        self.internet = Internet(self.loop, Random(self.random.random()))
+        self.job_seconds = dict(JOB_SECONDS)
+        self.hosts, self.story, self.counts = [], [], Counter()
+        self._tasks, self._failure, self._cleanup = [], None, ExitStack()
+        self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
+        self.hosts.append(self.bootstrap)
+        self.run = self.found_run(SETTINGS | settings)
+        self.auditor = Auditor(self.run)
+        self.commit_of = {self.run.body.weights_hash: self.run.id}
+
+    def __enter__(self):
+        for name, value in SHORTENED.items():
+            self._cleanup.enter_context(patch(name, value))
+        self.loop.set_exception_handler(self._on_stray_error)
+        return self
+
+    def __exit__(self, *_):
+        with self._cleanup:
+            for host in self.running():
+                host.process.end()
+            while not all(task.done() for task in asyncio.all_tasks(self.loop)):
+                self.loop.run_until_complete(asyncio.sleep(5))
+                for task in asyncio.all_tasks(self.loop):
+                    task.cancel()
+            self.loop.close()
+
+    # What is simulated. A subclass may put the real thing in its place.
+
+    def found_run(self, settings):
+        model, data = map(reference_to, RUN_FILES.values())
+        files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH}
+        run = sign(identity("organiser"), manifest(**settings).body.model_copy(update=files))
+        self.bootstrap.files |= {f"blobs/{reference_to(content).hash}": content for content in RUN_FILES.values()}
+        self.bootstrap.files["manifest"] = run.raw
+        return run
+
+    def open_folder(self, host, on_write):
+        return MemoryFolder(host.files, host.identity, on_write)
+
+    async def play_role(self, member, worker):
+        match member.profile.role:
+            case "trainer":
+                await train(member, worker, ToyLearning)
+            case "rollout":
+                await serve_rollouts(member, worker, ToySampler)
+            case "bootstrap":
+                await mirror(member)
+
+    # Hosts
+
+    def add(self, role, count=1, **traits):
+        """Makes hosts, and starts them."""
+        names = [f"{role}-{len(self.hosts) + number}" for number in range(count)]
+        hosts = [Host(name, identity((self.seed, name)), [self.bootstrap.peer_id], **traits) for name in names]
+        self.hosts += hosts
+        for host in hosts:
+            self.start(host)
+        return hosts
+
+    def running(self, role=None):
+        return [host for host in self.hosts if host.process and role in (None, host.role)]
+
+    def start(self, host):
+        if host.process is None:
+            self.note(host, "starts")
+            host.process, host.writes_left = Process(self, host), None
+
+    def kill(self, host):
+        if host.process:
+            self.note(host, "is killed")
+            host.writes_left = None
+            host.process.end()
+            checkpoint = host.files.get("checkpoint")
+            self.auditor.on_crash(host.peer_id, checkpoint[-1] if isinstance(checkpoint, tuple) else Counter())
+
+    def stop(self, host):
+        """As by Ctrl-C."""
+        if host.process and not host.process.task.cancelling():
+            self.note(host, "is told to stop")
+            host.process.task.cancel()
+
+    def freeze(self, host):
+        if host.process and host.process.parked is None:
+            self.note(host, "freezes")
+            host.process.parked = []
+
+    def thaw(self, host):
+        if host.process and host.process.parked is not None:
+            self.note(host, "thaws")
+            self.loop.resume(host.process)
+
+    def split(self, one_side, other_side, cuts=None, *, both_ways=True):
+        cuts = self.internet.black_holes if cuts is None else cuts
+        self.note(None, f"cut from {[h.name for h in one_side]} to {[h.name for h in other_side]}")
+        for a in one_side:
+            for b in other_side:
+                cuts |= {(a.peer_id, b.peer_id), *[(b.peer_id, a.peer_id)] * both_ways}
+
+    # Time
+
+    @property
+    def now(self):
+        return self.loop.time()
+
+    def after(self, seconds, action, *arguments):
+        self.loop.call_later(seconds, action, *arguments, context=contextvars.Context())
+
+    def run_until(self, condition, seconds):
+        """Returns whether the condition came true in time. Raises if an invariant broke or a node crashed."""
+
+        async def watch():
+            deadline = self.now + seconds
+            while not self._failure and not condition() and self.now < deadline:
+                await asyncio.sleep(min(0.25, deadline - self.now))
+
+        self.loop.run_until_complete(watch())
+        if self._failure:
+            self._failure.add_note(f"seed {self.seed}, at {self.now:.2f} s")
+            raise self._failure
+        return bool(condition())
+
+    def run_for(self, seconds):
+        self.run_until(lambda: False, seconds)
+
+    def rounds(self, hosts=None):
+        return [host.head.round if host.head else -1 for host in hosts or self.running()]
+
+    def agree(self, hosts=None):
+        heads = {host.head for host in hosts or self.running()}
+        return len(heads) == 1 and None not in heads
+
+    def reach(self, round_number, hosts=None, seconds=600):
+        if not self.run_until(lambda: min(self.rounds(hosts)) >= round_number and self.agree(hosts), seconds):
+            doing = {
+                host.name: (host.head and host.head.round, host.process.events.activity) for host in self.running()
+            }
+            raise InvariantError(f"no progress: seed {self.seed} has not agreed on round {round_number}: {doing}")
+
+    # Watching
+
+    def fail(self, error):
+        self._failure = self._failure or error
+
+    def note(self, host, what):
+        self.story.append((round(self.now, 6), host.name if host else "network", what))
+
+    def observe_write(self, host, name, content):
+        if name.startswith("blobs/"):
+            self.auditor.blobs[name.removeprefix("blobs/")] = content
+        elif name == "ledger":
+            self.auditor.on_contribution(host.peer_id, verify(Ledger, content).body.entries[-1].contribution)
+        elif name.startswith("commits/") and name.removeprefix("commits/") not in self.auditor.chain:
+            commit = verify(Commit, content)
+            self.commit_of[commit.body.outcome.weights_hash] = commit.id
+            self.auditor.on_commit(commit)
+
+    def observe_event(self, host, event):
+        kind = event["event"]
+        self.counts[f"fetched {event['what']}" if kind == "fetched" else kind] += 1
+        self.note(host, {name: value for name, value in event.items() if name != "time"})
+        if kind in ("synced", "mirrored"):
+            host.synced.append((self.now, event))
+        if kind == "synced" and host.process.toy:
+            self.auditor.check_weights(host.name, event["commit"], host.process.toy.weights_hash)
+        if kind == "rejected":
+            raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
+
+    def _on_stray_error(self, _loop, context):
+        process = PROCESS.get()
+        if not (process and process.is_dead) and "never retrieved" not in context["message"]:
+            self.fail(context.get("exception") or RuntimeError(context["message"]))
