@@ -5,7 +5,7 @@ DEV_TOOLS := .venv/dev-tools
 FRESH := .venv/fresh-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow fuzz bench gpu-check lint format
+.PHONY: demo test test-slow simulate lab soak fuzz bench gpu-check lint format
 
 demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
 	@$(BIN)/pulse-swarm demo $(ARGS)
@@ -15,6 +15,16 @@ test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
 
 test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
 	$(BIN)/pytest -m slow $(ARGS)
+
+simulate: $(FRESH) $(DEV_TOOLS) ## 10,000 seeds of random faults, then 64 trainers and 1,000 rollout nodes under churn.
+	cd tests && ../$(BIN)/python -m simulator 0 10000
+	$(BIN)/pytest -m large -rP
+
+lab: $(FRESH) ## A swarm across two NATs and slow links, in sealed network namespaces. Needs Linux, iproute2 and nftables.
+	@cd tests && ../$(BIN)/python -m lab
+
+soak: $(FRESH) ## 500 tiny rounds with churn, watching memory, disk and file descriptors.
+	@cd tests && ../$(BIN)/python -m soak
 
 fuzz: $(FRESH) $(DEV_TOOLS) ## The codecs' property tests for longer, on fresh random input, with Numba's bounds checks on.
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest --timeout 0 \

@@ -31,3 +31,11 @@ def tiny_weights(tiny_model):
     from safetensors.torch import load_file
 
     return load_file(tiny_model / "model.safetensors")
+
+
+@pytest.fixture
+def swarm(tmp_path, tiny_model):
+    from support.processes import Swarm
+
+    with Swarm(tmp_path, tiny_model) as swarm:
+        yield swarm

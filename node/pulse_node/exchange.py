@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 from pulse_node.engine import Engine
 from pulse_swarm.changes import now
@@ -18,6 +19,9 @@ from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import Worker
 
 TICK_SECONDS = 0.5
+STARVED_ROUNDS = 8
+# A trainer that is further behind than this is not merely slow, and no round waits for it.
+MAX_LAG_ROUNDS = 32
 
 
 class Exchange:
@@ -28,17 +32,18 @@ class Exchange:
         self._worker = worker
         self._engine = engine
         self._jobs: list[tuple[str, asyncio.Task[None]]] = []  # with the plan that each is for
-        self._closed = False
+        self.is_closed = False
+        latest = islice(member.chain.ancestry(member.follower.head), STARVED_ROUNDS)
+        self._fed = {peer for link in latest for peer in link.contributors}
 
     async def run(self) -> None:
         while True:
             self._dispatch(self._look_around())
             self._say_what_is_awaited()
-            to_cutoff = self.machine.cutoff - now()
-            await self._member.changes.wait(min(TICK_SECONDS, to_cutoff) if to_cutoff > 0 else TICK_SECONDS)
+            await self._member.changes.wait(TICK_SECONDS)
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         for _, job in self._jobs:
             job.cancel()
 
@@ -55,16 +60,19 @@ class Exchange:
 
     def _look_around(self) -> Peers:
         """A trainer that has no head is still loading its model."""
-        trainers = self._member.presence.live("trainer").items()
-        heads = {peer: status.head.commit for peer, status in trainers if status.head}
+        trainers, parent = self._member.presence.live("trainer").items(), self.machine.parent
+        heads = {peer: status.head for peer, status in trainers if status.head}
+        paces = {peer: status.pace_seconds for peer, status in trainers if status.pace_seconds is not None}
+        near = {peer for peer, head in heads.items() if 0 <= parent.round - head.round <= MAX_LAG_ROUNDS}
         return Peers(
             live=frozenset(heads),
-            at_head=frozenset(peer for peer, head in heads.items() if head == self.machine.parent.id),
-            paces={peer: status.pace_seconds for peer, status in trainers if status.pace_seconds is not None},
+            at_head=frozenset(peer for peer, head in heads.items() if head.commit == parent.id),
+            paces=paces,
+            starved=frozenset((near & paces.keys()) - self._fed),
         )
 
     def _dispatch(self, event: Event) -> None:
-        if self._closed:
+        if self.is_closed:
             return
         member = self._member
         for action in self.machine.handle(event, now()):
@@ -81,8 +89,8 @@ class Exchange:
 
     def _say_what_is_awaited(self) -> None:
         member = self._member
-        if self._has_announced and not member.follower.is_behind():
-            wait = self.machine.waiting_for(now())
+        if self._has_announced and not self.is_closed and not member.follower.is_behind():
+            wait = self.machine.waiting_for()
             source = f" from {member.presence.names(wait.whom)}" if wait.whom else ""
             member.events.waiting(f"{wait.what}{source}")
 

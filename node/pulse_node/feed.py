@@ -40,6 +40,8 @@ class Feed:
     """Keeps one batch for each rollout node on order or in stock: enough to overlap, and as fresh as that allows."""
 
     def __init__(self, member: Member, worker: Worker, learning: Learning) -> None:
+        self.is_sampling = False
+        """Whether the trainer is sampling for itself just now."""
         self._member = member
         self._worker = worker
         self._learning = learning
@@ -56,7 +58,11 @@ class Feed:
             if all(not order.reply.done() and now() >= self._overdue_at(order) for order in self._orders):
                 rows, job = self._draw()
                 member.events.working("sampling for itself: no rollout node is ready")
-                completions = await self._worker.run(self._learning.sample, job)
+                self.is_sampling = True
+                try:
+                    completions = await self._worker.run(self._learning.sample, job)
+                finally:
+                    self.is_sampling = False
                 return Batch(task.score(rows, job, completions), member.profile.identity.peer_id, 0)
             for order in self._orders:
                 if order.reply.done() and (samples := order.reply.result()):
@@ -78,13 +84,13 @@ class Feed:
         samplers = self._samplers()
         wanted = min(len(samplers), steps_left + later_rounds * rules.inner_steps)
         load = Counter(order.peer for order in self._orders)
-        for peer in sorted(samplers, key=lambda peer: (load[peer], member.random.getrandbits(32))):
-            if len(self._orders) < wanted:
-                rows, job = self._draw()
-                request = SampleRequest(run=member.run.id, round=head.round, job=job)
-                reply = member.spawn(self._ask(peer, request))
-                reply.add_done_callback(lambda _: member.changes.notify())
-                self._orders.append(_Order(peer, rows, job, reply, now()))
+        shortfall = wanted - sum(load[peer] for peer in samplers)
+        for peer in sorted(samplers, key=lambda peer: (load[peer], member.random.getrandbits(32)))[: max(0, shortfall)]:
+            rows, job = self._draw()
+            request = SampleRequest(run=member.run.id, round=head.round, job=job)
+            reply = member.spawn(self._ask(peer, request))
+            reply.add_done_callback(lambda _: member.changes.notify())
+            self._orders.append(_Order(peer, rows, job, reply, now()))
 
     def _overdue_at(self, order: _Order) -> float:
         """A rollout node that hangs, or is far slower than the rest, must not hold the trainer up. The order stands."""

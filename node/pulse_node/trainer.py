@@ -78,12 +78,15 @@ class Trainer:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
         self._exchange = Exchange(self._member, self._worker, self._engine)
         with closing(self._exchange) as exchange:
-            tasks = [self._member.spawn(work) for work in (exchange.run(), self._learn(exchange))]
+            ticking, learning = self._member.spawn(exchange.run()), self._member.spawn(self._learn(exchange))
             try:
                 await self._member.follower.until_able_to_move()
+                if self._feed.is_sampling:  # a trainer that takes longer to sample than a round lasts would never step
+                    exchange.close()
+                    await learning
             finally:
-                for task in tasks:
-                    task.cancel()
+                ticking.cancel()
+                learning.cancel()
 
     async def _learn(self, exchange: Exchange) -> None:
         member, engine = self._member, self._engine
@@ -97,6 +100,8 @@ class Trainer:
             if not engine.tally.steps:
                 while engine.tally.steps < full_steps and not self._is_out_of_time(exchange):
                     await self._step(full_steps)
+                    if exchange.is_closed:
+                        return
             member.events.working(f"round {member.follower.head.round + 1}: packing its update")
             contribution = await self._worker.run(engine.contribute, self._unreported)
             self._unreported = None

@@ -18,6 +18,8 @@ class Peers:
     at_head: frozenset[str]
     paces: Mapping[str, float] = field(default_factory=dict)
     """How long each takes for a whole round's steps, for those that have said."""
+    starved: frozenset[str] = frozenset()
+    """Those that are at work, but in none of the latest commits."""
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,11 @@ from pulse_swarm.protocol.round_io import Action, Event, Peers, Preview, Preview
 from pulse_swarm.protocol.wire import Signed, sign
 
 DEADLINE_PACES = 1.5
-# A trainer that takes more than this many times the median is slow: it gets no grace, and no shard to sum.
-SLOW_PACES = 3.0
-# Every so many rounds wait in full for every trainer, so that even one that never keeps up gets its work in.
-PATIENT_ROUNDS = 8
+# A trainer that takes this many times the median, and this much more, is slow: no round waits for it, and it sums no
+# shard. It aims to be done in a share of the median, or else sends its work as the next round opens.
+SLOW_PACES, SLOW_MARGIN_SECONDS, SLOW_AIM = 2.5, 1.0, 0.75
+# Every so many rounds do wait for a trainer that has long been in none, so that even one that never keeps up counts.
+PATIENT_ROUNDS = 4
 RESEND_SECONDS = 5.0
 
 
@@ -78,24 +79,19 @@ class Round:
 
         It rests on how fast trainers work, never on how long rounds took: that would ratchet up.
         """
-        return self.cutoff + self._rules.grace_seconds if self._announced else None
-
-    @property
-    def cutoff(self) -> float:
-        """The deadline for slow trainers."""
-        return self._opened + DEADLINE_PACES * self._pace
+        return self._opened + DEADLINE_PACES * self._pace + self._rules.grace_seconds if self._announced else None
 
     def last_step_by(self, own_pace: float) -> float | None:
         """When a trainer of this pace should have taken its last step, so that there is time left to announce."""
         if self._is_slow(own_pace) and self.peers.live:
-            return self._opened + self._pace
+            return self._opened + SLOW_AIM * self._pace
         return self.deadline and self.deadline - self._rules.grace_seconds / 2
 
-    def waiting_for(self, now: float) -> Wait:
+    def waiting_for(self) -> Wait:
         if self._plan is None:
             if missing := self._quorum_shortfall():
                 return Wait(f"{missing} more trainer{'s' * (missing > 1)} to start the run")
-            if awaited := self._awaited(now):
+            if awaited := self._awaited():
                 return Wait("contributions", awaited)
             return Wait("the plan", tuple(self._candidates()[:1]))
         if owners := self._owners_awaited():
@@ -138,7 +134,7 @@ class Round:
         candidates = self._candidates()
         turn = candidates.index(self._me)
         if self._plan is None:
-            if self._quorum_shortfall() or (now < cast(float, self.deadline) and self._awaited(now)):
+            if self._quorum_shortfall() or (now < cast(float, self.deadline) and self._awaited()):
                 self._since = None
                 return None
             self._since = now if self._since is None else self._since
@@ -233,20 +229,20 @@ class Round:
         return self._announced[peer].body.pace_seconds if peer in self._announced else self.peers.paces.get(peer, 0.0)
 
     def _is_slow(self, pace: float) -> bool:
-        return pace > SLOW_PACES * self._pace > 0
+        """Nobody is in the first round, whose times are mostly those of warming up."""
+        return self.parent.round > 0 and pace > SLOW_PACES * self._pace + SLOW_MARGIN_SECONDS
 
     def _candidates(self) -> list[str]:
         """Those who may propose, best first. Having announced, they are not busy with an inner step."""
         live = filter(self._is_live, self._announced)
         return sorted(live, key=lambda peer: (self._is_slow(self._pace_of(peer)), self._rank(peer)))
 
-    def _awaited(self, now: float) -> tuple[str, ...]:
+    def _awaited(self) -> tuple[str, ...]:
         """The last round's contributors count although they may still be applying its commit."""
         expected = self.peers.at_head | (self.peers.live & set(self.parent.contributors))
+        expected -= {peer for peer in expected if self._is_slow(self._pace_of(peer))}
         if (self.parent.round + 1) % PATIENT_ROUNDS == 0:
-            expected |= self.peers.live & self.peers.paces.keys()
-        elif now >= self.cutoff:
-            expected -= {peer for peer in expected if self._is_slow(self._pace_of(peer))}
+            expected |= self.peers.starved
         return tuple(sorted(expected - self._announced.keys()))
 
     def _quorum_shortfall(self) -> int:

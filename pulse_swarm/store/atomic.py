@@ -19,13 +19,11 @@ def staged_file(target: Path, *, private: bool = True) -> Iterator[Path]:
     staged = target.with_name(PARTIAL_PREFIX + secrets.token_hex(8))
     try:
         staged.touch(0o600 if private else 0o666, exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, target) from None
-    try:
         yield staged
         settle(staged, target)
     except OSError as error:
-        error.filename = error.filename or target  # a failed write does not say to what
+        if error.errno:
+            error.filename = target  # a failed write names no file, or else the staged one
         raise
     finally:
         staged.unlink(missing_ok=True)

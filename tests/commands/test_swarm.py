@@ -9,16 +9,7 @@ from safetensors.torch import load_file
 
 from pulse_swarm import weights_hash
 from pulse_swarm.store.checkpoint import load_checkpoint
-from support.processes import events_in, hashes_in, run
-
-ENDLESS = 100_000
-
-
-def assert_agree(*nodes):
-    histories = [hashes_in(node.folder) for node in nodes]
-    common = set.intersection(*map(set, histories))
-    assert len(common) > 2
-    assert all(len({history[number] for history in histories}) == 1 for number in common)
+from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
 
 
 @pytest.mark.parametrize("mode", ["exact", "dense"])

@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_bootstrap.founding import Draft, found_run
-from pulse_node.engine import Engine
 from pulse_swarm import Replica, weights_hash
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.loco.shards import decode_shard
@@ -22,7 +21,7 @@ from pulse_swarm.protocol.wire import decode
 from pulse_swarm.run.weights import export
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.presence import Profile
+from support.engines import engine_of
 from support.tensors import same_state
 
 V1 = Path(__file__).with_name("v1")
@@ -88,7 +87,7 @@ def test_a_state_folder_keeps_its_key_and_exports_its_model(folder, tmp_path):
 
 def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
     run = folder.run()
-    engine = Engine(Profile(folder.key(), "trainer", "t", "cpu"), run, folder, folder.model_folder(run.body), print)
+    engine = engine_of(folder)
     chain = Chain(run)
     head = folder.load_head(chain)
     for commit in chain.commits():
@@ -97,9 +96,11 @@ def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
         engine.adopt(commit)
 
     checkpoint = load_checkpoint(folder.checkpoint_file)
-    engine.restore(head, checkpoint)
+    assert engine.restore() == head.id
+    assert engine.resume_at(head)
     assert checkpoint.residual.any()
     assert checkpoint.adam
     assert [chain.includes(head, entry.contribution) for entry in engine.ledger.entries] == [True] * 3
-    engine.open_round(*engine.ledger.reconcile(chain, chain.root))  # takes the later two back by their receipts
+    engine.jump(chain.root, None)
+    engine.open_round(chain)  # takes the later two back by their receipts
     assert [entry.returned for entry in engine.ledger.entries] == [False, True, True]

@@ -4,12 +4,13 @@ import asyncio
 import time
 from uuid import uuid4
 
+import pytest
 from hivemind.p2p.p2p_daemon_bindings.utils import write_pbmsg
 from hivemind.proto import p2pd_pb2
 from hivemind.utils import timed_storage
 
 from pulse_swarm.net.directory import _key
-from pulse_swarm.net.remedies import repair_timed_storage
+from pulse_swarm.net.remedies import dht_time, repair_timed_storage, set_dht_clock
 from pulse_swarm.protocol.methods import Method, Nothing
 
 PING = Method("ping", Nothing, Nothing)
@@ -23,17 +24,17 @@ async def test_a_node_that_knows_only_the_entry_point_finds_and_reaches_the_trai
     entry = await start_peer()
     trainers = [await start_peer(entry) for _ in range(2)]
     for trainer in trainers:
-        await trainer.rpc.serve(PING, pong)
-        await trainer.directory.enlist("run", "trainer")
-    rollout = await start_peer(entry, stores=False)
-    assert await rollout.directory.look_up("run", "trainer") == {trainer.id for trainer in trainers}
-    assert await rollout.directory.look_up("other run", "trainer") == set()
-    assert await rollout.rpc.call(trainers[1].id, PING, Nothing()) == Nothing()
+        await trainer.network.serve(PING, pong)
+        await trainer.network.enlist("run", "trainer")
+    rollout = await start_peer(entry, role="rollout")
+    assert await rollout.directory.look_up("run", "trainer") == {t.id: list(t.network.addresses) for t in trainers}
+    assert await rollout.directory.look_up("other run", "trainer") == {}
+    assert await rollout.network.call(trainers[1].id, PING, Nothing()) == Nothing()
 
 
 async def test_records_that_are_not_the_writers_own_or_are_outsized_are_not_stored(start_peer):
     entry = await start_peer()
-    other = await start_peer(entry, stores=False)
+    other = await start_peer(entry, role="rollout")
     await entry.directory.enlist("run", "trainer")
     soon = time.time() + 600
     for value, expiry, subkey in [
@@ -43,7 +44,16 @@ async def test_records_that_are_not_the_writers_own_or_are_outsized_are_not_stor
         (1, 1e12, other.id),
     ]:
         assert not await other.directory._node.store(_key("run", "trainer"), value, expiry, subkey=subkey)
-    assert await other.directory.look_up("run", "trainer") == {entry.id}
+    assert await other.directory.look_up("run", "trainer") == {entry.id: []}
+
+
+async def test_a_peer_whose_clock_is_ten_minutes_off_keeps_the_entry_points_time(start_peer, monkeypatch):
+    entry = await start_peer()
+    monkeypatch.setattr("hivemind.dht.protocol.get_dht_time", lambda: time.time() + 600)  # what its pings say
+    late = await start_peer(entry)
+    assert dht_time() == pytest.approx(time.time() + 600, abs=30)
+    assert "10 min behind" in late.events_of("warning")[0]["text"]
+    set_dht_clock(0)
 
 
 def test_a_refused_older_record_does_not_take_the_newer_one_with_it(monkeypatch):

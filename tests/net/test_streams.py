@@ -1,17 +1,16 @@
 import asyncio
-import random
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
+from hivemind.p2p import PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.utils.multiaddr import Multiaddr
 
-from pulse_swarm.errors import PeerError, UnavailableError, UserError
-from pulse_swarm.net.daemon import watch_daemon
-from pulse_swarm.net.transfer import Download, serve_blobs
+from pulse_swarm.errors import PeerError, UnavailableError, WrongPeerError
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.methods import Bytes, Method, Nothing
-from pulse_swarm.store.blobs import CHUNK_BYTES, Blobs
+from support.peers import eventually
 
 ECHO = Method("echo", Bytes, Bytes, max_request_bytes=100)
 
@@ -27,13 +26,13 @@ async def echo(peer, request):
 @pytest.fixture
 async def pair(start_peer):
     server = await start_peer()
-    await server.rpc.serve(ECHO, echo)
+    await server.network.serve(ECHO, echo)
     return server, await start_peer(server)
 
 
 async def test_a_handler_knows_who_calls(pair):
     server, client = pair
-    assert await client.rpc.call(server.id, ECHO, Bytes(data=b"!")) == Bytes(data=client.id.encode() + b"!")
+    assert await client.network.call(server.id, ECHO, Bytes(data=b"!")) == Bytes(data=client.id.encode() + b"!")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ async def test_a_handler_knows_who_calls(pair):
 async def test_a_bad_request_is_refused_and_reported(pair, request_, reason):
     server, client = pair
     with pytest.raises(UnavailableError):
-        await client.rpc.call(server.id, ECHO, request_)
+        await client.network.call(server.id, ECHO, request_)
     ((who, why),) = server.rejections
     assert who == client.id
     assert reason in why
@@ -58,43 +57,62 @@ async def test_silence_absence_and_an_oversized_reply_all_end_a_call(pair):
         (server.id, replace(ECHO, max_reply_bytes=10), b""),
     ]:
         with pytest.raises(UnavailableError):
-            await client.rpc.call(peer, method, Bytes(data=data))
+            await client.network.call(peer, method, Bytes(data=data))
     assert [who for who, _ in client.rejections] == [server.id]
 
 
-async def test_an_address_with_another_peers_id_is_the_users_mistake(start_peer):
-    server, client = await start_peer(), await start_peer()
-    with pytest.raises(UserError, match="is not"):
-        await client.rpc.dial(replace(await server.rpc.own_address(), peer_id=Identity.generate().peer_id))
+async def test_a_reply_that_stalls_or_a_hang_up_ends_a_call_that_may_take_long(pair):
+    server, client = pair
+    long = replace(ECHO, timeout_seconds=3600)
+    with pytest.raises(UnavailableError):
+        await client.network.call(server.id, replace(long, stall_seconds=0.2), Bytes(data=b"hang"))
+    call = asyncio.create_task(client.network.call(server.id, long, Bytes(data=b"hang")))
+    while not call.done():
+        await client.network.hang_up(server.id)
+        await asyncio.wait([call], timeout=0.1)
+    assert isinstance(call.exception(), UnavailableError)
+    assert await client.network.call(server.id, ECHO, Bytes(data=b""))
 
 
-async def test_the_daemon_stays_on_loopback_behind_a_private_socket_and_its_death_is_noticed(start_peer):
+async def test_an_address_with_another_peers_id_is_told_apart(start_peer):
+    server, client, other = await start_peer(), await start_peer(), Identity.generate().peer_id
+    client.network.locate(other, "bootstrap", server.network.addresses)
+    with pytest.raises(WrongPeerError, match="is not"):
+        await client.network.call(other, ECHO, Bytes(data=b""))
+
+
+async def test_the_daemon_stays_on_loopback_behind_a_private_socket(start_peer):
     peer = await start_peer()
-    daemon = psutil.Process(peer.p2p._child.pid)
-    assert "-natPortMap=0" in daemon.cmdline()
-    assert {connection.laddr.ip for connection in daemon.net_connections()} == {"127.0.0.1"}
+    assert "-natPortMap=0" in peer.daemon.cmdline()
+    assert {connection.laddr.ip for connection in peer.daemon.net_connections()} == {"127.0.0.1"}
     assert Path(peer.p2p.daemon_listen_maddr["unix"]).parent.stat().st_mode & 0o077 == 0
-    daemon.kill()
-    with pytest.raises(UserError, match="daemon ended"):
-        await watch_daemon(peer.p2p)
 
 
-@pytest.mark.parametrize("size", [0, 10, CHUNK_BYTES, 5 * CHUNK_BYTES + 1])
-async def test_a_blob_arrives_whole_despite_holders_that_lack_or_corrupt_it(start_peer, tmp_path, size):
-    content, peers, stores = random.Random(0).randbytes(size), {}, {}
-    for name in ("corrupt", "empty", "good", "client"):
-        (tmp_path / name).mkdir()
-        peers[name], stores[name] = await start_peer(*peers.values()), Blobs(tmp_path / name)
-        await serve_blobs(peers[name].rpc, stores[name])
-    blob, client, received = stores["good"].put(content), peers["client"], []
-    stores["corrupt"].path(blob).write_bytes(bytes(size))
-    bad_holders = [peers["corrupt"].id, peers["empty"].id]
+@pytest.mark.parametrize("harm", ["kill", "suspend"])
+async def test_a_dead_or_frozen_daemon_is_replaced_at_the_same_address(pair, harm, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.net.network.DAEMON_ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr("pulse_swarm.net.daemon.STOP_SECONDS", 0.1)
+    server, client = pair
+    old, addresses = server.daemon, server.network.addresses
+    getattr(old, harm)()
+    await eventually(lambda: server.events_of("warning"))
+    monkeypatch.undo()
+    await client.gets_through(server, ECHO, Bytes(data=b""))
+    assert (old.is_running(), server.network.addresses) == (False, addresses)
 
-    if size:
-        with pytest.raises(UnavailableError):
-            await Download(client.rpc, blob, bad_holders, received.append).into(stores["client"])
-        assert list((tmp_path / "client").iterdir()) == []
-    await Download(client.rpc, blob, [*bad_holders, peers["good"].id], received.append).into(stores["client"])
-    assert stores["client"].read(blob) == content
-    assert sum(received) == size
-    assert {who for who, _ in client.rejections} == ({peers["corrupt"].id} if size else set())
+
+async def test_a_daemon_that_shuns_a_bootstrap_that_is_back_is_replaced(pair, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.net.network.MAX_SHUNNED_SECONDS", 0)
+    server, client = pair
+    server.daemon.kill()
+    async with asyncio.timeout(60):
+        while True:  # as the DHT does, which dials without asking first
+            try:
+                await client.p2p._client.connect(
+                    PeerID.from_base58(server.id), [Multiaddr(server.network.addresses[0])]
+                )
+            except ControlFailure as error:
+                if "dial backoff" in str(error):
+                    break
+    await client.gets_through(server, ECHO, Bytes(data=b""))
+    assert "will not dial" in client.events_of("warning")[0]["text"]

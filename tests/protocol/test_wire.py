@@ -73,9 +73,11 @@ def test_the_roster_keeps_the_newest_status_and_forgets_the_silent():
     roster = Roster()
     roster.note(status(5), heard=0)
     roster.note(status(4, leaving=True), heard=1)
-    assert list(roster.live(1, "trainer")) == [ALICE.peer_id]
-    assert roster.live(1, "rollout") == roster.live(LIVE_SECONDS) == {}
+    assert (list(roster.live["trainer"]), roster.live["rollout"]) == ([ALICE.peer_id], {})
+    assert [second for second in range(20) if roster.sweep(second)] == [LIVE_SECONDS]
+    assert not roster.status_of(ALICE.peer_id)
     roster.note(status(1), heard=100)  # restarted, with its clock set back
-    assert roster.live(100)
-    roster.note(status(2, leaving=True), heard=101)
-    assert not roster.live(101)
+    assert roster.status_of(ALICE.peer_id)
+    assert not roster.sweep(1000)  # it is this process that was frozen
+    roster.note(status(2, leaving=True), heard=1001)
+    assert not roster.status_of(ALICE.peer_id)

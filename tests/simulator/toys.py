@@ -81,6 +81,8 @@ class ToySampler(Toy):
 
 
 class ToyLearning(Toy):
+    snapshot_padding = 0
+
     def __init__(self, manifest, folder, *_):
         super().__init__()
         self._shards, self._folder = manifest.settings.swarm.shards, folder
@@ -124,11 +126,11 @@ class ToyLearning(Toy):
         return self.weights_hash, self.weights_hash
 
     def reset(self, snapshot):
-        theta, self.momentum = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
+        theta, self.momentum, *_ = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
         self.theta = added(theta)
 
     def write_state(self, file):
-        file.write(msgpack.packb([pack(self.theta), self.momentum]))
+        file.write(msgpack.packb([pack(self.theta), self.momentum, bytes(self.snapshot_padding)]))
 
     def save(self, bookmark):
         self._folder.write("checkpoint", (bookmark, self.theta, self.momentum, self.residual))

@@ -125,6 +125,7 @@ class Process:
         if host.writes_left is not None:
             host.writes_left -= 1
             if host.writes_left < 0:
+                world.counts["killed in a write"] += 1
                 world.kill(host)
                 return
         if content is not None:
@@ -149,7 +150,8 @@ class World:
         self.internet = Internet(self.loop, Random(self.random.random()))
         self.job_seconds = dict(JOB_SECONDS)
         self.hosts, self.story, self.counts = [], [], Counter()
-        self._tasks, self._failure, self._cleanup = [], None, ExitStack()
+        self.keeps_story = True
+        self._failure, self._cleanup = None, ExitStack()
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
         self.hosts.append(self.bootstrap)
         self.run = self.found_run(SETTINGS | settings)
@@ -199,7 +201,8 @@ class World:
     def add(self, role, count=1, **traits):
         """Makes hosts, and starts them."""
         names = [f"{role}-{len(self.hosts) + number}" for number in range(count)]
-        hosts = [Host(name, identity((self.seed, name)), [self.bootstrap.peer_id], **traits) for name in names]
+        traits.setdefault("entry_points", [self.bootstrap.peer_id])
+        hosts = [Host(name, identity((self.seed, name)), **traits) for name in names]
         self.hosts += hosts
         for host in hosts:
             self.start(host)
@@ -290,13 +293,16 @@ class World:
         self._failure = self._failure or error
 
     def note(self, host, what):
-        self.story.append((round(self.now, 6), host.name if host else "network", what))
+        if self.keeps_story:
+            self.story.append((round(self.now, 6), host.name if host else "network", what))
 
     def observe_write(self, host, name, content):
         if name.startswith("blobs/"):
             self.auditor.blobs[name.removeprefix("blobs/")] = content
         elif name == "ledger":
-            self.auditor.on_contribution(host.peer_id, verify(Ledger, content).body.entries[-1].contribution)
+            *earlier, latest = verify(Ledger, content).body.entries
+            self.counts.update("returned contribution" for entry in earlier[-1:] if entry.returned)
+            self.auditor.on_contribution(host.peer_id, latest.contribution)
         elif name.startswith("commits/") and name.removeprefix("commits/") not in self.auditor.chain:
             commit = verify(Commit, content)
             self.commit_of[commit.body.outcome.weights_hash] = commit.id

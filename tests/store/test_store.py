@@ -1,6 +1,6 @@
 import pytest
 
-from pulse_swarm.errors import UserError
+from pulse_swarm.errors import DamageError, UserError
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.store.atomic import PARTIAL_PREFIX, staged_file, staged_folder
@@ -44,14 +44,14 @@ def test_damage_is_reported_by_name(tmp_path):
     run = manifest()
     first = commit(run, identity("alice"), Chain(run).root)
     with StateFolder.claim(tmp_path) as folder:
-        folder.save_commit(first)
+        folder.save_commits(first)
         folder.set_note("head", first.id)
         assert folder.load_head(Chain(run)).id == first.id
         (tmp_path / "commits" / first.id).write_bytes(first.raw[:-1])
-        with pytest.raises(UserError, match=f"damaged: commits/{first.id}"):
+        with pytest.raises(DamageError, match=first.id[:12]):
             folder.load_head(Chain(run))
         folder.checkpoint_file.write_bytes(b"stump")
-        with pytest.raises(UserError, match=r"trainer\.safetensors is damaged"):
+        with pytest.raises(DamageError, match=r"trainer\.safetensors is damaged"):
             load_checkpoint(folder.checkpoint_file)
 
 

@@ -19,6 +19,7 @@ from pulse_swarm.run.runfile import RunFile
 from support.runs import settings_with
 
 PATIENCE_SECONDS = 150
+ENDLESS = 100_000
 
 
 def command_line(command, *arguments):
@@ -45,6 +46,14 @@ def hashes_in(folder):
     return {event["round"]: event["weights_hash"] for event in events_in(folder, "synced")}
 
 
+def assert_agree(*nodes):
+    """In the end: after a fork, a node's last word on a round counts."""
+    histories = [hashes_in(node.folder) for node in nodes]
+    common = set.intersection(*map(set, histories))
+    assert len(common) > 2
+    assert all(len({history[number] for history in histories}) == 1 for number in common)
+
+
 def fetch(url):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
         return response.read().decode()
@@ -60,7 +69,7 @@ def is_running(process):
 class Process:
     """In its own process group, as under a shell. Sees only the events of this start."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, wrapper=(), variables=None):
         self.folder = folder
         self._reader = EventReader(folder / "events.jsonl")
         list(self._reader.new_events())
@@ -68,7 +77,11 @@ class Process:
         self._output = folder.with_name(f"{folder.name}.out")
         with self._output.open("w") as output:
             self.popen = subprocess.Popen(
-                command_line(*arguments), stdout=output, stderr=output, start_new_session=True
+                [*map(str, wrapper), *command_line(*arguments)],
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                env=os.environ | (variables or {}),
             )
 
     @property
@@ -90,6 +103,16 @@ class Process:
 
     def reach(self, round_number):
         return self.expect("synced", lambda event: event["round"] >= round_number)
+
+    def commit_with(self, *trainers):
+        """Waits for a round from now on in which exactly these have a part."""
+        since, wanted = time.time(), {trainer.peer_id for trainer in trainers}
+        return self.expect("synced", lambda event: event["time"] > since and set(event["contributors"]) == wanted)
+
+    @property
+    def daemon(self):
+        (child,) = (child for child in psutil.Process(self.popen.pid).children() if child.name() == "p2pd")
+        return child
 
     @property
     def peer_id(self):
@@ -147,17 +170,17 @@ class Swarm:
         )
         return self.folder / "run.toml"
 
-    def start(self, name, *arguments):
-        self._processes.append(Process(self.folder / name, *arguments))
+    def start(self, name, *arguments, **options):
+        self._processes.append(Process(self.folder / name, *arguments, **options))
         return self._processes[-1]
 
-    def bootstrap(self, name="bootstrap", helping=None):
+    def bootstrap(self, name="bootstrap", *flags, helping=None, **options):
         source = ("--bootstrap", helping) if helping else ("--run", self.folder / "run.toml")
-        return self.start(
-            name, "pulse-bootstrap", *source, "--state-dir", self.folder / name, "--dashboard", "127.0.0.1:0"
-        )
+        place = ("--state-dir", self.folder / name, "--dashboard", "127.0.0.1:0")
+        return self.start(name, "pulse-bootstrap", *source, *place, *flags, **options)
 
-    def node(self, name, address, *flags):
+    def node(self, name, address, *flags, **options):
         """The name begins with the role."""
         role = ("--role", name.split("-")[0], "--name", name, "--threads", 1)
-        return self.start(name, "pulse-node", *role, "--bootstrap", address, "--state-dir", self.folder / name, *flags)
+        place = ("--bootstrap", address, "--state-dir", self.folder / name)
+        return self.start(name, "pulse-node", *role, *place, *flags, **options)

@@ -1,0 +1,133 @@
+"""Random faults in the simulator, and proof that its checks bite. `make simulate` runs 10,000 seeds."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pulse_node.engine import Engine
+from pulse_swarm.protocol import chain, ledger, roster, rounds
+from pulse_swarm.protocol.round_io import Reduce
+from pulse_swarm.swarm.archive import Archive
+from simulator.auditor import InvariantError
+from simulator.storm import weather
+from simulator.toys import ToyLearning
+
+SEEDS = 200
+
+
+def simulate(*arguments, **variables):
+    command = [sys.executable, "-m", "simulator", *map(str, arguments)]
+    folder, environment = Path(__file__).parents[1], os.environ | variables
+    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_the_invariants_hold_in_every_storm_and_the_rare_paths_are_taken():
+    with simulate(0, SEEDS) as survey:
+        report = survey.stdout.read()
+    assert report.startswith(f"{SEEDS} of {SEEDS} seeds passed"), report
+    for rare in ("fork", "damaged", "fetched snapshot", "saved", "returned contribution", "killed in a write"):
+        assert f"'{rare}'" in report
+
+
+def test_a_seed_tells_the_same_story_in_any_process():
+    runs = [simulate(7, PYTHONHASHSEED=str(number)) for number in (1, 2)]
+    first, second = (run.communicate()[0] for run in runs)
+    assert first == second
+    assert first.count("synced") > 20
+
+
+def left_out_work_is_dropped(monkeypatch):
+    reconcile = ledger.Ledger.reconcile
+    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda *arguments: (reconcile(*arguments)[0], []))
+
+
+def work_in_a_losing_sibling_is_thought_included(monkeypatch):
+    reconcile = ledger.Ledger.reconcile
+
+    class AnyBranch:
+        def __init__(self, real):
+            self.includes = lambda _, sent: any(sent in commit.body.contributions for commit in real.commits())
+
+    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda self, real, head: reconcile(self, AnyBranch(real), head))
+
+
+def a_saved_residual_is_sent_again_after_a_crash(monkeypatch):
+    restore = Engine.restore
+
+    def without_the_gate(self):
+        self.learning.send = list
+        try:
+            return restore(self)
+        finally:
+            del self.learning.send
+
+    monkeypatch.setattr(Engine, "restore", without_the_gate)
+
+
+def an_owner_sums_without_a_late_plans_first_contributor(monkeypatch):
+    adopt = rounds.Round._adopt
+
+    def careless(self, plan, now):
+        skip = plan.body.attempt > 0 and len(plan.body.contributions) > 1
+        return [Reduce(job.plan, job.shard, job.parts[skip:]) for job in adopt(self, plan, now)]
+
+    monkeypatch.setattr(rounds.Round, "_adopt", careless)
+
+
+def a_snapshot_lacks_the_momentum(monkeypatch):
+    reset = ToyLearning.reset
+
+    def forgetful(self, snapshot):
+        reset(self, snapshot)
+        self.momentum = ""
+
+    monkeypatch.setattr(ToyLearning, "reset", forgetful)
+    monkeypatch.setattr(Engine, "_settle_at", lambda self, link: vars(self).update(_commit=link.id))
+
+
+def fork_choice_sticks_to_its_own_history(monkeypatch):
+    choose = chain.Chain.choose
+
+    def loyal(self, heads, avoiding=()):
+        own, *others = [*heads] or [self.root.id]
+        return choose(self, [own, *(h for h in others if h in self and self.leads_to(own, self[h]))], avoiding)
+
+    monkeypatch.setattr(chain.Chain, "choose", loyal)
+
+
+def pruning_takes_the_ledgers_receipts(monkeypatch):
+    tidy = Archive.tidy
+    monkeypatch.setattr(Archive, "tidy", lambda self, head, in_use: tidy(self, head, ()))
+
+
+def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
+    note = roster.Roster.note
+
+    def grudging(self, status, heard):
+        if status.author not in self.sightings or self.status_of(status.author):
+            note(self, status, heard)
+
+    monkeypatch.setattr(roster.Roster, "note", grudging)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (left_out_work_is_dropped, "books"),
+        (work_in_a_losing_sibling_is_thought_included, "books"),
+        (a_saved_residual_is_sent_again_after_a_crash, "applied twice|books"),
+        (an_owner_sums_without_a_late_plans_first_contributor, "wrong weights"),
+        (a_snapshot_lacks_the_momentum, "wrong weights"),
+        (fork_choice_sticks_to_its_own_history, "no progress"),
+        (pruning_takes_the_ledgers_receipts, "books"),
+        (a_peer_that_was_once_gone_is_never_live_again, "no progress"),
+    ],
+)
+def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(InvariantError, match=symptom):
+        for seed in range(SEEDS):
+            weather(seed)
