@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from pulse_node.learning import Learning
 from pulse_swarm.errors import DamageError, PatchError, PeerError
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pulse_node.engine import Engine
 from pulse_swarm.changes import now
 from pulse_swarm.errors import DamageError
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member

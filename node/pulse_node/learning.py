@@ -13,7 +13,7 @@ from pulse_swarm.loco.residual import Residual, Sent
 from pulse_swarm.loco.shards import sum_shards
 from pulse_swarm.loco.shared import Preview, SharedState
 from pulse_swarm.loco.snapshot import read_state, write_state
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation, Example, Manifest
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.learner import Learner

@@ -2,7 +2,7 @@
 
 from pulse_node.sampler import Sampler
 from pulse_swarm.errors import PeerError, UnavailableError
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
 from pulse_swarm.protocol.wire import Signed

@@ -10,7 +10,7 @@ from pulse_node.feed import Feed
 from pulse_node.keeper import Keeper
 from pulse_node.learning import Learning
 from pulse_swarm.changes import now
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
 from pulse_swarm.swarm.member import Member

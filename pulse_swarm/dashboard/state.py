@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pulse_swarm.protocol.chain import Chain, Link
-from pulse_swarm.protocol.messages import Evaluation, Manifest, total_steps
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.messages import Evaluation, Manifest
 from pulse_swarm.protocol.roster import Sighting
 
 Json = dict[str, Any]
@@ -15,7 +16,7 @@ _ROLE_ORDER = {"trainer": 0, "rollout": 1, "bootstrap": 2}
 def swarm_state(manifest: Manifest, chain: Chain, head: Link, peers: Mapping[str, Sighting], now: float) -> Json:
     links = chain.between(chain.root, head)
     history = [_round(link, manifest) for link in links]
-    reported = [c.body.evaluation for link in links for c in link.contributions]
+    reported: list[Evaluation | None] = [evaluation for link in links for evaluation in link.figures.evaluations]
     reported += [seen.status.body.evaluation for seen in peers.values()]
     evaluations = _evaluations(reported, {link.id: link.round for link in (chain.root, *links)})
     return {
@@ -44,23 +45,17 @@ def swarm_state(manifest: Manifest, chain: Chain, head: Link, peers: Mapping[str
 
 def _round(link: Link, manifest: Manifest) -> Json:
     """Sizes are those of the blobs that the commit names: each counted once, however many peers fetched it."""
-    assert link.commit is not None
-    commit, contributions = link.commit.body, [contribution.body for contribution in link.contributions]
-    samples = sum(contribution.samples for contribution in contributions)
-    shards = [*commit.sums, *(shard for contribution in contributions for shard in contribution.shards)]
+    figures = link.figures
     return {
         "round": link.round,
         "commit": link.id,
-        "contributors": link.contributors,
-        "steps": total_steps(link.contributions),
-        "samples": samples,
-        "reward": sum(c.mean_reward * (c.samples / samples) for c in contributions if samples),
+        "contributors": figures.contributors,
+        "steps": figures.steps,
+        "samples": figures.samples,
+        "reward": figures.reward,
         "bytes": {
-            "updates": {
-                "sent": sum(s.size for s in shards),
-                "dense": 4 * manifest.parameters * (len(contributions) + 1),
-            },
-            "patches": {"sent": commit.outcome.patch.size, "dense": 2 * manifest.parameters},
+            "updates": {"sent": figures.update_bytes, "dense": 4 * manifest.parameters * (len(link.contributors) + 1)},
+            "patches": {"sent": figures.patch_bytes, "dense": 2 * manifest.parameters},
         },
     }
 

@@ -18,6 +18,7 @@ CHUNKS_IN_FLIGHT = 4
 WAIT_SECONDS = 4.0
 # What a peer last read is kept for this long, which must cover the time that it takes to load a snapshot.
 LEASE_SECONDS = 120.0
+LEASES_PER_PEER = 32
 MIN_PIECE_BYTES = 4 << 10
 MAX_CUTS_IN_A_ROW = 16
 
@@ -26,16 +27,17 @@ class BlobServer:
     def __init__(self, blobs: Blobs) -> None:
         self.arrived = Changes()
         self._blobs = blobs
-        self._last_read: dict[str, tuple[str, float]] = {}
+        self._reads: dict[str, dict[str, float]] = {}  # peer -> hash -> when
 
     async def serve(self, transport: Transport) -> None:
         await transport.serve(BLOB_INDEX, self._on_index)
         await transport.serve(BLOB_CHUNK, self._on_chunk)
 
-    def being_read(self) -> set[str]:
-        """The hash of the blob that each peer has lately asked for."""
-        self._last_read = {peer: read for peer, read in self._last_read.items() if now() - read[1] < LEASE_SECONDS}
-        return {name for name, _ in self._last_read.values()}
+    def lately_read(self) -> dict[str, set[str]]:
+        """The hashes of the blobs that each peer has lately asked for."""
+        since = now() - LEASE_SECONDS
+        self._reads = {peer: reads for peer, reads in self._reads.items() if max(reads.values()) > since}
+        return {peer: {name for name, when in reads.items() if when > since} for peer, reads in self._reads.items()}
 
     async def _on_index(self, peer: str, request: IndexRequest) -> Bytes:
         await self._expect(peer, request, None, wait=request.wait)
@@ -49,8 +51,11 @@ class BlobServer:
     async def _expect(self, peer: str, blob: BlobRef, chunk: int | None, *, wait: bool) -> None:
         if not await self.arrived.until(lambda: self._blobs.has_chunk(blob, chunk), WAIT_SECONDS if wait else 0):
             raise RefusedError("that blob is not here")
-        if peer in self._last_read or len(self._last_read) < MAX_PEERS:
-            self._last_read[peer] = blob.hash, now()
+        if not wait and (peer in self._reads or len(self._reads) < MAX_PEERS):  # one that waits is not behind
+            reads = self._reads.setdefault(peer, {})
+            reads[blob.hash] = now()
+            if len(reads) > LEASES_PER_PEER:
+                del reads[min(reads, key=reads.__getitem__)]
 
 
 class Download:

@@ -1,41 +1,12 @@
 """The tree of commits that a node knows, and the rule that picks one history from it."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.checks import check_commit
-from pulse_swarm.protocol.messages import Commit, Contribution, Manifest, Position, authors, total_steps
+from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.messages import Commit, Contribution, Manifest
 from pulse_swarm.protocol.wire import Signed
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """A place in the tree. The root is round 0: the base model, with the run's id and no commit.
-
-    A chain has one link for each commit, so links are compared by identity.
-    """
-
-    id: str
-    weights_hash: str
-    epoch: int = 0
-    round: int = 0
-    work: int = 0
-    """Inner steps contributed since the root."""
-    commit: Signed[Commit] | None = field(default=None, repr=False)
-
-    @property
-    def contributions(self) -> tuple[Signed[Contribution], ...]:
-        return self.commit.body.contributions if self.commit else ()
-
-    @property
-    def contributors(self) -> tuple[str, ...]:
-        return authors(self.contributions)
-
-    @cached_property
-    def position(self) -> Position:
-        return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
 
 
 def preferred(links: Iterable[Link]) -> Link:
@@ -58,7 +29,7 @@ class Chain:
 
     def commits(self) -> list[Signed[Commit]]:
         """Every known commit, on any branch."""
-        return [link.commit for link in self._links.values() if link.commit]
+        return [commit for link in self._links.values() if (commit := link.commit)]
 
     def add(self, commit: Signed[Commit]) -> Link:
         body = commit.body
@@ -66,18 +37,17 @@ class Chain:
         if parent is None:
             raise PeerError("a commit whose parent is unknown")
         check_commit(self._run, commit, parent.epoch, parent.round)
-        work = parent.work + total_steps(body.contributions)
         if parent.id in self._refused:
             self._refused.add(commit.id)
-        link = Link(commit.id, body.outcome.weights_hash, body.epoch, body.round, work, commit)
+        link = Link(commit.id, body.outcome.weights_hash, parent, commit)
         return self._links.setdefault(commit.id, link)
 
     def refuse(self, commit_id: str) -> None:
         """Rules out a commit that proved wrong, and everything built on it."""
         self._refused.add(commit_id)
-        for commit in self.commits():
-            if commit.body.parent in self._refused:
-                self._refused.add(commit.id)
+        for link in self._links.values():
+            if link.parent and link.parent.id in self._refused:
+                self._refused.add(link.id)
 
     def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> Link:
         """The best history among those that end in `heads`, each cut short before any refused or avoided commit."""
@@ -93,8 +63,8 @@ class Chain:
     def ancestry(self, link: Link) -> Iterator[Link]:
         """From `link` itself back to the root."""
         yield link
-        while link.commit:
-            link = self._links[link.commit.body.parent]
+        while link.parent:
+            link = link.parent
             yield link
 
     def ancestor_at(self, link: Link, round_number: int) -> Link:

@@ -1,6 +1,7 @@
 """A trainer's account of what it sent: each contribution is in the chain once, or back in the residual."""
 
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Contribution
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Count, Frozen

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 
@@ -51,7 +52,7 @@ def plan_retention(
 
     earlier: list[Link] = []
     for link in chain.ancestry(head):
-        blobs = round_blobs(role, link) if link.commit else ()
+        blobs = round_blobs(role, link) if link.is_in_memory or link.round > floor else ()
         if link.round > newest:
             kept |= hashes(blobs)
         elif link.round > floor or (hashes(blobs) and head.round - link.round < MAX_HELD_ROUNDS):

@@ -13,9 +13,9 @@ from typing import cast
 
 from blake3 import blake3
 
-from pulse_swarm.protocol.chain import Link
 from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import (
     MAX_CONTRIBUTORS,
     BlobRef,

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
 
 SNAPSHOT_ROUNDS = 20
@@ -57,16 +58,15 @@ def plan_route(
         if snapshot not in gaps and (snapshot.state or role == "rollout"):
             offered.setdefault(snapshot.commit, []).append(snapshot)
 
+    is_near = fork is head and target.round - head.round < SNAPSHOT_ROUNDS // 2  # then replaying is quicker anyway
     options: list[tuple[int, Link, Snapshot | None]] = []  # the latest start first
     replayed = 0
     for link in chain.ancestry(target):
         if link is plain_start:
-            if fork is head and target.round - head.round < SNAPSHOT_ROUNDS // 2:
-                options.clear()  # loading a snapshot takes longer than a few rounds do
-            options.append((replayed, link, None))
+            options = [*([] if is_near else options), (replayed, link, None)]
             break
         options += [(replayed + missing_bytes(snapshot_blobs(role, s)), link, s) for s in offered.get(link.id, ())]
-        if link.id in gaps:
+        if link.id in gaps or (not is_near and any(cost <= replayed for cost, _, _ in options)):
             break
         replayed += missing_bytes(round_blobs(role, link))
     if not options:

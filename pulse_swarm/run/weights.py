@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pulse_swarm.errors import DamageError, PatchError, UserError
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.protocol.wire import Signed

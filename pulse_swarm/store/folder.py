@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Self
 
 from pulse_swarm.errors import DamageError, PeerError, UserError
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Commit, Manifest
 from pulse_swarm.protocol.wire import Message, Signed, sign, verify
 from pulse_swarm.schema import Frozen
@@ -115,15 +116,18 @@ class StateFolder:
             if self._load(f"commits/{commit.id}") != commit.raw:
                 self._store(f"commits/{commit.id}", commit.raw)
 
+    def load_commit(self, commit_id: str) -> Signed[Commit]:
+        commit = self._read(Commit, f"commits/{commit_id}") if re.fullmatch("[0-9a-f]{64}", commit_id) else None
+        if commit is None or commit.id != commit_id:
+            raise DamageError(f"commit {commit_id[:12]!r} is missing or altered")
+        return commit
+
     def load_history(self, chain: Chain, newest: str) -> Link:
         """Adds the stored commits that lead to `newest` to the chain. Raises `DamageError` if one is not whole."""
         commits, wanted = [], newest
         while wanted not in chain:
-            commit = self._read(Commit, f"commits/{wanted}") if re.fullmatch("[0-9a-f]{64}", wanted) else None
-            if commit is None or commit.id != wanted:
-                raise DamageError(f"commit {wanted[:12]!r} is missing or altered")
-            commits.append(commit)
-            wanted = commit.body.parent
+            commits.append(self.load_commit(wanted))
+            wanted = commits[-1].body.parent
         for commit in reversed(commits):
             chain.add(commit)
         return chain[newest]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Snapshot
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.folder import StateFolder

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import dropwhile, takewhile
 from math import inf
 
 from rich.filesize import decimal
 
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
-from pulse_swarm.protocol.chain import Chain, Link
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot
-from pulse_swarm.protocol.retention import plan_retention
+from pulse_swarm.protocol.retention import Kept, plan_retention
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, load_snapshots, save_snapshots
@@ -20,6 +22,7 @@ from pulse_swarm.swarm.presence import Presence
 
 OFFERED_SNAPSHOTS = 4
 RESTOCK_SECONDS = 5.0
+COMMITS_IN_MEMORY = 64
 
 
 class Archive:
@@ -79,13 +82,14 @@ class Archive:
             role=self._role,
             sizes=sizes,
             pinned=[*(blob.hash for blob in (*self._run_files, *in_use)), *(sizes.keys() - self._seen)],
-            being_read=self._fetcher.server.being_read(),
+            being_read=self._being_read(head),
             room=room,
         )
         self._record(kept.snapshots)
         for name in sorted(sizes.keys() - kept.blobs):
             self._folder.blobs.delete(name)
         self._seen, self._head = kept.blobs, head
+        self._release_commits(head, kept)
         if self._max_disk and kept.bytes > room and not self._is_over_limit:
             self._is_over_limit = True
             needed = decimal(int(self._max_disk + kept.bytes - room))
@@ -100,6 +104,26 @@ class Archive:
                 with suppress(UnavailableError):
                     await self._restock(self._head)
             await asyncio.sleep(RESTOCK_SECONDS)
+
+    def _being_read(self, head: Link) -> set[str]:
+        """A peer that has gone needs nothing, and one that has caught up at most a snapshot."""
+        roster, names = self._presence.roster, set[str]()
+        of_snapshots = {blob.hash for snapshot in self._snapshots for blob in snapshot_blobs(self._role, snapshot)}
+        for peer, read in self._fetcher.server.lately_read().items():
+            status = roster.status_of(peer)
+            if status and status.head and status.head.round >= head.round - 1:
+                names |= read & of_snapshots
+            elif status or peer not in roster.sightings:
+                names |= read
+        return names
+
+    def _release_commits(self, head: Link, kept: Kept) -> None:
+        """From the latest round that has been pruned backwards, memory holds only each round's figures."""
+        oldest = self._chain[kept.snapshots[-1].commit].round if kept.snapshots else 0
+        links = takewhile(lambda link: link.is_in_memory, self._chain.ancestry(head))
+        old = (link for link in links if link.round <= min(oldest, head.round - COMMITS_IN_MEMORY))
+        for link in dropwhile(lambda link: round_blobs(self._role, link)[0].hash in kept.blobs, old):
+            link.release(self._folder.load_commit)
 
     async def _restock(self, head: Link) -> None:
         own = next(iter(leading_to(head, self._chain, self._snapshots)), None)

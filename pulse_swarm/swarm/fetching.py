@@ -13,7 +13,7 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.loco.layout import shard_spans
 from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.chain import Link
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot, Status
 from pulse_swarm.protocol.route import snapshot_blobs
 from pulse_swarm.store.blobs import Blobs

@@ -9,7 +9,8 @@ from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import DamageError, PatchError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.chain import Chain, Link, preferred
+from pulse_swarm.protocol.chain import Chain, preferred
+from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Snapshot
 from pulse_swarm.protocol.route import Route, is_snapshot_round, plan_route
 from pulse_swarm.protocol.wire import Signed

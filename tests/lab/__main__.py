@@ -23,7 +23,8 @@ _SINK = """import socket, sys, time
 began = time.monotonic()
 with socket.create_connection((sys.argv[1], 9), timeout=3) as link:
     connected, size = time.monotonic(), len(link.makefile("rb").read())
-print(f"{8e-6 * size / (time.monotonic() - connected):.0f} Mbit/s with a round trip of {1000 * (connected - began):.0f} ms")"""
+rate = 8e-6 * size / (time.monotonic() - connected)
+print(f"{rate:.0f} Mbit/s with a round trip of {1000 * (connected - began):.0f} ms")"""
 
 
 def probe(source, sink):
@@ -88,7 +89,7 @@ def main(folder):
                 node.commit_with(*trainers)
         with stage("The other home gets a new address, and rejoins"):
             east.move_to(PUBLIC.format(133))
-            trainers[1].commit_with(trainers[1])
+            trainers[1].reach(trainers[1].events("synced")[-1]["round"] + 2)  # past any round that was under way
             last = [node.commit_with(*trainers) for node in nodes][-1]
 
         for node in nodes:
@@ -97,7 +98,7 @@ def main(folder):
             len({node.expect("synced", lambda e: e["commit"] == last["commit"])["weights_hash"] for node in nodes}) == 1
         )
         assert not any(node.events("rejected") for node in (*nodes, bootstrap))
-        scores = bootstrap.state()["evaluations"]
+        scores = sorted((event for node in trainers for event in node.events("eval")), key=lambda event: event["round"])
         print(f"All four hold the same weights in round {last['round']}.", end=" ")
         print(f"The held-out score went from {scores[0]['score']:.2f} to {scores[-1]['score']:.2f}.")
         for node in (*nodes, bootstrap):

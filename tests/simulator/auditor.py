@@ -63,9 +63,9 @@ class Auditor:
         """Each step's work is in the chain or with its trainer, once: what was left out has come back."""
         for coin in self._minted[trainer]:
             count = holdings[coin]
-            if count != 1 and not (count == 0 and coin in self._perishable):
-                if not self._is_excused(coin, self.chain[commit]):
-                    raise InvariantError(f"books: {name} counts coin {coin} {count} times")
+            is_right = count == 1 or (count == 0 and coin in self._perishable)
+            if not is_right and not self._is_excused(coin, self.chain[commit]):
+                raise InvariantError(f"books: {name} counts coin {coin} {count} times")
 
     def share_applied(self, trainer, commit):
         theta = self._states[commit][0]

@@ -32,6 +32,7 @@ OTHER_JOB_SECONDS = 0.02
 SHORTENED = {
     "pulse_swarm.protocol.route.SNAPSHOT_ROUNDS": 4,
     "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
+    "pulse_swarm.swarm.archive.COMMITS_IN_MEMORY": 2,
     "pulse_node.keeper.SAVE_SECONDS": 20.0,
 }
 RUN_FILES = {"model": b"the model", "data": b"the prompts"}

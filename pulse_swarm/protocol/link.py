@@ -1,0 +1,82 @@
+"""One commit's place in the tree of commits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from sys import intern
+from typing import Self
+
+from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, authors, total_steps
+from pulse_swarm.protocol.wire import Signed
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """All that a run's charts need of a round. It stays in memory when the commit does not."""
+
+    contributors: tuple[str, ...] = ()
+    steps: int = 0
+    samples: int = 0
+    reward: float = 0.0
+    update_bytes: int = 0
+    """Of the contributions and their sums."""
+    patch_bytes: int = 0
+    evaluations: tuple[Evaluation, ...] = ()
+
+    @classmethod
+    def of(cls, commit: Commit) -> Self:
+        parts = [contribution.body for contribution in commit.contributions]
+        samples = sum(part.samples for part in parts)
+        return cls(
+            contributors=tuple(map(intern, authors(commit.contributions))),
+            steps=total_steps(commit.contributions),
+            samples=samples,
+            reward=sum(part.mean_reward * (part.samples / samples) for part in parts if samples),
+            update_bytes=sum(blob.size for blobs in (commit.sums, *(p.shards for p in parts)) for blob in blobs),
+            patch_bytes=commit.outcome.patch.size,
+            evaluations=tuple(part.evaluation for part in parts if part.evaluation),
+        )
+
+
+class Link:
+    """The root is round 0: the base model, with the run's id and no commit. Links are compared by identity."""
+
+    __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "weights_hash", "work")
+
+    def __init__(self, id: str, weights_hash: str, parent: "Link | None" = None, commit: Signed[Commit] | None = None):
+        self.id = id
+        self.weights_hash = weights_hash
+        self.parent = parent
+        self.epoch = commit.body.epoch if commit else 0
+        self.round = commit.body.round if commit else 0
+        self.figures = Figures.of(commit.body) if commit else Figures()
+        self.work: int = parent.work + self.figures.steps if parent else 0
+        """Inner steps contributed since the root."""
+        self._commit = commit
+        self._load: Callable[[str], Signed[Commit]] | None = None
+
+    def __repr__(self) -> str:
+        return f"<round {self.round}, {self.id[:12]}>"
+
+    @property
+    def commit(self) -> Signed[Commit] | None:
+        return self._load(self.id) if self._load else self._commit
+
+    @property
+    def contributions(self) -> tuple[Signed[Contribution], ...]:
+        return commit.body.contributions if (commit := self.commit) else ()
+
+    @property
+    def contributors(self) -> tuple[str, ...]:
+        return self.figures.contributors
+
+    @property
+    def position(self) -> Position:
+        return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._commit is not None
+
+    def release(self, load: Callable[[str], Signed[Commit]]) -> None:
+        """Frees the commit, which takes about 10 kB for each contributor. `load` gets it back by its id."""
+        self._commit, self._load = None, load
