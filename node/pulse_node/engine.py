@@ -56,7 +56,10 @@ class Engine:
     def open_round(self, chain: Chain) -> None:
         """Brings ledger and residual in line with the chain, and starts the learner from the shared weights."""
         self._bank_progress()
-        ledger, moved = self.ledger.reconcile(chain, chain[self._commit])
+        head = chain[self._commit]
+        waiting = self.ledger.open_at(head)
+        cannot_serve = waiting is not None and not all(shard in self._blobs for shard in waiting.body.shards)
+        ledger, moved = self.ledger.reconcile(chain, head, withdraw=cannot_serve)
         for entry in moved:
             with suppress(DamageError):  # nobody else has the receipts, so that work is lost
                 self.learning.add(list(map(self._blobs.read, entry.receipts)), 1 if entry.returned else -1)

@@ -1,8 +1,7 @@
 """Runs one round's state machine against the real network, disk and clock."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Sequence
 from itertools import islice
 
 from pulse_node.engine import Engine
@@ -33,6 +32,8 @@ class Exchange:
         self._engine = engine
         self._jobs: list[tuple[str, asyncio.Task[None]]] = []  # with the plan that each is for
         self.is_closed = False
+        self._written_off: set[str] = set()
+        self._failing_since: dict[tuple[str, str], float] = {}
         latest = islice(member.chain.ancestry(member.follower.head), STARVED_ROUNDS)
         self._fed = {peer for link in latest for peer in link.contributors}
 
@@ -61,7 +62,7 @@ class Exchange:
     def _look_around(self) -> Peers:
         """A trainer that has no head is still loading its model."""
         trainers, parent = self._member.presence.live("trainer").items(), self.machine.parent
-        heads = {peer: status.head for peer, status in trainers if status.head}
+        heads = {peer: status.head for peer, status in trainers if status.head and peer not in self._written_off}
         paces = {peer: status.pace_seconds for peer, status in trainers if status.pace_seconds is not None}
         near = {peer for peer, head in heads.items() if 0 <= parent.round - head.round <= MAX_LAG_ROUNDS}
         return Peers(
@@ -95,8 +96,10 @@ class Exchange:
             member.events.waiting(f"{wait.what}{source}")
 
     async def _send(self, action: Send) -> None:
-        with suppress(UnavailableError):  # the machine sends it again
-            await self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
+        """If it fails, the machine sends it again."""
+        await self._try(
+            action.peer, "send", self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
+        )
 
     async def _work(self, action: Reduce | Preview) -> None:
         """If this fails for good, the plan stalls and the machine makes another."""
@@ -117,12 +120,20 @@ class Exchange:
 
     async def _gather(self, wanted: Sequence[tuple[int, Source]]) -> tuple[BlobRef, ...]:
         async def fetch(shard: int, holder: str, blob: BlobRef) -> BlobRef:
-            while True:
-                try:
-                    await self._member.fetcher.shard(shard, blob, [holder])
-                except UnavailableError:
-                    await asyncio.sleep(RETRY_SECONDS)
-                else:
-                    return blob
+            while not await self._try(holder, "fetch", self._member.fetcher.shard(shard, blob, [holder])):
+                await asyncio.sleep(RETRY_SECONDS)
+            return blob
 
         return tuple(await asyncio.gather(*(fetch(shard, *source) for shard, source in wanted)))
+
+    async def _try(self, peer: str, errand: str, attempt: Awaitable[object]) -> bool:
+        """A trainer that greets, but with which an errand keeps failing, counts as gone for the rest of the round."""
+        try:
+            await attempt
+        except UnavailableError:
+            since = self._failing_since.setdefault((peer, errand), now())
+            if now() - since >= self._member.settings.swarm.grace_seconds / 2:
+                self._written_off.add(peer)
+            return False
+        self._failing_since.pop((peer, errand), None)
+        return True

@@ -13,12 +13,12 @@ from importlib import import_module
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
-from pulse_swarm.errors import UserError
+from pulse_swarm.errors import DamageError, UserError
 
 Result = TypeVar("Result")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_EXPLAINABLE = (UserError, OSError)  # the second: a full disk, a missing permission
+_EXPLAINABLE = (UserError, DamageError, OSError)  # the last: a full disk, a missing permission
 
 
 class StopRequested(BaseException):

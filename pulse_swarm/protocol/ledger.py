@@ -32,9 +32,12 @@ class Ledger(Frozen):
         waiting = (entry.contribution for entry in self.entries if not entry.returned)
         return next((contribution for contribution in waiting if contribution.body.parent == head.id), None)
 
-    def reconcile(self, chain: Chain, head: Link) -> tuple["Ledger", list[Entry]]:
-        """Returns the ledger as it stands at `head`, and the entries that changed sides on the way there."""
-        still_open = self.open_at(head)
+    def reconcile(self, chain: Chain, head: Link, *, withdraw: bool = False) -> tuple["Ledger", list[Entry]]:
+        """Returns the ledger as it stands at `head`, and the entries that changed sides on the way there.
+
+        With `withdraw`, a contribution that is still open counts as left out.
+        """
+        still_open = None if withdraw else self.open_at(head)
 
         def is_left_out(sent: Signed[Contribution]) -> bool:
             return sent != still_open and not chain.includes(head, sent)

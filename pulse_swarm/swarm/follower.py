@@ -88,7 +88,6 @@ class Follower:
 
     def publish(self, commit: Signed[Commit]) -> None:
         """Takes in this node's own commit, whose blobs are stored already."""
-        self._folder.save_commits(commit)
         self._note_stored(self.chain.add(commit))
         self._presence.announce(stored=self.stored.position)
         self._changes.notify()
@@ -215,8 +214,7 @@ class Follower:
     async def _jump(self, holder: Holder, route: Route) -> bool:
         start, snapshot = route.start, route.snapshot
         self._events.working(f"loading round {start.round}")
-        skipped = self.chain.between(route.fork, start) if start.round > route.fork.round else []
-        await asyncio.to_thread(self._folder.save_commits, *(link.commit for link in skipped if link.commit))
+        await asyncio.to_thread(self._save_commits, route.fork, start)  # there may be thousands
         try:
             await holder.jump(start, snapshot)
         except (DamageError, PeerError, PatchError) as error:
@@ -226,15 +224,19 @@ class Follower:
                     self._transport.reject(peer, f"the snapshot of round {start.round}: {error}")
             return False
         self.head = start
-        if snapshot and skipped:
+        if snapshot and start.round > route.fork.round:
             self._archive.add(snapshot)
             self.arrive(start)
         return True
 
     def _note_stored(self, link: Link) -> None:
         if link is not self.stored and preferred([link, self.stored]) is link:
+            self._save_commits(self.chain.fork_point(self.stored, link), link)
             self._folder.set_note("head", link.id)
             self.stored = link
+
+    def _save_commits(self, after: Link, last: Link) -> None:
+        self._folder.save_commits(*(commit for link in self.chain.between(after, last) if (commit := link.commit)))
 
     def _fall_back(self) -> None:
         """The stored commit may be among those that have just been ruled out."""

@@ -124,6 +124,17 @@ def test_both_sides_of_a_partition_train_and_then_the_one_with_more_work_wins(se
         assert world.run_until(lambda: len(rollout.synced[-1][1]["contributors"]) == 3, 2 * DEADLINE)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("cut", ["black_holes", "firewalls"])
+@pytest.mark.parametrize("both_ways", [True, False])
+def test_rounds_go_on_while_two_trainers_cannot_reach_each_other_but_a_third_reaches_both(cut, both_ways, seed):
+    with World(seed) as world:
+        (first, second, third), _ = begin(world, 3)
+        world.split([first], [second], getattr(world.internet, cut), both_ways=both_ways)
+        for number in range(3, 10):
+            world.reach(number, [third], seconds=2 * DEADLINE)
+
+
 def test_peers_go_on_without_the_bootstrap_and_restart_from_memory():
     with World() as world:
         (first, second), (rollout,) = begin(world, 2, 1)

@@ -41,7 +41,7 @@ def test_a_seed_tells_the_same_story_in_any_process():
 
 def left_out_work_is_dropped(monkeypatch):
     reconcile = ledger.Ledger.reconcile
-    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda *arguments: (reconcile(*arguments)[0], []))
+    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda *given, **named: (reconcile(*given, **named)[0], []))
 
 
 def work_in_a_losing_sibling_is_thought_included(monkeypatch):
@@ -51,7 +51,9 @@ def work_in_a_losing_sibling_is_thought_included(monkeypatch):
         def __init__(self, real):
             self.includes = lambda _, sent: any(sent in commit.body.contributions for commit in real.commits())
 
-    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda self, real, head: reconcile(self, AnyBranch(real), head))
+    monkeypatch.setattr(
+        ledger.Ledger, "reconcile", lambda self, real, head, **_: reconcile(self, AnyBranch(real), head)
+    )
 
 
 def a_saved_residual_is_sent_again_after_a_crash(monkeypatch):
