@@ -15,7 +15,7 @@ from pulse_swarm.net.address import Reach, endpoints_in
 from pulse_swarm.net.daemon import daemon_exit, running_daemon
 from pulse_swarm.net.dialer import AddressBook, Dialer
 from pulse_swarm.net.directory import Directory
-from pulse_swarm.net.relay import RelayLimit, is_circuit, reserve, running_relay
+from pulse_swarm.net.relay import HOLE_PUNCHING, RelayLimit, is_circuit, reserve, running_relay
 from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.net.rpc import Rpc
 from pulse_swarm.net.transport import Handler
@@ -117,7 +117,7 @@ class Network:
         daemon = (
             running_relay(identity, listen, announce, self._limit)
             if listen and self._role == "bootstrap"
-            else running_daemon(identity, listen, announce, routes=routes)
+            else running_daemon(identity, listen, announce, routes=routes, flags=HOLE_PUNCHING)
         )
         async with daemon as p2p:
             dialer = Dialer(p2p, self._book)

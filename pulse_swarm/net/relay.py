@@ -28,6 +28,8 @@ MAX_STARTS = 20
 RESERVE_SECONDS = 10.0
 MAX_REPLY_BYTES = 4096
 BUFFER_BYTES = 64 << 10  # for each direction of each circuit; the daemon's default is 16 MiB
+# Only with both of these does the daemon punch through two routers. With its reachability fixed, it probes nothing.
+HOLE_PUNCHING = {"autonat": True, "forceReachabilityPrivate": True}
 
 _HOP = "/libp2p/circuit/relay/0.2.0/hop"
 _RESERVE = b"\x02\x08\x00"  # a message of two bytes, whose type is RESERVE

@@ -52,7 +52,8 @@ class Contacts:
             self._leads[peer].failed = None
 
     def failed(self, peer: str, edition: int, now: float) -> None:
-        self._told[peer] = edition, now - self._heartbeat + MIN_RETRY_SECONDS
+        if peer in self._entry_points or self._roster.status_of(peer):
+            self._told[peer] = edition, now - self._heartbeat + MIN_RETRY_SECONDS
         if peer in self._leads:
             self._leads[peer].failed = now
 

@@ -46,6 +46,7 @@ class Archive:
         self._max_disk = max_disk
         self._head: Link | None = None  # at the last tidying
         self._seen: set[str] = set()
+        self._incoming: tuple[BlobRef, ...] = ()  # of a snapshot that may take many rounds to arrive
         self._bad: set[Snapshot] = set()
         self._is_over_limit = False
         self._snapshots = load_snapshots(folder)
@@ -81,7 +82,10 @@ class Archive:
             own,
             role=self._role,
             sizes=sizes,
-            pinned=[*(blob.hash for blob in (*self._run_files, *in_use)), *(sizes.keys() - self._seen)],
+            pinned=[
+                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use)),
+                *(sizes.keys() - self._seen),
+            ],
             being_read=self._being_read(head),
             room=room,
         )
@@ -137,8 +141,10 @@ class Archive:
                 await self._repair(own, self._chain.between(base, head))
                 return
         if newer:
+            self._incoming = snapshot_blobs(self._role, newer)
             await self._fetcher.snapshot(newer, self._chain[newer.commit].round, quietly=True)
             self.add(newer)
+        self._incoming = ()
 
     async def _repair(self, snapshot: Snapshot | None, links: list[Link]) -> None:
         if snapshot:

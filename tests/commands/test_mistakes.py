@@ -6,7 +6,11 @@ import sys
 
 import pytest
 
+from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.options import parse_size
 from pulse_swarm.cli.process import printable
+from pulse_swarm.events import EventLog
+from pulse_swarm.net.address import endpoints_in
 from pulse_swarm.store.folder import StateFolder
 from support.processes import run
 from support.runs import identity
@@ -50,6 +54,31 @@ def test_a_busy_or_malformed_port(swarm, flag, form):
         port = busy.getsockname()[1]
         assert_refused([*command, form.format(port)], f"Port {port}", "already in use", flag)
     assert_refused([*command, form.format("http")], flag, "Write it like")
+
+
+def test_a_disk_limit_that_is_no_size(dead_address):
+    assert_refused(["pulse-node", "--role", "rollout", "--bootstrap", dead_address, "--max-disk", "lots"], "like 20GB")
+    sizes = [parse_size(text, "--max-disk") for text in ("20GB", "1.5 g", "2MiB", "4096")]
+    assert sizes == [20 * 10**9, 1_500_000_000, 2 << 20, 4096]
+
+
+@pytest.mark.parametrize(
+    ("listening", "printed", "warning"),
+    [
+        (["/ip4/127.0.0.1/tcp/1"], "127.0.0.1", "private to this machine"),
+        (["/ip4/127.0.0.1/tcp/1", "/ip4/192.168.1.2/tcp/1"], "192.168.1.2", "--announce"),
+        (["/ip4/100.64.0.9/tcp/1"], "100.64.0.9", "--announce"),
+        (["/dns4/desk.local/tcp/1"], "desk.local", "--announce"),
+        (["/ip4/10.0.0.2/tcp/1", "/p2p-circuit", "/dns4/example.org/tcp/1"], "example.org", None),
+    ],
+)
+def test_the_join_line_has_the_widest_address_and_a_warning_if_that_is_private(listening, printed, warning, capsys):
+    events, (best, *_) = EventLog(None), endpoints_in(listening)
+    with showing(events):
+        events.emit("inviting", address=str(best), local=best.is_loopback, public=best.is_public)
+    output = capsys.readouterr().out
+    assert f"/{printed}/tcp/1\n" in output
+    assert warning in output if warning else "Warning" not in output
 
 
 def test_a_state_folder_in_use(tmp_path, dead_address):

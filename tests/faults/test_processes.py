@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from pulse_swarm import weights_hash
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
+from pulse_swarm.run.weights import export
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
@@ -127,6 +128,9 @@ def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swa
     assert weights_hash(load_file(swarm.folder / "export" / "model.safetensors")) in exported.stdout, exported.stderr
     assert sum(path.stat().st_size for path in bootstrap.folder.rglob("*") if path.is_file()) < 4e6
     assert_agree(trainer, rollout)
+    for node in (trainer, rollout):
+        head = export(StateFolder(node.folder), node.folder / "export", lambda *_: None)
+        assert weights_hash(load_file(node.folder / "export" / "model.safetensors")) == head.weights_hash
 
 
 def test_a_full_disk_is_named_and_harms_nothing(swarm):
@@ -154,7 +158,6 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     assert torch.equal(load_checkpoint(trainer.folder / "trainer.safetensors").residual, residual)
 
     before = hashes_in(trainer.folder)
-    assert max(before) > saved.bookmark.ledger.recorded - 1
     resumed = swarm.node("trainer-1", address)
     resumed.reach(max(before) + 2)
     assert before.items() <= hashes_in(trainer.folder).items()

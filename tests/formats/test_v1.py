@@ -17,10 +17,14 @@ from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.loco.shards import decode_shard
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.protocol.wire import decode
 from pulse_swarm.run.weights import export
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.snapshots import load_snapshots
+from pulse_swarm.swarm.discovery import Acquaintances
 from support.engines import engine_of
 from support.tensors import same_state
 
@@ -61,10 +65,11 @@ def test_a_shard(mode):
     assert (indices.tolist(), values.tolist()) == ([0, 7, 19], [1, -300, 70000])
 
 
-def test_every_request_and_reply():
+@pytest.mark.parametrize(("file", "count"), [("messages.msgpack", 11), ("passing-on.msgpack", 5)])
+def test_every_request_and_reply(file, count):
     known = {method.name: method for method in vars(methods).values() if isinstance(method, methods.Method)}
-    stored = msgpack.unpackb((V1 / "messages.msgpack").read_bytes())
-    assert len(stored) == 11
+    stored = msgpack.unpackb((V1 / file).read_bytes())
+    assert len(stored) == count
     for name, request, reply in stored:
         for kind, data in ((known[name].request, request), (known[name].reply, reply)):
             assert msgpack.unpackb(msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))) == msgpack.unpackb(
@@ -104,3 +109,22 @@ def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
     engine.jump(chain.root, None)
     engine.open_round(chain)  # takes the later two back by their receipts
     assert [entry.returned for entry in engine.ledger.entries] == [False, True, True]
+
+
+def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):
+    """`pruned` is laid over `trainer`, whose patches and sums are then deleted."""
+    path = shutil.copytree(V1 / "pruned", shutil.copytree(V1 / "trainer", tmp_path / "trainer"), dirs_exist_ok=True)
+    with StateFolder.claim(path) as folder:
+        chain = Chain(folder.run())
+        head = folder.load_head(chain)
+        for link in chain.between(chain.root, head):
+            for blob in round_blobs("trainer", link):
+                folder.blobs.delete(blob.hash)
+        assert export(folder, tmp_path / "model", lambda *_: None).weights_hash == head.weights_hash
+        engine = engine_of(folder)
+        engine.jump(head, *load_snapshots(folder))  # which checks both hashes
+        assert engine.restore() == head.id
+        assert (folder.record("ledger", Ledger).recorded, engine.ledger.recorded) == (3, 3)
+        (status,) = folder.record("peers", Acquaintances).statuses
+        assert (status.body.addresses, status.body.snapshots) == (("/ip4/127.0.0.1/tcp/1",), (*load_snapshots(folder),))
+        assert not folder.damage

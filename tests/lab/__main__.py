@@ -14,6 +14,7 @@ BITS_PER_SECOND, DELAY_SECONDS = 20e6, 0.025
 PUBLIC = "192.0.0.{}"  # libp2p takes the upper half of this reserved block for the internet
 PROBE_BYTES = 5_000_000
 OUTAGE_ROUNDS = 10
+HELPERS = 3  # libp2p believes an outside address once four peers have seen it
 
 _SOURCE = f"""import socket
 with socket.create_server(("", 9)) as server:
@@ -56,6 +57,8 @@ def main(folder):
     wires = Wires(BITS_PER_SECOND, DELAY_SECONDS)
     hub, rented = Server("hub", wires, PUBLIC.format(129)), Server("rented", wires, PUBLIC.format(130))
     east, west = Home("east", wires, PUBLIC.format(131)), Home("west", wires, PUBLIC.format(132))
+    mild = [Home(f"mild{n}", wires, PUBLIC.format(140 + n), keeps_ports=True) for n in range(2)]
+    others = [Server(f"other{n}", wires, PUBLIC.format(150 + n)) for n in range(HELPERS)]
     wires.start()
     print(f"From a server to a home: {probe(hub, east)}. From a home to a home: {probe(west, east) or 'no way in'}.")
 
@@ -101,8 +104,25 @@ def main(folder):
         scores = sorted((event for node in trainers for event in node.events("eval")), key=lambda event: event["round"])
         print(f"All four hold the same weights in round {last['round']}.", end=" ")
         print(f"The held-out score went from {scores[0]['score']:.2f} to {scores[-1]['score']:.2f}.")
-        for node in (*nodes, bootstrap):
+        for node in nodes:
             node.interrupt()
+
+        with stage(f"With {HELPERS + 1} bootstraps, two homes with milder routers punch through to each other"):
+            listen = ("--listen", "/ip4/0.0.0.0/tcp/31337")
+            helpers = [
+                swarm.bootstrap(site.name, *listen, helping=bootstrap.address, wrapper=site.inside) for site in others
+            ]
+            entry_points = [flag for helper in helpers for flag in ("--bootstrap", helper.address)]
+            one, other = (
+                swarm.node(f"trainer-{site.name}", bootstrap.address, *entry_points, wrapper=site.inside)
+                for site in mild
+            )
+            one.commit_with(one, other)
+            wait_until(lambda: not is_relayed(one, other), "a hole")
+            for relay in (bootstrap, *helpers):
+                relay.kill()
+            one.reach(one.commit_with(one, other)["round"] + 2)
+            one.commit_with(one, other)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import sys
 _SEALED = "PULSE_LAB_IS_SEALED"
 _ROUTER_RULES = """
 table ip router {
-    chain translate { type nat hook postrouting priority srcnat; oifname "wan" masquerade random; }
+    chain translate { type nat hook postrouting priority srcnat; oifname "wan" masquerade PORTS; }
     chain unasked { type filter hook input priority filter; iifname "wan" drop; }
     chain passing { type filter hook forward priority filter; iifname "wan" ct state != { established, related } drop; }
 }
@@ -64,9 +64,9 @@ class Server:
 
 
 class Home(Server):
-    """Its router picks a random port for each connection and drops all that it did not ask for: the worst kind."""
+    """Its router drops all that it did not ask for. Unless it `keeps_ports`, no hole can be punched through it."""
 
-    def __init__(self, name, wires, address):
+    def __init__(self, name, wires, address, *, keeps_ports=False):
         super().__init__(f"{name}-nat", wires, address)
         self.name, router = name, self.edge
         shell(f"""
@@ -80,4 +80,4 @@ class Home(Server):
             ip -n {name} route add default via 192.168.1.1
             ip netns exec {router} sh -c 'echo 1 > /proc/sys/net/ipv4/ip_forward'
         """)
-        shell(f"ip netns exec {router} nft -f -", input=_ROUTER_RULES)
+        shell(f"ip netns exec {router} nft -f -", input=_ROUTER_RULES.replace("PORTS", "" if keeps_ports else "random"))

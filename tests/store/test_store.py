@@ -62,3 +62,32 @@ def test_the_event_log_survives_a_cut_line_and_says_each_wait_once(tmp_path):
         log.waiting(reason)
     assert [event["reason"] for event in reader.new_events()] == ["a", "b"]
     assert list(reader.new_events()) == []
+
+
+def test_a_full_event_log_gives_way_to_a_new_one_and_its_reader_misses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.events.MAX_LOG_BYTES", 1000)
+    log, reader, read = EventLog(tmp_path / "events.jsonl"), EventReader(tmp_path / "events.jsonl"), []
+    for number in range(200):
+        log.emit("tick", number=number)
+        read += reader.new_events() if number % 7 == 3 else []
+    assert [event["number"] for event in read] == list(range(200))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2200
+
+
+def test_opening_a_folder_drops_damaged_blobs_and_makes_do_with_the_commits_that_are_left(tmp_path):
+    run = manifest()
+    chain = Chain(run)
+    links = [chain.root]
+    with StateFolder.claim(tmp_path) as folder:
+        whole, rotten = folder.blobs.put(b"whole"), folder.blobs.put(b"rotten")
+        for _ in range(4):
+            links.append(chain.add(commit(run, identity("alice"), links[-1])))
+        folder.save_commits(*chain.commits())
+        folder.set_note("head", links[4].id)
+    folder.blobs.path(rotten).write_bytes(b"rotteN")
+    (tmp_path / "commits" / links[3].id).write_bytes(b"")
+    (tmp_path / "format").write_bytes(bytes(2))
+    with StateFolder.claim(tmp_path) as folder:
+        assert folder.salvage_head(Chain(run)).id == links[2].id
+        assert (whole in folder.blobs, rotten in folder.blobs) == (True, False)
+        assert {f"blobs/{rotten.hash}", f"commits/{links[3].id}"} <= set(folder.damage)

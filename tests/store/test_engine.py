@@ -1,0 +1,94 @@
+"""A real trainer's tensors across snapshots, checkpoints and crashes."""
+
+import pytest
+import torch
+
+from pulse_bootstrap.founding import Draft, found_run
+from pulse_swarm.errors import PatchError, PeerError
+from pulse_swarm.events import EventLog
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.rl.task import Share
+from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.folder import StateFolder
+from support.engines import engine_of
+from support.runs import commit
+
+
+@pytest.fixture
+def folder(swarm):
+    with StateFolder.claim(swarm.folder / "trainer") as folder:
+        found_run(Draft.read(swarm.write_run()), folder, EventLog(None))
+        yield folder
+
+
+def take_a_step(engine, chain):
+    engine.open_round(chain)
+    task = engine.learning.task
+    job = task.training_job(rows := task.draw(Share(0, 1), 0), seed=len(chain.commits()))
+    engine.step(task.score(rows, job, engine.learning.sample(job)), 0.0)
+
+
+def play_a_round(engine, folder, chain, head):
+    take_a_step(engine, chain)
+    sent = engine.contribute(None)
+    sums = tuple(engine.reduce(number, [shard]) for number, shard in enumerate(sent.body.shards))
+    link = chain.add(commit(folder.run(), folder.key(), head, [sent], sums=sums, outcome=engine.preview(sums, 1)))
+    engine.adopt(link.commit)
+    return link
+
+
+def saved_state(engine, folder):
+    engine.save()
+    checkpoint = load_checkpoint(folder.checkpoint_file)
+    return checkpoint.residual.clone(), {name: moment.clone() for name, moment in checkpoint.adam.items()}
+
+
+def test_a_snapshot_brings_another_trainer_to_the_same_bits_and_a_wrong_one_is_refused(folder):
+    engine, other, chain = engine_of(folder), engine_of(folder), Chain(folder.run())
+    first = play_a_round(engine, folder, chain, chain.root)
+    second = play_a_round(engine, folder, chain, first)
+    snapshot, base = engine.snapshot(), other.learning.hashes()
+    other.jump(second, snapshot)
+    assert other.learning.hashes() == engine.learning.hashes() != base
+    assert other.snapshot() == snapshot
+
+    for link, wrong in ((first, snapshot), (second, snapshot.model_copy(update={"state": snapshot.weights}))):
+        with pytest.raises((PeerError, PatchError)):
+            other.jump(link, wrong)
+        assert other.learning.hashes() == base
+
+
+def test_a_clean_stop_keeps_every_bit_and_a_crash_does_not_send_saved_work_twice(folder):
+    engine, chain = engine_of(folder), Chain(folder.run())
+    head = play_a_round(engine, folder, chain, chain.root)
+    take_a_step(engine, chain)
+    residual, adam = saved_state(engine, folder)
+
+    def restarted():
+        engine = engine_of(folder)
+        assert engine.resume_at(chain[engine.restore()])
+        return engine, *saved_state(engine, folder)
+
+    resumed, resumed_residual, resumed_adam = restarted()
+    torch.testing.assert_close((resumed_residual, resumed_adam), (residual, adam), rtol=0, atol=0)
+    assert (resumed.tally.steps, resumed.learning.hashes()) == (1, engine.learning.hashes())
+
+    resumed.open_round(chain)
+    sent = resumed.contribute(None)
+    left_over = resumed.learning._residual.values
+    recovered, recovered_residual, recovered_adam = restarted()
+    torch.testing.assert_close((recovered_residual, recovered_adam), (left_over, adam), rtol=0, atol=0)
+    assert not torch.equal(left_over, residual)
+    assert (recovered.tally.steps, recovered.ledger.open_at(head)) == (0, sent)
+
+
+def test_one_wrong_bit_in_a_checkpoint_is_noticed_and_the_ledger_is_kept(folder):
+    engine, chain = engine_of(folder), Chain(folder.run())
+    play_a_round(engine, folder, chain, chain.root)
+    engine.save()
+    content = bytearray(folder.checkpoint_file.read_bytes())
+    content[len(content) // 4] ^= 1
+    folder.checkpoint_file.write_bytes(content)
+    restarted = engine_of(folder)
+    assert restarted.restore() == chain.root.id
+    assert (list(folder.damage), restarted.ledger) == (["trainer.safetensors"], engine.ledger)
