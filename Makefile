@@ -11,7 +11,7 @@ demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass fl
 	@$(BIN)/pulse-swarm demo $(ARGS)
 
 test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
 	$(BIN)/pytest -m slow $(ARGS)

@@ -4,12 +4,22 @@ import pytest
 import torch
 from hypothesis import settings
 
+SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_processes"}
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=5000, deadline=None, database=None, print_blob=True)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Swarms of real processes take turns. The other tests fill the time that those spend waiting."""
+    for item in items:
+        if config.pluginmanager.hasplugin("xdist") and item.path.stem in SWARM_TESTS:
+            item.add_marker(pytest.mark.xdist_group("swarms"))
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
+import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,7 @@ async def running_daemon(
                 no_listen=listen is None,
                 announce_maddrs=[str(endpoint) for endpoint in announce],
                 dht_mode="server" if routes else "client",
-                # These three would probe the router or other machines.
+                # As they come, these three would probe the router or other machines.
                 nat_port_map=False,
                 auto_nat=False,
                 check_if_identity_free=False,
@@ -75,8 +77,11 @@ async def daemon_exit(p2p: P2P) -> int:
 
 
 async def _stop(p2p: P2P) -> None:
-    try:
-        await asyncio.wait_for(p2p.shutdown(), STOP_SECONDS)
-    except TimeoutError:  # a frozen daemon does not hear a polite request
-        p2p._child.kill()
-        await daemon_exit(p2p)
+    """Signals by id: `terminate` would reap a daemon that has just ended, and asyncio then complains of it."""
+    for number in (signal.SIGTERM, signal.SIGKILL):  # a frozen daemon does not hear the first
+        with suppress(ProcessLookupError):
+            if p2p._child.returncode is None:
+                os.kill(p2p._child.pid, number)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(daemon_exit(p2p), STOP_SECONDS)
+    await p2p.shutdown()

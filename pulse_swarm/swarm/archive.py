@@ -23,6 +23,7 @@ from pulse_swarm.swarm.presence import Presence
 OFFERED_SNAPSHOTS = 4
 RESTOCK_SECONDS = 5.0
 COMMITS_IN_MEMORY = 64
+TIDYINGS_BEFORE_WARNING = 3  # what has just arrived is always kept for one more
 
 
 class Archive:
@@ -48,7 +49,8 @@ class Archive:
         self._seen: set[str] = set()
         self._incoming: tuple[BlobRef, ...] = ()  # of a snapshot that may take many rounds to arrive
         self._bad: set[Snapshot] = set()
-        self._is_over_limit = False
+        self._times_over_limit = 0
+        self._has_warned = False
         self._snapshots = load_snapshots(folder)
         self._offer()
 
@@ -94,8 +96,9 @@ class Archive:
             self._folder.blobs.delete(name)
         self._seen, self._head = kept.blobs, head
         self._release_commits(head, kept)
-        if self._max_disk and kept.bytes > room and not self._is_over_limit:
-            self._is_over_limit = True
+        self._times_over_limit = self._times_over_limit + 1 if kept.bytes > room else 0
+        if self._max_disk and self._times_over_limit == TIDYINGS_BEFORE_WARNING and not self._has_warned:
+            self._has_warned = True
             needed = decimal(int(self._max_disk + kept.bytes - room))
             self._events.warn(f"this run needs {needed} here, above --max-disk: nothing more can be deleted safely")
 
@@ -134,9 +137,7 @@ class Archive:
         base = self._chain[own.commit] if own else self._chain.root
         usable = (snapshot for snapshot in self.known_snapshots() if snapshot.state or self._role == "rollout")
         newer = next((s for s in leading_to(head, self._chain, usable)[:1] if s.commit != base.id), None)
-        # A bootstrap cannot make snapshots. If it fetches only those that are smaller than the rounds that they
-        # replace, they at most double its traffic.
-        if newer is None or _size(snapshot_blobs(self._role, newer)) > self._size_of_rounds(base, newer):
+        if newer is None or not self._is_worth_fetching(newer, base):
             with suppress(RefusedError):
                 await self._repair(own, self._chain.between(base, head))
                 return
@@ -156,9 +157,13 @@ class Archive:
         for blob in self._run_files:
             await self._fetcher.file(blob)
 
-    def _size_of_rounds(self, base: Link, snapshot: Snapshot) -> int:
+    def _is_worth_fetching(self, snapshot: Snapshot, base: Link) -> bool:
+        """A bootstrap cannot make snapshots. Ones smaller than the rounds they replace at most double its traffic."""
         links = self._chain.between(base, self._chain[snapshot.commit])
-        return _size(blob for link in links for blob in round_blobs(self._role, link))
+        replaced = _size(blob for link in links for blob in round_blobs(self._role, link))
+        return (
+            self._times_over_limit >= TIDYINGS_BEFORE_WARNING or _size(snapshot_blobs(self._role, snapshot)) <= replaced
+        )
 
     def _record(self, snapshots: list[Snapshot]) -> None:
         if snapshots != self._snapshots:
