@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -162,6 +163,8 @@ class World:
     def __enter__(self):
         for name, value in SHORTENED.items():
             self._cleanup.enter_context(patch(name, value))
+        self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)  # nearly all garbage is freed by counting references
         self.loop.set_exception_handler(self._on_stray_error)
         return self
 
