@@ -1,9 +1,9 @@
 """Asking a run for something without joining it."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-from pulse_swarm.errors import PeerError, UnavailableError, UserError
+from pulse_swarm.errors import PeerError, RefusedError, UnavailableError, UserError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import PeerAddress, Reach
 from pulse_swarm.net.network import open_network
@@ -17,6 +17,8 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, save_snapshots
 from pulse_swarm.swarm.history import fetch_history
 
+MAX_COPY_TRIES = 5
+
 
 async def read_state(address: PeerAddress) -> bytes:
     """The JSON that the bootstrap's dashboard serves."""
@@ -27,22 +29,30 @@ async def read_state(address: PeerAddress) -> bytes:
 async def copy_latest_weights(address: PeerAddress, folder: StateFolder, events: EventLog) -> None:
     """Fills a state folder with what an export needs: the base model, a snapshot, the commits and the patches since."""
     async with _visit(address) as transport:
-        description = await transport.call(address.peer_id, DESCRIBE, Nothing())
-        manifest, chain = description.run.body, Chain(description.run)
-        folder.pin(description.run)
-        await fetch_history(transport, address.peer_id, chain, description.head, manifest.settings.rounds)
-        head = chain[description.head]
-        snapshots = leading_to(head, chain, description.snapshots)[:1]
-        links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, head)
-        blobs = [snapshot.weights for snapshot in snapshots]
-        blobs += [blob for link in links for blob in round_blobs("rollout", link)]
-        blobs += manifest.model_files.values()  # last, as it alone is never pruned
-        advance = events.counter("downloading the model", sum(blob.size for blob in blobs))
-        for blob in blobs:
-            await Download(transport, blob, [address.peer_id], lambda _, size: advance(size)).into(folder.blobs)
-        folder.save_commits(*chain.commits())
-        save_snapshots(folder, snapshots)
-        folder.set_note("head", description.head)
+        for _ in range(MAX_COPY_TRIES - 1):
+            with suppress(RefusedError):  # the run has moved on and pruned something: ask where it is now
+                return await _copy(transport, address.peer_id, folder, events)
+        return await _copy(transport, address.peer_id, folder, events)
+
+
+async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog) -> None:
+    description = await transport.call(peer, DESCRIBE, Nothing())
+    manifest, chain = description.run.body, Chain(description.run)
+    folder.pin(description.run)
+    await fetch_history(transport, peer, chain, description.head, manifest.settings.rounds)
+    head = chain[description.head]
+    snapshots = leading_to(head, chain, description.snapshots)[:1]
+    links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, head)
+    blobs = [snapshot.weights for snapshot in snapshots]
+    blobs += [blob for link in links for blob in round_blobs("rollout", link)]
+    blobs += manifest.model_files.values()  # last, as it alone is never pruned
+    advance = events.counter("downloading the model", sum(blob.size for blob in blobs if blob not in folder.blobs))
+    for blob in blobs:
+        if blob not in folder.blobs:
+            await Download(transport, blob, [peer], lambda _, size: advance(size)).into(folder.blobs)
+    folder.save_commits(*chain.commits())
+    save_snapshots(folder, snapshots)
+    folder.set_note("head", description.head)
 
 
 @asynccontextmanager

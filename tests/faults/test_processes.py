@@ -122,10 +122,11 @@ def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swa
 
     bootstrap.expect("mirrored", lambda event: event["round"] >= together["round"])
     exported = run("pulse-swarm", "export", "--bootstrap", address, "--out", swarm.folder / "export")
+    assert exported.stderr == ""
     for process in (trainer, late, rollout, bootstrap):
         process.interrupt()
         assert process.events("rejected") == []
-    assert weights_hash(load_file(swarm.folder / "export" / "model.safetensors")) in exported.stdout, exported.stderr
+    assert weights_hash(load_file(swarm.folder / "export" / "model.safetensors")) in exported.stdout
     assert sum(path.stat().st_size for path in bootstrap.folder.rglob("*") if path.is_file()) < 4e6
     assert_agree(trainer, rollout)
     for node in (trainer, rollout):
