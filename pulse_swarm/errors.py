@@ -5,6 +5,11 @@ class UserError(Exception):
     """The user can fix this. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class BannedError(UserError):
+    def __init__(self) -> None:
+        super().__init__("The run's organiser has banned this node. Only they can lift that, with `pulse-swarm admit`.")
+
+
 class PeerError(Exception):
     """A peer sent something invalid. It is refused and reported."""
 

@@ -8,10 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pulse_swarm.protocol.limits import Rates
+
 Event = dict[str, Any]
 
 MIN_PROGRESS_SECONDS = 0.25
 MAX_LOG_BYTES = 16 << 20
+MAX_REASON_CHARACTERS = 300
+# All rejections are counted. Beyond these many a second, of one peer and of all, they get no event.
+PEER_REJECTIONS, ALL_REJECTIONS = 2, 20
 
 
 class EventLog:
@@ -21,6 +26,8 @@ class EventLog:
         self._path = path
         self._listeners: list[Callable[[Event], None]] = []
         self._last_progress = 0.0
+        self._rates = Rates()
+        self.rejections = 0
         self.activity = "starting"
         """What the process is doing or waiting for, in a few words."""
         if path and path.exists() and path.stat().st_size:
@@ -31,7 +38,8 @@ class EventLog:
     def subscribe(self, listener: Callable[[Event], None]) -> None:
         self._listeners.append(listener)
 
-    def emit(self, event: str, **fields: object) -> None:
+    def emit(self, event: str, secrets: Event | None = None, /, **fields: object) -> None:
+        """`secrets` are fields that only listeners get."""
         record = {"event": event, "time": time.time(), **fields}
         if self._path:
             with self._path.open("a") as file:
@@ -39,10 +47,15 @@ class EventLog:
                 if file.tell() > MAX_LOG_BYTES:
                     self._path.replace(_older(self._path))
         for listener in self._listeners:
-            listener(record)
+            listener(record | (secrets or {}))
 
     def warn(self, text: str) -> None:
         self.emit("warning", text=text)
+
+    def rejected(self, peer: str, reason: str, now: float) -> None:
+        self.rejections += 1
+        if self._rates.allows(peer, PEER_REJECTIONS, now) and self._rates.allows(None, ALL_REJECTIONS, now):
+            self.emit("rejected", peer_id=peer, reason=reason[:MAX_REASON_CHARACTERS], total=self.rejections)
 
     def waiting(self, reason: str) -> None:
         """`reason` completes "waiting for"."""

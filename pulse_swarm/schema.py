@@ -1,12 +1,16 @@
 """The base of every setting and message: frozen, typed and checked when it is made."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Label = Annotated[str, Field(max_length=200)]
+
+Item = TypeVar("Item")
+Many = Annotated[tuple[Item, ...], FailFast()]
+"""Without failing fast, a million wrong items would each get an error of their own."""
 
 
 class Frozen(BaseModel):
@@ -16,7 +20,7 @@ class Frozen(BaseModel):
 
 
 def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    place = ".".join(map(str, problem["loc"]))
+    problem = error.errors(include_url=False, include_input=False)[0]
+    place = ".".join(map(str, problem["loc"]))[:200]
     reason = problem["msg"].removeprefix("Value error, ")
     return f"{place}: {reason}" if place else reason

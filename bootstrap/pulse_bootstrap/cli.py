@@ -10,6 +10,7 @@ from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
+    Invite,
     MaxDisk,
     check_port,
     default_state_dir,
@@ -43,6 +44,7 @@ def bootstrap(
         Path | None, typer.Option(metavar="DIR", help="For its keys and data. Default: `bootstrap` beside run.toml.")
     ] = None,
     max_disk: MaxDisk = None,
+    invite: Invite = None,
 ) -> None:
     """Be a run's entry point and relay: serve its model and history, and show its dashboard, until Ctrl-C."""
     if (run is None) == (not bootstrap):
@@ -65,5 +67,9 @@ def bootstrap(
                 found_run(draft, folder, events)
             events.working("starting libp2p")
             from pulse_bootstrap.host import host
+            from pulse_swarm.swarm.presence import Profile
 
-            run_until_stopped(host(reach, folder, events, dashboard_socket, disk_bytes))
+            identity = folder.key()
+            name = "bootstrap" if draft else f"bootstrap-{identity.peer_id[-6:]}"
+            profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
+            run_until_stopped(host(profile, reach, folder, events, dashboard_socket))

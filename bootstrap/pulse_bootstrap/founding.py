@@ -86,6 +86,7 @@ def _store_model(draft: Draft, data: BlobRef, folder: StateFolder, events: Event
                 parameters=sum(tensor.numel() for tensor in weights.values()),
                 weights_hash=weights_hash(weights),
                 data=data,
+                guarded=True,
             )
         except ValidationError as error:
             raise UserError(

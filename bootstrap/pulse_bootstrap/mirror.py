@@ -26,7 +26,8 @@ class Mirror:
 
 async def mirror(member: Member) -> NoReturn:
     await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
-    await member.fetcher.files("the prompts", [member.run.body.data])
+    if member.chain.orders.may_train(member.presence.me):
+        await member.fetcher.files("the prompts", [member.run.body.data])
     member.follower.arrive(member.follower.stored)
     while True:
         await member.follower.catch_up(Mirror())
@@ -37,6 +38,8 @@ async def mirror(member: Member) -> NoReturn:
 def _awaited(member: Member) -> str:
     if member.follower.finished:
         return "Ctrl-C: the run is over, and its model is still served"
+    if member.obedience.hold_up:
+        return member.obedience.hold_up
     if not member.presence.live("trainer"):
         return "a trainer to join"
     return f"round {member.follower.head.round + 1}"

@@ -20,7 +20,7 @@ def apply(target: Tensor, changes: Sparse) -> Sparse:
 
 def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
     update = (theta - local) + residual
-    bound = _bf16_ulp(theta) + rule.reach
+    bound = bf16_ulp(theta) + rule.reach
     sent = update.clamp(-bound, bound)
     if rule.visible_only:
         visible = theta.bfloat16().view(torch.int16) != (theta - update).bfloat16().view(torch.int16)
@@ -57,5 +57,5 @@ def _flush(values: Tensor) -> Tensor:
     return torch.where(values.abs() < FLUSH_BELOW, 0.0, values)
 
 
-def _bf16_ulp(values: Tensor) -> Tensor:
+def bf16_ulp(values: Tensor) -> Tensor:
     return (values.view(torch.int32) & 0x7F800000).view(torch.float32) * 2.0**-7

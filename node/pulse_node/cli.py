@@ -10,6 +10,7 @@ from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
+    Invite,
     MaxDisk,
     check_port,
     default_state_dir,
@@ -36,6 +37,7 @@ def node(
     bootstrap: Annotated[
         list[str], typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints. May be repeated.")
     ],
+    invite: Invite = None,
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For its key and data. Default: under ~/.local/state.")
     ] = None,
@@ -68,5 +70,5 @@ def node(
             if threads:
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
-            profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes)
+            profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
             run_until_stopped(work(profile, reach, folder, events, dashboard_socket))

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from pulse_node.learning import Learning
 from pulse_swarm.errors import DamageError, PatchError, PeerError
+from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.ledger import Ledger
@@ -20,10 +21,12 @@ from pulse_swarm.protocol.messages import (
     Manifest,
     Outcome,
     Snapshot,
+    Witness,
     total_steps,
 )
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.rl.grpo import Loss
+from pulse_swarm.rl.inspection import Inspection
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.store.checkpoint import Bookmark, Tally
 from pulse_swarm.store.folder import StateFolder
@@ -52,10 +55,15 @@ class Engine:
         self._commit, self._weights_hash = run.id, run.body.weights_hash
         self._has_progress = False  # whether the learner is ahead of theta by something that the residual lacks
         self._previewed: dict[tuple[str, tuple[BlobRef, ...], int], Outcome] = {}
+        self._checked: object = None  # the last sums that passed
 
     def open_round(self, chain: Chain) -> None:
         """Brings ledger and residual in line with the chain, and starts the learner from the shared weights."""
         self._bank_progress()
+        if chain.orders.epoch > self.ledger.epoch:
+            self.learning.forget()
+            self.ledger, self.tally = self.ledger.begin(chain.orders.epoch), Tally()
+            self._folder.set_record("ledger", self.ledger)
         head = chain[self._commit]
         waiting = self.ledger.open_at(head)
         cannot_serve = waiting is not None and not all(shard in self._blobs for shard in waiting.body.shards)
@@ -68,9 +76,9 @@ class Engine:
         self.ledger = ledger
         self.learning.start_round()
 
-    def step(self, groups: Sequence[Group], began: float) -> Loss:
+    def step(self, groups: Sequence[Group], began: float, inspection: Inspection | None = None) -> Loss:
         """`began` is when the trainer started to wait for these groups."""
-        loss = self.learning.step(groups)
+        loss = self.learning.step(groups, inspection)
         self._has_progress = True
         self.tally = self.tally.plus_step(self._clock() - began, [r for group in groups for r in group.rewards])
         self.pace_seconds = self.tally.pace(self._full_steps)
@@ -115,10 +123,25 @@ class Engine:
             }
         return self._previewed[key]
 
+    def check_part(self, shard: int, part: BlobRef, witness: Witness) -> None:
+        self.learning.check_sum(shard, self._blobs.read(part), 1, [witness])
+
+    def check_sums(self, sums: tuple[BlobRef, ...], contributors: int, witnesses: tuple[Signed[Witness], ...]) -> None:
+        if self._checked != (key := (self._commit, sums, contributors, witnesses)):
+            for shard, total in enumerate(sums):
+                try:
+                    self.learning.check_sum(shard, self._blobs.read(total), contributors, [w.body for w in witnesses])
+                except PeerError as error:
+                    raise BadShardError(str(error), shard) from error
+            self._checked = key
+
     def verify(self, commit: Commit) -> None:
+        self.check_sums(commit.sums, len(commit.contributions), commit.witnesses)
         ours, theirs = self.preview(commit.sums, total_steps(commit.contributions)), commit.outcome
         if (ours.weights_hash, ours.state_hash) != (theirs.weights_hash, theirs.state_hash):
             raise PeerError("its hashes differ from those that this trainer computed")
+        if self._run.body.guarded and ours.patch != theirs.patch:  # rollout nodes would be left behind for good
+            raise PeerError("its patch is not the one that leads to its weights")
 
     def adopt(self, commit: Signed[Commit]) -> None:
         """Takes the outer step of a verified commit."""

@@ -1,14 +1,18 @@
 """Runs one round's state machine against the real network, disk and clock."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 from pulse_node.engine import Engine
+from pulse_node.scrutiny import BARRED_SECONDS
+from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now
-from pulse_swarm.errors import DamageError, UnavailableError
+from pulse_swarm.errors import DamageError, PeerError, UnavailableError
 from pulse_swarm.loco.shards import BadShardError
-from pulse_swarm.protocol.messages import BlobRef, Contribution
+from pulse_swarm.protocol.checks import challenge_of, needs_witnesses
+from pulse_swarm.protocol.messages import BlobRef, Contribution, Witness, authors, total_steps
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.round_io import Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send, Source
 from pulse_swarm.protocol.rounds import Round
@@ -24,13 +28,19 @@ MAX_LAG_ROUNDS = 32
 
 
 class Exchange:
-    def __init__(self, member: Member, worker: Worker, engine: Engine) -> None:
-        self.machine = Round(member.profile.identity, member.run, member.follower.head, now())
+    def __init__(
+        self, member: Member, worker: Worker, engine: Engine, witnessing: Witnessing, barred: dict[str, float]
+    ) -> None:
+        """`barred` has the trainers that were caught cheating, and until when. It outlives the round."""
+        self._orders = member.chain.orders
+        self.machine = Round(member.profile.identity, member.run, member.follower.head, now(), self._orders.epoch)
         self._has_announced = False
         self._member = member
         self._worker = worker
         self._engine = engine
-        self._jobs: list[tuple[str, asyncio.Task[None]]] = []  # with the plan that each is for
+        self._witnessing = witnessing
+        self._barred = barred
+        self._jobs: list[tuple[str, asyncio.Task[object]]] = []  # with the plan that each is for
         self.is_closed = False
         self._written_off: set[str] = set()
         self._failing_since: dict[tuple[str, str], float] = {}
@@ -42,6 +52,15 @@ class Exchange:
             self._dispatch(self._look_around())
             self._say_what_is_awaited()
             await self._member.changes.wait(TICK_SECONDS)
+
+    def is_overruled(self) -> bool:
+        """Whether the organiser has since given an order under which the round cannot go on as it was."""
+        then, latest = self._orders, self._member.chain.orders
+        return latest is not then and (latest.state, latest.epoch, latest.banned) != (
+            then.state,
+            then.epoch,
+            then.banned,
+        )
 
     def close(self) -> None:
         self.is_closed = True
@@ -62,7 +81,9 @@ class Exchange:
     def _look_around(self) -> Peers:
         """A trainer that has no head is still loading its model."""
         trainers, parent = self._member.presence.live("trainer").items(), self.machine.parent
-        heads = {peer: status.head for peer, status in trainers if status.head and peer not in self._written_off}
+        barred = frozenset(peer for peer, until in self._barred.items() if until > now())
+        gone = self._written_off | barred
+        heads = {peer: status.head for peer, status in trainers if status.head and peer not in gone}
         paces = {peer: status.pace_seconds for peer, status in trainers if status.pace_seconds is not None}
         near = {peer for peer, head in heads.items() if 0 <= parent.round - head.round <= MAX_LAG_ROUNDS}
         return Peers(
@@ -70,10 +91,11 @@ class Exchange:
             at_head=frozenset(peer for peer, head in heads.items() if head.commit == parent.id),
             paces=paces,
             starved=frozenset((near & paces.keys()) - self._fed),
+            barred=barred,
         )
 
     def _dispatch(self, event: Event) -> None:
-        if self.is_closed:
+        if self.is_closed or self.is_overruled():
             return
         member = self._member
         for action in self.machine.handle(event, now()):
@@ -97,9 +119,8 @@ class Exchange:
 
     async def _send(self, action: Send) -> None:
         """If it fails, the machine sends it again."""
-        await self._try(
-            action.peer, "send", self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
-        )
+        with self._errand(action.peer, "send"):
+            await self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
 
     async def _work(self, action: Reduce | Preview) -> None:
         """If this fails for good, the plan stalls and the machine makes another."""
@@ -109,31 +130,73 @@ class Exchange:
                 total = await self._worker.run(self._engine.reduce, action.shard, parts)
                 self.handle(Reduced(action.plan, action.shard, total))
             else:
-                sums = await self._gather(list(enumerate(action.sums)))
-                outcome = await self._worker.run(self._engine.preview, sums, action.steps)
-                self.handle(Previewed(action.plan, sums, outcome))
+                await self._preview(action)
         except BadShardError as error:
             sources = action.parts if isinstance(action, Reduce) else action.sums
-            self._member.transport.reject(sources[error.position][0], str(error))
+            self._bar(sources[error.position][0], str(error))
         except DamageError:
             await self._work(action)
 
+    async def _preview(self, action: Preview) -> None:
+        sums, parts = tuple(blob for _, blob in action.sums), action.contributions
+        witnessed = parts if action.is_proposer and needs_witnesses(self._member.run.body, parts) else ()
+        asking = [self._member.spawn(self._witness(part, challenge_of(sums))) for part in witnessed]
+        self._jobs += [(action.plan, job) for job in asking]
+        await self._gather(list(enumerate(action.sums)))
+        outcome = await self._worker.run(self._engine.preview, sums, total_steps(parts))
+        witnesses = tuple([witness for job in asking if (witness := await job)])
+        if not action.is_proposer or len(witnesses) < len(witnessed):
+            return
+        try:
+            await self._worker.run(self._engine.check_sums, sums, len(parts), witnesses)
+        except BadShardError as error:
+            if not witnesses:
+                raise
+            await self._trace(error.position, action, witnesses)
+        else:
+            self.handle(Previewed(action.plan, sums, outcome, witnesses))
+
+    async def _witness(self, contribution: Signed[Contribution], challenge: str) -> Signed[Witness] | None:
+        while True:
+            try:
+                with self._errand(contribution.author, "witness"):
+                    return await self._witnessing.ask(contribution, challenge)
+            except PeerError as error:
+                self._bar(contribution.author, str(error))
+                return None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _trace(self, shard: int, action: Preview, witnesses: Sequence[Signed[Witness]]) -> None:
+        parts = await self._gather([(shard, (c.author, c.body.shards[shard])) for c in action.contributions])
+        if blame := await self._witnessing.trace(shard, *action.sums[shard], parts, witnesses):
+            self._bar(*blame)
+        else:  # FP32 parts that cancel out, which takes some doing
+            self._written_off.update(authors(action.contributions))
+
+    def _bar(self, peer: str, reason: str) -> None:
+        self._member.transport.reject(peer, reason)
+        if peer != self._member.presence.me:
+            self._barred[peer] = now() + BARRED_SECONDS
+            self.handle(self._look_around())
+
     async def _gather(self, wanted: Sequence[tuple[int, Source]]) -> tuple[BlobRef, ...]:
         async def fetch(shard: int, holder: str, blob: BlobRef) -> BlobRef:
-            while not await self._try(holder, "fetch", self._member.fetcher.shard(shard, blob, [holder])):
+            while True:
+                with self._errand(holder, "fetch"):
+                    await self._member.fetcher.shard(shard, blob, [holder])
+                    return blob
                 await asyncio.sleep(RETRY_SECONDS)
-            return blob
 
         return tuple(await asyncio.gather(*(fetch(shard, *source) for shard, source in wanted)))
 
-    async def _try(self, peer: str, errand: str, attempt: Awaitable[object]) -> bool:
-        """A trainer that greets, but with which an errand keeps failing, counts as gone for the rest of the round."""
+    @contextmanager
+    def _errand(self, peer: str, kind: str) -> Iterator[None]:
+        """Swallows a failure. A trainer with which an errand keeps failing counts as gone for the rest of the round."""
         try:
-            await attempt
+            yield
         except UnavailableError:
-            since = self._failing_since.setdefault((peer, errand), now())
+            since = self._failing_since.setdefault((peer, kind), now())
             if now() - since >= self._member.settings.swarm.grace_seconds / 2:
                 self._written_off.add(peer)
-            return False
-        self._failing_since.pop((peer, errand), None)
-        return True
+        else:
+            self._failing_since.pop((peer, kind), None)

@@ -1,14 +1,16 @@
 """A trainer's supply of scored samples: ordered ahead from rollout nodes, or sampled by the trainer itself."""
 
 import asyncio
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass
 from statistics import median_low
 
 from pulse_node.learning import Learning
+from pulse_node.scrutiny import Scrutiny
 from pulse_swarm.changes import now
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
+from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
+from pulse_swarm.rl.inspection import Inspection
 from pulse_swarm.rl.samples import Group, SamplingJob
 from pulse_swarm.rl.task import Share
 from pulse_swarm.run.data import Row
@@ -24,7 +26,8 @@ TIMED_DELIVERIES = 16
 class Batch:
     groups: list[Group]
     sampler: str
-    staleness: int
+    inspection: Inspection | None = None
+    """A trainer does not inspect its own samples."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Feed:
         self._member = member
         self._worker = worker
         self._learning = learning
+        self._scrutiny = Scrutiny(member.settings.swarm.audit_tolerance, member.random)
         self._orders: list[_Order] = []
         self._resting: dict[str, float] = {}
         self._delivery_seconds: deque[float] = deque(maxlen=TIMED_DELIVERIES)
@@ -52,50 +56,76 @@ class Feed:
 
     async def take(self, steps_left: int) -> Batch:
         """`steps_left` counts the steps still to come in this round, the one that this batch is for included."""
-        member, task = self._member, self._learning.task
+        member, last_call = self._member, now() + self._patience()  # however many orders fail one after another
         while True:
             self.order_ahead(steps_left)
-            if all(not order.reply.done() and now() >= self._overdue_at(order) for order in self._orders):
-                rows, job = self._draw()
-                member.events.working("sampling for itself: no rollout node is ready")
-                self.is_sampling = True
-                try:
-                    completions = await self._worker.run(self._learning.sample, job)
-                finally:
-                    self.is_sampling = False
-                return Batch(task.score(rows, job, completions), member.profile.identity.peer_id, 0)
             for order in self._orders:
                 if order.reply.done() and (samples := order.reply.result()):
                     self._orders.remove(order)
                     self.order_ahead(steps_left - 1)
-                    staleness = member.follower.head.round - member.chain[samples.commit].round
-                    return Batch(task.score(order.rows, order.job, samples.completions), order.peer, staleness)
+                    return self._unpack(order, samples)
+            until = min(last_call, max(map(self._overdue_at, self._orders), default=now()))
+            if now() >= until:
+                return await self._sample()
             member.events.waiting(f"samples from {member.presence.names(sorted({o.peer for o in self._orders}))}")
-            await member.changes.wait(max(map(self._overdue_at, self._orders)) - now())
+            await member.changes.wait(until - now())
+
+    def accept(self, batch: Batch) -> None:
+        if batch.inspection:
+            self._scrutiny.passed(batch.sampler, batch.inspection)
+
+    def reject(self, peer: str, reason: str) -> None:
+        """What else the peer has delivered is dropped too."""
+        self._scrutiny.caught(peer, now())
+        self._member.transport.reject(peer, reason)
 
     def order_ahead(self, steps_left: int) -> None:
-        member, rules = self._member, self._member.settings.swarm
+        member, rules, is_proven = self._member, self._member.settings.swarm, self._scrutiny.is_proven
         head = member.follower.head
         for order in [order for order in self._orders if self._is_lost(order)]:
             order.reply.cancel()
             self._orders.remove(order)
 
         later_rounds = min(rules.max_staleness, member.settings.rounds - head.round - 1)
-        samplers = self._samplers()
-        wanted = min(len(samplers), steps_left + later_rounds * rules.inner_steps)
-        load = Counter(order.peer for order in self._orders)
-        shortfall = wanted - sum(load[peer] for peer in samplers)
-        for peer in sorted(samplers, key=lambda peer: (load[peer], member.random.getrandbits(32)))[: max(0, shortfall)]:
+        samplers, busy = self._samplers(), {order.peer for order in self._orders}
+        expected = [o for o in self._orders if o.peer in samplers and (is_proven(o.peer) or not self._is_overdue(o))]
+        idle = [peer for peer in samplers if peer not in busy]
+        member.random.shuffle(idle)
+        places = self._scrutiny.newcomer_orders(now()) - sum(not is_proven(peer) for peer in busy)
+        newcomers = [peer for peer in idle if not is_proven(peer)][: max(0, places)]
+        shortfall = steps_left + later_rounds * rules.inner_steps - len(expected)
+        for peer in [peer for peer in idle if is_proven(peer) or peer in newcomers][: max(0, shortfall)]:
             rows, job = self._draw()
-            request = SampleRequest(run=member.run.id, round=head.round, job=job)
-            reply = member.spawn(self._ask(peer, request))
+            reply = member.spawn(self._ask(peer, SampleRequest(run=member.run.id, round=head.round, job=job)))
             reply.add_done_callback(lambda _: member.changes.notify())
             self._orders.append(_Order(peer, rows, job, reply, now()))
 
+    def _unpack(self, order: _Order, samples: Samples) -> Batch:
+        groups = self._learning.task.score(order.rows, order.job, samples.completions)
+        staleness = self._member.follower.head.round - self._member.chain[samples.commit].round
+        return Batch(groups, order.peer, self._scrutiny.inspection(order.peer, order.job, groups, staleness))
+
+    async def _sample(self) -> Batch:
+        rows, job = self._draw()
+        self._member.events.working("sampling for itself: no rollout node is ready")
+        self.is_sampling = True
+        try:
+            completions = await self._worker.run(self._learning.sample, job)
+        finally:
+            self.is_sampling = False
+        return Batch(self._learning.task.score(rows, job, completions), self._member.profile.identity.peer_id)
+
+    def _patience(self) -> float:
+        usual = median_low(self._delivery_seconds or [0.0])
+        return OVERDUE_DELIVERIES * usual + self._member.settings.swarm.grace_seconds
+
     def _overdue_at(self, order: _Order) -> float:
         """A rollout node that hangs, or is far slower than the rest, must not hold the trainer up. The order stands."""
-        usual = median_low(self._delivery_seconds or [0.0])
-        return order.placed + OVERDUE_DELIVERIES * usual + self._member.settings.swarm.grace_seconds
+        is_awaited = self._scrutiny.is_proven(order.peer) or not self._scrutiny.is_wary(now())
+        return order.placed + is_awaited * self._patience()
+
+    def _is_overdue(self, order: _Order) -> bool:
+        return not order.reply.done() and now() >= self._overdue_at(order)
 
     def _samplers(self) -> list[str]:
         """Rollout nodes that are at the head, or about to be."""
@@ -106,6 +136,7 @@ class Feed:
             for peer, status in self._member.presence.live("rollout").items()
             if status.head
             and peer not in self._resting
+            and not self._scrutiny.is_barred(peer, now())
             and self._is_recent(status.head.commit, follower.head.round - 2)
         ]
 
@@ -114,11 +145,13 @@ class Feed:
         return commit in chain and chain[commit].round >= oldest_round and chain.leads_to(commit, head)
 
     def _is_lost(self, order: _Order) -> bool:
+        if self._scrutiny.is_barred(order.peer, now()) or order.peer in self._member.chain.orders.banned:
+            return True
         if not order.reply.done():
             status = self._member.presence.live("rollout").get(order.peer)
             return status is None or status.head is None  # gone, or started afresh
         samples = order.reply.result()
-        oldest = self._member.follower.head.round - self._member.settings.swarm.max_staleness
+        oldest = self._member.follower.head.round - self._learning.rounds_kept  # older ones could not be audited
         return samples is None or not self._is_recent(samples.commit, oldest)
 
     def _draw(self) -> tuple[list[Row], SamplingJob]:
@@ -133,24 +166,19 @@ class Feed:
     async def _ask(self, peer: str, request: SampleRequest) -> Samples | None:
         began = now()
         try:
-            samples = await self._member.transport.call(peer, SAMPLE, request)
+            samples = await self._member.transport.call(peer, sampling_of(request.job), request)
         except UnavailableError:
-            pass
-        else:
-            problem = self._problem_with(request, samples)
-            if problem is None:
-                self._delivery_seconds.append(now() - began)
-                return samples
-            self._member.transport.reject(peer, f"samples with {problem}")
-        self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
-        return None
+            self._scrutiny.let_down_by(peer, now())
+            self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
+            return None
+        if problem := self._problem_with(request, samples):
+            self.reject(peer, f"samples with {problem}")
+            return None
+        self._delivery_seconds.append(now() - began)
+        return samples
 
     def _problem_with(self, request: SampleRequest, samples: Samples) -> str | None:
-        job, chain = request.job, self._member.chain
-        if len(samples.completions) != len(job.prompts) * job.samples_per_prompt:
-            return "the wrong number of completions"
-        if any(len(completion.tokens) > job.max_tokens for completion in samples.completions):
-            return "too many tokens"
+        chain = self._member.chain
         if samples.commit in chain and chain[samples.commit].round < request.round:
             return "older weights than were asked for"
-        return self._learning.problem_with([completion.tokens for completion in samples.completions], 0)
+        return self._learning.problem_with(request.job, samples.completions)

@@ -1,6 +1,7 @@
 """A trainer's model and tensors, and the arithmetic on them. It knows nothing of rounds or peers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import IO
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.loco import honesty
+from pulse_swarm.loco.modes import gate_rule
 from pulse_swarm.loco.residual import Residual, Sent
-from pulse_swarm.loco.shards import sum_shards
+from pulse_swarm.loco.shards import decode_shard, sum_shards
 from pulse_swarm.loco.shared import Preview, SharedState
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Evaluation, Example, Manifest
+from pulse_swarm.protocol.messages import Evaluation, Example, Manifest, Mark, Witness
 from pulse_swarm.rl.grpo import Loss
+from pulse_swarm.rl.inspection import Inspection, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Completion, Group, SamplingJob
@@ -39,6 +43,7 @@ class Learning:
         self._manifest = manifest
         self._folder = folder
         self._check_in = check_in
+        self._mode, self._gate = settings.swarm.exchange, gate_rule(settings)
         self._policy = Policy(model, torch.device(device), trainable=True)
         home = _home_of_outer_state(self._policy.device, manifest.parameters)
         self._shared = SharedState(load_base(folder, manifest), settings, home)
@@ -47,7 +52,7 @@ class Learning:
         rows = parse_rows(folder.blobs.read(manifest.data), "the run's data")
         self.task = Task(model, rows, settings, self._policy.stop_tokens)
         prompts = [self.task.tokens(row) for row in rows]
-        if problem := self.problem_with(prompts, settings.grpo.max_completion_length):
+        if problem := self._policy.problem_with(prompts, settings.grpo.max_completion_length):
             raise UserError(f"The run's data has {problem}. Its organiser must shorten the prompts or completions.")
 
     # The inner steps
@@ -55,14 +60,24 @@ class Learning:
     def start_round(self) -> None:
         self._learner.start_from(self._shared.theta)
 
-    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
-        return self._policy.problem_with(sequences, new_tokens)
+    @property
+    def rounds_kept(self) -> int:
+        """The staleness up to which samples can be audited."""
+        return self._shared.rounds_kept
+
+    def problem_with(self, job: SamplingJob, completions: Sequence[Completion]) -> str | None:
+        problem = problem_with_form(job, completions, self._policy.stop_tokens)
+        return problem or self._policy.problem_with([completion.tokens for completion in completions], 0)
 
     def sample(self, job: SamplingJob) -> list[Completion]:
+        self._learner.take_back()
         return sample(self._policy, job, self._check_in)
 
-    def step(self, groups: Sequence[Group]) -> Loss:
-        return self._learner.step(groups, self._check_in)
+    def step(self, groups: Sequence[Group], inspection: Inspection | None) -> Loss:
+        """Raises `AuditError`, and learns nothing, if the groups fail their inspection."""
+        if inspection is None:
+            return self._learner.step(groups, self._check_in)
+        return inspected_step(self._learner, inspection, self._shared.weights, self._check_in)
 
     def evaluate(self, head: Link) -> Evaluation:
         rows, job = self.task.held_out, self.task.held_out_job()
@@ -88,11 +103,25 @@ class Learning:
     def add(self, receipts: Iterable[bytes], sign: int) -> None:
         self._residual.add(receipts, sign)
 
+    def forget(self) -> None:
+        self._residual.values.zero_()
+
+    def marks(self, receipts: Iterable[bytes], challenge: str) -> tuple[Mark, ...]:
+        """May run on any thread."""
+        return tuple(honesty.mark_of(entries, challenge) for entries in self._residual.read(receipts))
+
     # The shared state
 
     def sum(self, shard: int, parts: Iterable[bytes]) -> bytes:
-        span = self._shared.layout.shards[shard]
-        return sum_shards(parts, self._shared.theta[span], self._manifest.settings.swarm.exchange)
+        return sum_shards(parts, self._theta(shard), self._mode, partial(honesty.check_part, rule=self._gate))
+
+    def check_sum(self, shard: int, total: bytes, contributors: int, witnesses: Sequence[Witness]) -> None:
+        """Raises `PeerError` if it is beyond what so many can send, or is not what the witnesses say, if any."""
+        theta = self._theta(shard)
+        entries = decode_shard(total, theta, self._mode)
+        honesty.check_bound(entries, theta, self._gate, contributors)
+        if witnesses:
+            honesty.check_marks(entries, witnesses[0].challenge, [witness.marks[shard] for witness in witnesses])
 
     def preview(self, sums: Iterable[bytes], steps: int, base_hash: str) -> Preview:
         return self._shared.preview(sums, steps, base_hash)
@@ -130,6 +159,9 @@ class Learning:
         self._residual.values.copy_(checkpoint.residual)
         self._learner.restore_adam_state(checkpoint.adam)
         return checkpoint.bookmark
+
+    def _theta(self, shard: int) -> Tensor:
+        return self._shared.theta[self._shared.layout.shards[shard]].cpu()
 
     def _flat_base(self) -> Tensor:
         return self._shared.layout.flatten(load_base(self._folder, self._manifest))

@@ -24,7 +24,10 @@ async def serve_rollouts(member: Member, worker: Worker, kind: type[Sampler] = S
     while True:
         await follower.catch_up(node)
         if follower.finished:
-            return
+            await member.changes.until(lambda: not member.obedience.stragglers(), member.settings.swarm.grace_seconds)
+            if follower.finished and not follower.is_behind():
+                return
+            continue
         node.report_idle()
         await member.changes.wait()
 
@@ -55,7 +58,8 @@ class RolloutNode:
     def report_idle(self) -> None:
         if not self._jobs:
             trainers = self._member.presence.live("trainer")
-            self._member.events.waiting("a trainer's next request" if trainers else "a trainer to join")
+            usual = "a trainer's next request" if trainers else "a trainer to join"
+            self._member.events.waiting(self._member.obedience.hold_up or usual)
 
     async def on_request(self, peer: str, request: SampleRequest) -> Samples:
         member = self._member

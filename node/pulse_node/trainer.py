@@ -9,10 +9,16 @@ from pulse_node.exchange import Exchange
 from pulse_node.feed import Feed
 from pulse_node.keeper import Keeper
 from pulse_node.learning import Learning
+from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
+from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.recent import Recent
+from pulse_swarm.rl.inspection import AuditError
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import Worker
 
@@ -42,20 +48,27 @@ class Trainer:
         self._engine = engine
         self._keeper = keeper
         self._feed = Feed(member, worker, engine.learning)
+        self._witnessing = Witnessing(member, worker, engine)
+        self._barred = Recent[str, float](MAX_PEERS)
         self._exchange: Exchange | None = None
         self._unreported: Evaluation | None = None
 
     async def run(self, start: Link) -> None:
         member, follower = self._member, self._member.follower
         await member.transport.serve(ROUND, self._on_post)
+        await self._witnessing.serve()
         await self._get_bearings()
         follower.arrive(start)
         while True:
             await follower.catch_up(self._keeper)
-            if not follower.finished:
+            if follower.finished:
+                if await self._hand_over():
+                    return
+            elif hold_up := member.obedience.hold_up:
+                member.events.waiting(hold_up)
+                await member.changes.wait()
+            else:
                 await self._play_round()
-            elif await self._hand_over():
-                return
 
     async def _get_bearings(self) -> None:
         """After a power cut, one of the last round's trainers may be the only one to have the round after it."""
@@ -76,11 +89,11 @@ class Trainer:
 
     async def _play_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
-        self._exchange = Exchange(self._member, self._worker, self._engine)
+        self._exchange = Exchange(self._member, self._worker, self._engine, self._witnessing, self._barred)
         with closing(self._exchange) as exchange:
             ticking, learning = self._member.spawn(exchange.run()), self._member.spawn(self._learn(exchange))
             try:
-                await self._member.follower.until_able_to_move()
+                await self._member.follower.until_able_to_move(unless=exchange.is_overruled)
                 if self._feed.is_sampling:  # a trainer that takes longer to sample than a round lasts would never step
                     exchange.close()
                     await learning
@@ -123,7 +136,7 @@ class Trainer:
         settings, latest = self._member.settings, self._member.presence.own.evaluation
         if not settings.task.held_out or (latest and latest.commit == head.id):
             return False
-        if head.commit is None or head.round == settings.rounds:
+        if head.commit is None or self._member.follower.finished:
             return True
         return (
             head.round % settings.task.eval_every == 0 and head.commit.author == self._member.profile.identity.peer_id
@@ -140,7 +153,13 @@ class Trainer:
         began, done = now(), self._engine.tally.steps
         batch = await self._feed.take(full_steps - done)
         events.working(f"round {number}: training", done, full_steps)
-        loss = await self._worker.run(self._engine.step, batch.groups, began)
+        inspection = batch.inspection
+        try:
+            loss = await self._worker.run(self._engine.step, batch.groups, began, inspection)
+        except AuditError as error:
+            self._feed.reject(batch.sampler, str(error))
+            return
+        self._feed.accept(batch)
         self._member.presence.update(pace_seconds=self._engine.pace_seconds)
         events.emit(
             "step",
@@ -150,7 +169,9 @@ class Trainer:
             loss=loss.value,
             ratio=loss.mean_ratio,
             sampler=batch.sampler,
-            staleness=batch.staleness,
+            staleness=inspection.staleness if inspection else 0,
+            audited=len(inspection.cleared) if inspection else 0,
+            audit_seconds=inspection.seconds if inspection else 0.0,
             seconds=now() - began,
         )
 
@@ -163,15 +184,19 @@ class Trainer:
         def is_done() -> bool:
             live = member.presence.live()
             behind = [peer for peer, status in live.items() if status.head not in (None, follower.head.position)]
+            behind = behind or member.obedience.stragglers()
             if behind:
                 member.events.waiting(f"{member.presence.names(behind)} to fetch the last round")
-            return not behind or follower.is_behind()
+            return not behind or follower.is_behind() or not follower.finished
 
         await member.changes.until(is_done, HANDOVER_SECONDS)
-        return not follower.is_behind()
+        return follower.finished and not follower.is_behind()
 
-    async def _on_post(self, _peer: str, post: RoundPost) -> Nothing:
-        if self._exchange is not None:
-            for message in post.messages():
+    async def _on_post(self, peer: str, post: RoundPost) -> Nothing:
+        for message in post.messages():
+            if message.author != peer:
+                raise PeerError(f"a {type(message.body).__name__} of another peer, replayed")
+            check_round_message(self._member.run, message)
+            if self._exchange is not None and peer in self._member.presence.roster.sightings:
                 self._exchange.handle(message)
         return Nothing()

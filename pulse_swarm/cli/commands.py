@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from pulse_swarm.cli import patch
-from pulse_swarm.cli.console import showing
+from pulse_swarm.cli import orders, patch
+from pulse_swarm.cli.console import OPEN_RISK, showing
 from pulse_swarm.cli.demo import Swarm, run_demo
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
@@ -22,6 +22,7 @@ from pulse_swarm.store.atomic import require_vacant
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
+app.add_typer(orders.app)
 app.add_typer(patch.app, name="patch")
 
 Tiny = Annotated[bool, typer.Option("--tiny", help="A built-in toy model and task, with no download.")]
@@ -50,12 +51,15 @@ def init(
     data: Annotated[
         Path | None, typer.Option(metavar="FILE", help='JSON Lines with "prompt" and "answer". Default: small sums.')
     ] = None,
-    is_open: Annotated[bool, typer.Option("--open", help="Record that anyone is welcome to train.")] = False,
+    is_open: Annotated[bool, typer.Option("--open", help="Let anyone train, without your approval.")] = False,
+    private: Annotated[bool, typer.Option("--private", help="Let nobody in without your approval.")] = False,
     rounds: Rounds = None,
 ) -> None:
     """Write DIR/run.toml, the description of a new run."""
-    path = create_run(folder, tiny=tiny, model=model, data=data, is_open=is_open, rounds=rounds)
+    path = create_run(folder, tiny=tiny, model=model, data=data, is_open=is_open, private=private, rounds=rounds)
     print(f"Wrote {path}. Look it over, then start the run:\n  pulse-bootstrap --run {shlex.quote(str(path))}")
+    if is_open:
+        print(f"Warning: {OPEN_RISK}")
 
 
 @app.command()

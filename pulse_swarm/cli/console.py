@@ -1,5 +1,6 @@
 """Events as a person reads them: a line for each that matters, under a live bar on a terminal."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,20 @@ from pulse_swarm.events import Event, EventLog
 # Where there is no bar to show it, an activity that has gone on for this long gets a line.
 PLAIN_ACTIVITY_SECONDS = 5.0
 
-_STYLES = {"rejected": "red", "damaged": "yellow", "warning": "yellow"}
+OPEN_RISK = (
+    "the run is open. Anyone who has its address can read its data, spoil its model or stall it, "
+    "and come back under a new identity after a ban."
+)
+
+_ORDERS = {
+    "admit": "admitted {peer_id}",
+    "ban": "banned {peer_id}",
+    "pause": "paused the run",
+    "resume": "resumed the run",
+    "stop": "stopped the run",
+    "rollback": "rolled the run back",
+}
+_STYLES = {"applying": "bold", "applied": "bold", "rejected": "red", "damaged": "yellow", "warning": "yellow"}
 
 
 class Display:
@@ -112,9 +126,16 @@ def describe(event: Event) -> str | None:
         case {"event": "eval", "round": number, "score": score, "prompts": prompts}:
             return f"round {number}: held-out score {score:.2f} on {counted(prompts, 'prompt')}"
         case {"event": "fork", "round": number, "lost_rounds": lost}:
-            return f"a better history branches off at round {number}: leaving {counted(lost, 'round')} behind"
+            return f"going back to round {number}: leaving {counted(lost, 'round')} behind"
         case {"event": "rejected", "peer_id": peer, "reason": reason}:
             return f"refused from {peer}: {reason}"
+        case {"event": "applying", "peer_id": peer}:
+            return f"this node starts once the organiser approves. Pass this line on to them: pulse-swarm admit {peer}"
+        case {"event": "applied", "peer_id": peer, "name": name, "role": role}:
+            command = shlex.join(["pulse-swarm", "admit", peer, "--state-dir", event["state_dir"]])
+            return f"{name!r} asks to join as a {role}. To approve: {command}"
+        case {"event": "order", "action": action}:
+            return f"the organiser has {_ORDERS[action].format_map(event)}"
         case {"event": "saved", "round": number}:
             return f"state saved at round {number}"
         case {"event": "finished", "round": number, "weights_hash": digest}:
@@ -127,14 +148,21 @@ def counted(number: int, noun: str) -> str:
 
 
 def _invitation(event: Event) -> str:
-    notes = ["Anyone who has that address can train, and so change the model. Give it only to people you trust."]
+    access, invite = event["access"], f" --invite {event['invite']}" if event.get("invite") else ""
+    flags = {"trainer": invite, "rollout": invite * (access == "private")}
+    lines = [f"  pulse-node --role {role} --bootstrap {event['address']}{more}" for role, more in flags.items()]
     if event["local"]:
-        notes = ["Warning: that address is private to this machine. For others, add --listen /ip4/0.0.0.0/tcp/31337."]
-    elif not event["public"]:
-        notes.insert(
-            0,
-            "Warning: that address is private, so only your own network can reach it. For the internet, have the port "
-            "forwarded to this machine, and add --announce /ip4/PUBLIC_IP/tcp/PORT.",
+        lines.append(
+            "Warning: that address is private to this machine. For others, add --listen /ip4/0.0.0.0/tcp/31337."
         )
-    lines = [f"  pulse-node --role {role} --bootstrap {event['address']}" for role in ("trainer", "rollout")]
-    return "\n".join(["", "To join:", *lines, *notes, ""])
+    elif not event["public"]:
+        lines.append(
+            "Warning: that address is private, so only your own network can reach it. For the internet, have the port "
+            "forwarded to this machine, and add --announce /ip4/PUBLIC_IP/tcp/PORT."
+        )
+    if access == "open":
+        lines.append(f"Warning: {OPEN_RISK}")
+    else:
+        who = "a node" if access == "private" else "a trainer"
+        lines.append(f"Without the invite, {who} waits for the organiser's approval. Give it only to people you trust.")
+    return "\n".join(["", "To join:", *lines, ""])

@@ -17,6 +17,9 @@ USUAL_DASHBOARD_PORT = 8787
 Announce = Annotated[
     str | None, typer.Option(metavar="MADDR", help="The address that others dial, if a router forwards to this.")
 ]
+Invite = Annotated[
+    str | None, typer.Option(metavar="TOKEN", help="From the organiser. With it, no further approval is needed.")
+]
 MaxDisk = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Delete old rounds sooner, to keep the state folder under, say, 20GB."),

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client import Counter as Total
 
 from pulse_swarm.dashboard.state import Json
 
 
 def render_metrics(state: Json) -> bytes:
-    """All are gauges, since a fork can take any of them back down."""
+    """What the chain says is a gauge, since a fork can take it back down."""
     registry = CollectorRegistry()
 
     def gauge(name: str, meaning: str, *labels: str) -> Gauge:
@@ -25,6 +26,8 @@ def render_metrics(state: Json) -> bytes:
     for role in ("bootstrap", "trainer", "rollout"):
         peers.labels(role).set(roles[role])
     gauge("peers_disagreeing", "Peers online with other weights.").set(sum(peer["agrees"] is False for peer in online))
+
+    Total("pulse_rejected", "What this node has refused from peers.", registry=registry).inc(state["rejected"])
 
     sizes = gauge("bytes", "Bytes that the run's commits name, as sent and if dense.", "channel", "size")
     for channel, totals in state["bytes"].items():

@@ -1,6 +1,7 @@
 """The read-only HTTP server."""
 
 import asyncio
+import re
 import socket
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from pulse_swarm.dashboard.metrics import render_metrics
@@ -20,6 +22,7 @@ from pulse_swarm.swarm.member import Member
 CENSUS_SECONDS = 1.0
 
 _STATIC = Path(__file__).with_name("static")
+_PLAIN_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -36,9 +39,10 @@ async def serve_dashboard(member: Member, listener: socket.socket) -> Callable[[
         sightings = [*hearsay.sightings.values(), *member.presence.roster.sightings.values(), Sighting(own, now)]
         sightings.sort(key=lambda seen: (seen.status.body.serial, seen.heard))
         peers = {seen.status.author: seen for seen in sightings}
-        return swarm_state(member.run.body, member.chain, member.follower.head, peers, now)
+        state = swarm_state(member.run.body, member.chain, member.follower.head, peers, now)
+        return state | {"state": member.chain.orders.state, "rejected": member.events.rejections}
 
-    runner = web.AppRunner(_application(read_state), access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(_application(read_state, member.settings.private), access_log=None, shutdown_timeout=1)
     await runner.setup()
     await web.SockSite(runner, listener).start()
     member.spawn(_hold_open(runner))
@@ -50,7 +54,7 @@ async def serve_dashboard(member: Member, listener: socket.socket) -> Callable[[
     return read_state
 
 
-def _application(read_state: Callable[[], Json]) -> web.Application:
+def _application(read_state: Callable[[], Json], is_private: bool) -> web.Application:
     async def page(_: web.Request) -> web.FileResponse:
         return web.FileResponse(_STATIC / "index.html")
 
@@ -63,7 +67,7 @@ def _application(read_state: Callable[[], Json]) -> web.Application:
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
 
-    application = web.Application()
+    application = web.Application(middlewares=[_by_address_only] * is_private)
     application.add_routes(
         [
             web.get("/", page),
@@ -74,6 +78,14 @@ def _application(read_state: Callable[[], Json]) -> web.Application:
     )
     application.on_response_prepare.append(add_headers)
     return application
+
+
+@web.middleware
+async def _by_address_only(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Any web page could read a dashboard on loopback, by pointing its own site's name there."""
+    if not _PLAIN_HOST.fullmatch(request.host):
+        raise web.HTTPForbidden(text="The dashboard of a private run answers only at localhost or an IP address.")
+    return await handler(request)
 
 
 async def _hold_open(runner: web.AppRunner) -> None:

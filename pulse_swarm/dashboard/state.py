@@ -1,5 +1,6 @@
 """The JSON behind the page and `pulse-swarm status`. See docs/dashboard.md."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,13 +12,14 @@ from pulse_swarm.protocol.roster import Sighting
 Json = dict[str, Any]
 
 _ROLE_ORDER = {"trainer": 0, "rollout": 1, "bootstrap": 2}
+_ADDRESS = re.compile(r"/(ip[46]|dns[46]?)/\S+")  # a peer may be waiting for one
 
 
 def swarm_state(manifest: Manifest, chain: Chain, head: Link, peers: Mapping[str, Sighting], now: float) -> Json:
     links = chain.between(chain.root, head)
     history = [_round(link, manifest) for link in links]
     reported: list[Evaluation | None] = [evaluation for link in links for evaluation in link.figures.evaluations]
-    reported += [seen.status.body.evaluation for seen in peers.values()]
+    reported += [seen.status.body.evaluation for seen in peers.values() if seen.standing == "trainer"]
     evaluations = _evaluations(reported, {link.id: link.round for link in (chain.root, *links)})
     return {
         "run": chain.root.id,
@@ -79,7 +81,7 @@ def _peer(seen: Sighting, chain: Chain, head: Link, now: float) -> Json:
         "role": status.role,
         "device": status.device,
         "online": online,
-        "activity": status.activity if online or status.activity == "finished" else "gone",
+        "activity": _ADDRESS.sub("an address", status.activity) if online or status.activity == "finished" else "gone",
         "round": at and at.round,
         "weights_hash": at and at.weights_hash,
         "agrees": at.weights_hash == chain.ancestor_at(head, at.round).weights_hash if at and comparable else None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import pulse_kernels
+from pulse_kernels import Sparse
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import gate_rule
 from pulse_swarm.loco.shards import decode_shard, encode_shard
@@ -42,9 +43,14 @@ class Residual:
 
     def add(self, receipts: Iterable[bytes], sign: int) -> None:
         """Takes back (+1) a contribution that no commit included, or gives it up again (-1)."""
-        for span, data in zip(self._spans, receipts, strict=True):
-            indices, values = decode_shard(data, _zeros(span), self._mode).to(self.values.device)
+        for span, entries in zip(self._spans, self.read(receipts), strict=True):
+            indices, values = entries.to(self.values.device)
             self.values[span][indices] += values.float() * (sign * (self._rule.quantum or 1.0))
+
+    def read(self, receipts: Iterable[bytes]) -> Iterator[Sparse]:
+        """Touches no tensor, so any thread may call it."""
+        for span, data in zip(self._spans, receipts, strict=True):
+            yield decode_shard(data, _zeros(span), self._mode)
 
 
 def _zeros(span: slice) -> Tensor:

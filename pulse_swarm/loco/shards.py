@@ -1,7 +1,7 @@
 """The bytes of one shard of a contribution or of a sum. See docs/formats.md."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, repeat
 
 import numpy as np
@@ -24,6 +24,9 @@ BLOCK_ELEMENTS = 1 << 19
 _HEADER = struct.Struct("<8sHHQ")  # magic, version, mode, elements in the shard
 _MODES: dict[Exchange, int] = {"packed": 1, "exact": 2, "dense": 3}
 _MAX_ENTRY_BYTES = 16  # above what the coder can spend on an int32 entry, or on a class without any
+
+Check = Callable[[Sparse, Tensor], None]
+"""Gets a shard's entries and its span of `theta`, and raises `PeerError` if they are wrong."""
 
 
 class BadShardError(PeerError):
@@ -59,19 +62,24 @@ def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
     return Sparse(indices, bits.view(torch.float32))
 
 
-def decode_shards(shards: Iterable[bytes], thetas: Iterable[Tensor], mode: Exchange) -> Iterator[Sparse]:
+def decode_shards(
+    shards: Iterable[bytes], thetas: Iterable[Tensor], mode: Exchange, check: Check | None = None
+) -> Iterator[Sparse]:
     """One at a time, since all of them decoded can be larger than the model."""
     for position, (data, theta) in enumerate(zip(shards, thetas, strict=False)):
         try:
-            yield decode_shard(data, theta, mode)
+            entries = decode_shard(data, theta, mode)
+            if check:
+                check(entries, theta)
+            yield entries
         except PeerError as error:
             raise BadShardError(str(error), position) from error
 
 
-def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange) -> bytes:
+def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange, check: Check | None = None) -> bytes:
     """FP32 sums depend on order, so `parts` must come sorted by their senders' peer ids."""
     theta = theta.cpu()
-    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(theta), mode)), len(theta))
+    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(theta), mode, check)), len(theta))
     return encode_shard(total, theta, mode)
 
 

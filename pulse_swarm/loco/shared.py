@@ -1,8 +1,10 @@
 """The state that all trainers hold alike, bit for bit: FP32 weights and outer momentum."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
+from itertools import islice
 
 import torch
 from blake3 import blake3
@@ -39,14 +41,27 @@ class SharedState:
         self.layout = Layout(base, settings.swarm.shards)
         self.theta = self.layout.flatten(base).to(device, torch.float32)
         self.momentum = torch.zeros_like(self.theta)
+        # For each of the last rounds, the newest first, and each shard: the BF16 bits that the round replaced.
+        self._replaced: deque[list[Sparse]] = deque(maxlen=settings.swarm.max_staleness)
+
+    @property
+    def rounds_kept(self) -> int:
+        """How far back `weights` can go."""
+        return len(self._replaced)
 
     def reset(self, theta: Tensor, momentum: Tensor | None = None) -> None:
+        self._replaced.clear()
         self.theta.copy_(theta)
         self.momentum.zero_() if momentum is None else self.momentum.copy_(momentum)
 
-    def weights(self) -> State:
+    def weights(self, rounds_ago: int = 0) -> State:
         """`theta` rounded to BF16: what rollout nodes hold."""
-        return self.layout.views(self.theta.bfloat16())
+        assert rounds_ago <= self.rounds_kept
+        rounded = self.theta.bfloat16()
+        for replaced in islice(self._replaced, rounds_ago):
+            for span, bits in zip(self.layout.shards, replaced, strict=True):
+                pulse_kernels.apply(rounded[span].view(torch.int16), bits)
+        return self.layout.views(rounded)
 
     def weights_hash(self) -> str:
         return weights_hash(self.weights())
@@ -73,10 +88,13 @@ class SharedState:
         return Preview(write_patch(old, base_hash, new, "compact", patch.write), state_hash, patch.getvalue())
 
     def step(self, sums: Iterable[bytes], total_steps: int) -> None:
-        rule = outer_rule(self._settings, total_steps)
+        rule, replaced = outer_rule(self._settings, total_steps), []
         for span, total in self._decoded(sums):
-            rounded = torch.empty_like(self.theta[span], dtype=torch.bfloat16)
-            pulse_kernels.outer_step(self.theta[span], self.momentum[span], rounded, total, rule)
+            before = self.theta[span].bfloat16()
+            after = torch.empty_like(before)
+            pulse_kernels.outer_step(self.theta[span], self.momentum[span], after, total, rule)
+            replaced.append(pulse_kernels.diff(after.view(torch.int16), before.view(torch.int16)))
+        self._replaced.appendleft(replaced)
 
     def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
         spans = self.layout.shards

@@ -38,7 +38,7 @@ class Endpoint:
 
     @property
     def is_loopback(self) -> bool:
-        return ipaddress.ip_address(self.host).is_loopback if _family_of(self.host) else self.host == "localhost"
+        return _ip_of(self.host).is_loopback if _family_of(self.host) else self.host == "localhost"
 
     @property
     def is_public(self) -> bool:
@@ -46,6 +46,14 @@ class Endpoint:
         if _family_of(self.host):
             return ipaddress.ip_address(self.host).is_global
         return "." in self.host and not self.host.endswith(_LOCAL_DOMAINS)
+
+    @property
+    def is_special(self) -> bool:
+        """Whether it is of a kind that no peer is at, such as the link-local one of a cloud's metadata service."""
+        if not _family_of(self.host):
+            return False
+        address = _ip_of(self.host)
+        return address.is_link_local or address.is_multicast or address.is_unspecified
 
     def on_port(self, port: int) -> Self:
         return replace(self, port=port)
@@ -126,6 +134,11 @@ def bind(endpoint: Endpoint, flag: str) -> socket.socket:
         raise UserError(
             f"Cannot listen on {endpoint.host}, port {endpoint.port}: {cause}. Give {flag} an address of this machine."
         ) from None
+
+
+def _ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    address = ipaddress.ip_address(host)
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def _family_of(host: str) -> str | None:

@@ -16,12 +16,14 @@ from pulse_swarm.net.address import Endpoint, PeerAddress, endpoints_in
 from pulse_swarm.net.relay import circuit_through, is_circuit
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.recent import Recent
 
 DIAL_SECONDS = 10.0
 PROBE_SECONDS = 4.0
 # A router drops what it does not expect without a word, so waiting longer would hold up every relayed dial.
 PROBE_SECONDS_BEFORE_RELAY = 1.0
 RETRY_DIRECT_SECONDS = 30.0
+MAX_RELAYS = 32
 
 _LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
 
@@ -32,21 +34,24 @@ class AddressBook:
 
     entry_points: Sequence[PeerAddress]
     relays: dict[str, None] = field(init=False)
-    _told: dict[str, Sequence[str]] = field(default_factory=dict)
+    _told: Recent[str, Sequence[str]] = field(default_factory=lambda: Recent(MAX_PEERS))
 
     def __post_init__(self) -> None:
         self.relays = dict.fromkeys(entry.peer_id for entry in self.entry_points)
 
     def note(self, peer: str, addresses: Sequence[str], *, relays: bool) -> None:
         self._told[peer] = addresses or self._told.get(peer, ())
-        if relays:
+        if relays and len(self.relays) < MAX_RELAYS:
             self.relays[peer] = None
-        if len(self._told) > MAX_PEERS:
-            del self._told[next(iter(self._told))]
 
     def endpoints(self, peer: str) -> list[Endpoint]:
+        """A peer's own word does not get this node to knock at its own machine, unless the run is there."""
         given = [entry.endpoint for entry in self.entry_points if entry.peer_id == peer]
-        return list(dict.fromkeys([*given, *endpoints_in(self._told.get(peer, ()))]))
+        is_remote = bool(self.entry_points) and not any(entry.endpoint.is_loopback for entry in self.entry_points)
+        told = (
+            e for e in endpoints_in(self._told.get(peer, ())) if not (e.is_special or (e.is_loopback and is_remote))
+        )
+        return list(dict.fromkeys([*given, *told]))
 
 
 class Dialer:

@@ -1,9 +1,12 @@
 """The DHT: short-lived, signed records that say which peers are a run's trainers and entry points."""
 
+import asyncio
+import math
 import struct
 import time
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import Any, Self
 
 import msgpack
 from hivemind.dht import DHTNode
@@ -12,7 +15,9 @@ from hivemind.p2p import P2P, P2PHandlerError, PeerID
 from hivemind.proto import dht_pb2
 
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.net.remedies import LINK_ERRORS, dht_time, repair_timed_storage, set_dht_clock
+from pulse_swarm.net.remedies import LINK_ERRORS, dht_time, repair_timed_storage, set_dht_clock, wrap_handlers
+from pulse_swarm.net.steward import Steward
+from pulse_swarm.packing import unpack
 from pulse_swarm.protocol.identity import Identity, is_signed_by
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.wire import PROTOCOL_VERSION
@@ -21,6 +26,7 @@ RECORD_SECONDS = 60.0
 MAX_RECORD_SECONDS = 3600.0
 MAX_RECORD_BYTES = 256
 REQUEST_SECONDS = 5.0
+SEARCH_SECONDS = 60.0  # a peer can lead a search on for ever
 
 _SIGNATURE_BYTES = 64
 
@@ -41,8 +47,8 @@ class OwnerSigned(RecordValidatorBase):  # type: ignore[misc]
         if len(record.value) > MAX_RECORD_BYTES or not record.expiration_time <= dht_time() + MAX_RECORD_SECONDS:
             return False
         try:
-            owner = msgpack.unpackb(record.subkey)
-        except (ValueError, TypeError, msgpack.UnpackException):
+            owner, _ = unpack(record.subkey[:MAX_RECORD_BYTES]), unpack(self.strip_value(record))
+        except ValueError:  # hivemind would choke on such a value in the middle of a search
             return False
         signed = _signed_part(record, self.strip_value(record))
         return isinstance(owner, str) and is_signed_by(owner, signed, record.value[-_SIGNATURE_BYTES:])
@@ -54,8 +60,9 @@ class Directory:
         self._peer_id = peer_id
 
     @classmethod
-    async def start(cls, p2p: P2P, identity: Identity, *, stores: bool) -> Self:
+    async def start(cls, p2p: P2P, identity: Identity, steward: Steward, *, stores: bool) -> Self:
         repair_timed_storage()
+        wrap_handlers(p2p, steward.guarding)
         node = await DHTNode.create(
             p2p=p2p,
             client_mode=not stores,
@@ -68,6 +75,7 @@ class Directory:
             cache_on_store=False,
             cache_refresh_before_expiry=0,
         )
+        node.protocol.storage = node.protocol.cache = steward.storage()
         return cls(node, identity.peer_id)
 
     async def meet(self, peer: str) -> None:
@@ -82,6 +90,8 @@ class Directory:
             offset = float((await stub.rpc_ping(dht_pb2.PingRequest(), timeout=REQUEST_SECONDS)).dht_time) - time.time()
         except (*LINK_ERRORS, P2PHandlerError) as error:
             raise UnavailableError("no reply to a ping") from error
+        if not math.isfinite(offset):
+            raise UnavailableError("no time in the reply to a ping")
         set_dht_clock(offset)
         return offset
 
@@ -89,13 +99,19 @@ class Directory:
         fitting = list(addresses)
         while len(msgpack.packb(fitting)) + _SIGNATURE_BYTES > MAX_RECORD_BYTES:
             fitting.pop()
-        await self._node.store(_key(run, role), fitting, dht_time() + RECORD_SECONDS, subkey=self._peer_id)
+        await _bounded(self._node.store(_key(run, role), fitting, dht_time() + RECORD_SECONDS, subkey=self._peer_id))
 
     async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
         """The peers that are listed, with their addresses."""
-        found = await self._node.get(_key(run, role), latest=True)
+        found = await _bounded(self._node.get(_key(run, role), latest=True))
         records = found.value if found and isinstance(found.value, dict) else {}
         return {peer: _addresses_in(record.value) for peer, record in records.items()}
+
+
+async def _bounded(search: Awaitable[Any]) -> Any:
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(search, SEARCH_SECONDS)
+    return None
 
 
 def _addresses_in(value: object) -> list[str]:

@@ -18,8 +18,10 @@ from pulse_swarm.net.directory import Directory
 from pulse_swarm.net.relay import HOLE_PUNCHING, RelayLimit, is_circuit, reserve, running_relay
 from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.net.rpc import Rpc
-from pulse_swarm.net.transport import Handler
+from pulse_swarm.net.steward import Steward
+from pulse_swarm.net.transport import Door, Handler
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.limits import Limits
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import Method, Reply, Request
 
@@ -47,12 +49,14 @@ class Network:
 
     def __init__(self, identity: Identity, role: Role, reach: Reach, events: EventLog, limit: RelayLimit) -> None:
         self.addresses: tuple[str, ...] = ()
+        self.door = Door()
         self._identity = identity
         self._role = role
         self._reach = reach
         self._listen = reach.listen
         self._events = events
         self._limit = limit
+        self._limits = Limits()
         self._book = AddressBook(reach.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
         self._life: _Life | None = None
@@ -73,7 +77,7 @@ class Network:
             await self._current().rpc.serve(method, handler)
 
     def reject(self, peer: str, reason: str) -> None:
-        self._events.emit("rejected", peer_id=peer, reason=reason)
+        self._events.rejected(peer, reason, now())
 
     def locate(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         self._book.note(peer, addresses, relays=role == "bootstrap")
@@ -122,8 +126,8 @@ class Network:
         async with daemon as p2p:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
-                directory = await Directory.start(p2p, identity, stores=routes)
-                life = _Life(p2p, dialer, Rpc(p2p, dialer, self.reject), directory)
+                directory = await Directory.start(p2p, identity, Steward(self._limits, self), stores=routes)
+                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self), directory)
                 await self._read_addresses(life)
                 for method, handler in self._handlers:
                     await life.rpc.serve(method, handler)

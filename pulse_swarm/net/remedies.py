@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from typing import Any
 
@@ -37,6 +37,12 @@ def repair_daemon_client(p2p: P2P) -> None:
     control = p2p._client.control
     control._pending_calls = _UnfinishedCalls(control._pending_calls)
     control._handler_tasks = _RunningHandlers(control._handler_tasks)
+
+
+def wrap_handlers(p2p: P2P, wrap: Callable[[Any], Any]) -> None:
+    """Those of the protobuf services that start from now on, which would otherwise answer anything from anybody."""
+    add = p2p.add_protobuf_handler
+    p2p.add_protobuf_handler = lambda name, handler, *given, **named: add(name, wrap(handler), *given, **named)
 
 
 @asynccontextmanager

@@ -1,89 +1,110 @@
-"""One request and one reply over a libp2p stream, each framed by its length and held to its method's limits."""
+"""One request and one reply over a libp2p stream, held to their method's limits."""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
+from weakref import WeakValueDictionary
 
 import base58
 from hivemind.p2p import P2P
 from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
 
+from pulse_swarm.changes import now
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.dialer import Dialer
+from pulse_swarm.net.frames import STALL_SECONDS, CutShortError, StallError, read_frame, write_frame
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
-from pulse_swarm.net.transport import Handler
+from pulse_swarm.net.transport import Handler, Transport
+from pulse_swarm.protocol.limits import MAX_STREAMS, Limits
 from pulse_swarm.protocol.methods import Method, Reply, Request
 from pulse_swarm.protocol.wire import PROTOCOL_VERSION, decode, encode
 
 MAX_REFUSAL_CHARACTERS = 200
+# Streams have no half-close, so a server waits for the caller to hang up. After a refusal, only for this long.
+REFUSAL_SECONDS = 1.0
+MAX_LINGERING_REFUSALS = 128
 
 _OK, _REFUSED = b"\x00", b"\x01"
 
 
 class Rpc:
-    def __init__(self, p2p: P2P, dialer: Dialer, on_reject: Callable[[str, str], None]) -> None:
+    def __init__(self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport) -> None:
         self._p2p = p2p
         self._dialer = dialer
-        self._reject = on_reject
+        self._limits = limits
+        self._owner = owner
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+        self._lingering = asyncio.Semaphore(MAX_LINGERING_REFUSALS)
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
+        turn = self._turns.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
         try:
-            async with asyncio.timeout(method.timeout_seconds):
+            async with asyncio.timeout(method.timeout_seconds), turn:
                 await self._dialer.connect(peer)
-                opening = {"peer": base58.b58decode(peer), "proto": [_path(method)]}
+                opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
                 async with asking_daemon(self._p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
-                    await _write_frame(writer, encode(request))
-                    frame = await _read_frame(reader, method.max_reply_bytes, method.stall_seconds)
-            if not frame.startswith(_OK):
+                    await write_frame(writer, encode(request))
+                    frame = await read_frame(reader, method.max_reply_bytes, method.stall_seconds)
+            if frame.startswith(_REFUSED):
                 raise RefusedError(frame[1:].decode(errors="replace")[:MAX_REFUSAL_CHARACTERS])
-            return decode(method.reply, frame[1:])
+            return decode(method.reply, frame[1:] if frame.startswith(_OK) else b"")
         except LINK_ERRORS as error:
             self._dialer.doubt(peer)
             kind = UnavailableError if isinstance(error, TimeoutError) else CutOffError
             raise kind(f"no reply to {method.name} (protocol version {PROTOCOL_VERSION})") from error
         except PeerError as error:
-            self._reject(peer, str(error))
+            self._owner.reject(peer, str(error))
             raise UnavailableError(str(error)) from error
 
     async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None:
-        async def answer(peer: str, reader: asyncio.StreamReader) -> bytes:
-            try:
-                request = decode(method.request, await _read_frame(reader, method.max_request_bytes))
-                return _OK + encode(await handler(peer, request))
-            except (PeerError, UnavailableError) as error:
-                if isinstance(error, PeerError):
-                    self._reject(peer, str(error))
-                return _REFUSED + str(error).encode()
-
         async def on_stream(stream: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             # Nothing awaits this task, and asyncio logs an error if it ends cancelled when the process stops.
-            with closing(writer), suppress(*LINK_ERRORS, asyncio.CancelledError):
-                async with asyncio.timeout(method.timeout_seconds):
-                    await _write_frame(writer, await answer(str(stream.peer_id), reader))
-                    await reader.read(1)  # streams have no half-close, so the caller hangs up first
+            with ExitStack() as stack, suppress(*LINK_ERRORS, asyncio.CancelledError):
+                stack.callback(writer.transport.abort)  # `close` would keep what a caller does not read for ever
+                peer = str(stream.peer_id)
+                try:
+                    async with asyncio.timeout(method.timeout_seconds):
+                        await self._answer(peer, method, handler, reader, writer)
+                except (PeerError, UnavailableError) as error:
+                    if isinstance(error, PeerError):
+                        self._owner.reject(peer, str(error))
+                    await self._refuse(str(error), reader, writer)
 
-        await self._p2p.add_binary_stream_handler(_path(method), on_stream)
+        await self._p2p.add_binary_stream_handler(path_of(method), on_stream)
+
+    async def _answer(
+        self,
+        peer: str,
+        method: Method[Request, Reply],
+        handler: Handler[Request, Reply],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        door = self._owner.door
+        with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=not door.knows(peer)) as hold:
+            if objection := door.objection(peer, method.callers):
+                raise PeerError(f"a {method.name} request from {objection}")
+            request = decode(method.request, await _read_request(reader, method.max_request_bytes, hold))
+            reply = _OK + encode(await handler(peer, request))
+            hold(len(reply))
+            await write_frame(writer, reply)
+            await reader.read(1)
+
+    async def _refuse(self, reason: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if not self._lingering.locked():
+            async with self._lingering, asyncio.timeout(REFUSAL_SECONDS):
+                await write_frame(writer, _REFUSED + reason[:MAX_REFUSAL_CHARACTERS].encode())
+                while await reader.read(1 << 16):  # the request, if it was refused unread
+                    pass
 
 
-def _path(method: Method[Request, Reply]) -> str:
+def path_of(method: Method[Request, Reply]) -> str:
     return f"/pulse-swarm/{PROTOCOL_VERSION}/{method.name}"
 
 
-async def _write_frame(writer: asyncio.StreamWriter, payload: bytes) -> None:
-    writer.write(len(payload).to_bytes(4, "big") + payload)
-    await writer.drain()
-
-
-async def _read_frame(reader: asyncio.StreamReader, max_bytes: int, stall_seconds: float | None = None) -> bytes:
-    async with asyncio.timeout(stall_seconds):
-        length = int.from_bytes(await reader.readexactly(4), "big")
-    if length > max_bytes:
-        raise PeerError(f"a message of {length} bytes where the limit is {max_bytes}")
-    frame = bytearray()
-    while len(frame) < length:
-        async with asyncio.timeout(stall_seconds):
-            more = await reader.read(length - len(frame))
-        if not more:
-            raise EOFError
-        frame += more
-    return bytes(frame)
+async def _read_request(reader: asyncio.StreamReader, max_bytes: int, hold: Callable[[int], None]) -> bytes:
+    """A reply that breaks off is most often a relay's doing. A request is small, and comes whole or not at all."""
+    try:
+        return await read_frame(reader, max_bytes, STALL_SECONDS, hold)
+    except (CutShortError, StallError):
+        raise PeerError("a request that is cut short") from None

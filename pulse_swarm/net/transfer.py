@@ -24,9 +24,10 @@ MAX_CUTS_IN_A_ROW = 16
 
 
 class BlobServer:
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: Blobs, check_access: Callable[[str, BlobRef], None] = lambda peer, blob: None) -> None:
         self.arrived = Changes()
         self._blobs = blobs
+        self._check_access = check_access
         self._reads: dict[str, dict[str, float]] = {}  # peer -> hash -> when
 
     async def serve(self, transport: Transport) -> None:
@@ -49,6 +50,7 @@ class BlobServer:
         return Bytes(data=data[request.start :][: request.length])
 
     async def _expect(self, peer: str, blob: BlobRef, chunk: int | None, *, wait: bool) -> None:
+        self._check_access(peer, blob)
         if not await self.arrived.until(lambda: self._blobs.has_chunk(blob, chunk), WAIT_SECONDS if wait else 0):
             raise RefusedError("that blob is not here")
         if not wait and (peer in self._reads or len(self._reads) < MAX_PEERS):  # one that waits is not behind

@@ -4,13 +4,30 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from pulse_swarm.protocol.messages import Role
-from pulse_swarm.protocol.methods import Method, Reply, Request
+from pulse_swarm.protocol.methods import Callers, Method, Reply, Request
 
 Handler = Callable[[str, Request], Awaitable[Reply]]
 """Gets the caller's authenticated id. It refuses by raising `PeerError` or `UnavailableError`."""
 
 
+class Door:
+    """Who may ask for what. This one is for a process that is in no run, and lets everybody in."""
+
+    def objection(self, peer: str, callers: Callers) -> str | None:
+        """Why the peer is not among such callers, if it is not."""
+        return None
+
+    def knows(self, peer: str) -> bool:
+        """Whether the peer has limits of its own, and does not share the strangers'."""
+        return False
+
+    def trusts(self, peer: str) -> bool:
+        """Whether the peer may be listed, dialled and relied on as a trainer or bootstrap."""
+        return True
+
+
 class Transport(Protocol):
+    door: Door
     addresses: tuple[str, ...]
     """Where this peer listens, the most widely reachable first."""
 

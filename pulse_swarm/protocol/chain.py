@@ -6,6 +6,7 @@ from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.checks import check_commit
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Commit, Contribution, Manifest
+from pulse_swarm.protocol.orders import Orders
 from pulse_swarm.protocol.wire import Signed
 
 
@@ -16,10 +17,12 @@ def preferred(links: Iterable[Link]) -> Link:
 
 class Chain:
     def __init__(self, run: Signed[Manifest]) -> None:
-        self._run = run
+        self.run = run
+        self.orders = Orders(run)
         self.root = Link(run.id, run.body.weights_hash)
         self._links = {run.id: self.root}  # parents come before their children
         self._refused: set[str] = set()
+        self._void: set[str] = set()  # what is refused or against orders, and everything built on it
 
     def __contains__(self, commit_id: str) -> bool:
         return commit_id in self._links
@@ -36,24 +39,31 @@ class Chain:
         parent = self._links.get(body.parent)
         if parent is None:
             raise PeerError("a commit whose parent is unknown")
-        check_commit(self._run, commit, parent.epoch, parent.round)
-        if parent.id in self._refused:
-            self._refused.add(commit.id)
-        link = Link(commit.id, body.outcome.weights_hash, parent, commit)
-        return self._links.setdefault(commit.id, link)
+        check_commit(self.run, commit, parent.epoch, parent.round)
+        if commit.id not in self._links:
+            link = self._links[commit.id] = Link(commit.id, body.outcome.weights_hash, parent, commit)
+            self._review() if link.id == self.orders.anchor else self._judge(link)
+        return self._links[commit.id]
+
+    def obey(self, orders: Orders) -> None:
+        self.orders = orders
+        self._review()
+
+    @property
+    def lacks_anchor(self) -> bool:
+        """Then there is no telling which commits the orders have ruled out."""
+        return self.orders.anchor is not None and self.orders.anchor not in self._links
 
     def refuse(self, commit_id: str) -> None:
         """Rules out a commit that proved wrong, and everything built on it."""
         self._refused.add(commit_id)
-        for link in self._links.values():
-            if link.parent and link.parent.id in self._refused:
-                self._refused.add(link.id)
+        self._review()
 
     def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> Link:
-        """The best history among those that end in `heads`, each cut short before any refused or avoided commit."""
+        """The best history among those that end in `heads`, each cut short before any void or avoided commit."""
         candidates = [self.root]
         for head in {head for head in heads if head in self._links}:
-            link = next(link for link in self.ancestry(self._links[head]) if link.id not in self._refused)
+            link = next(link for link in self.ancestry(self._links[head]) if link.id not in self._void)
             for avoided in avoiding:
                 if self.leads_to(avoided, link):
                     link = self.ancestor_at(link, self._links[avoided].round - 1)
@@ -90,3 +100,16 @@ class Chain:
     def includes(self, head: Link, contribution: Signed[Contribution]) -> bool:
         parent = self._links.get(contribution.body.parent)
         return parent is not None and contribution in self.ancestor_at(head, parent.round + 1).contributions
+
+    def _review(self) -> None:
+        vouched = {link.id for link in self.ancestry(self._links.get(self.orders.anchor or "", self.root))}
+        self._void = set()
+        for link in self._links.values():
+            self._judge(link, is_vouched=link.id in vouched)
+
+    def _judge(self, link: Link, *, is_vouched: bool = False) -> None:
+        is_against_orders = (
+            not is_vouched and not self.lacks_anchor and self.orders.voids(link.epoch, link.contributors)
+        )
+        if is_against_orders or link.id in self._refused or (link.parent and link.parent.id in self._void):
+            self._void.add(link.id)

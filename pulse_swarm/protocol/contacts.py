@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from pulse_swarm.protocol.messages import Role
 from pulse_swarm.protocol.roster import MAX_PEERS, Roster
+from pulse_swarm.recent import Recent
 
 TRAINERS_PER_ROLLOUT = 4
 # A peer that does not answer is tried again after this share of the time since there was last a sign of it.
@@ -34,7 +35,7 @@ class Contacts:
         self._heartbeat = heartbeat
         self._leads: dict[str, _Lead] = {}
         self._by_affinity: list[tuple[bytes, str]] = []
-        self._told: dict[str, tuple[int, float]] = {}  # peer -> the edition of this node's news that it has, and when
+        self._told = Recent[str, tuple[int, float]](2 * MAX_PEERS)  # the edition of news that each has, and when
 
     def add(self, peer: str, role: Role, now: float) -> None:
         """Takes a sign, from any source, that a trainer or bootstrap is there."""
@@ -90,5 +91,4 @@ class Contacts:
     def _forget(self, now: float) -> None:
         if old := {peer for peer, lead in self._leads.items() if now - lead.last_sign > FORGET_SECONDS}:
             self._leads = {peer: lead for peer, lead in self._leads.items() if peer not in old}
-            self._told = {peer: told for peer, told in self._told.items() if peer not in old}
             self._by_affinity = [entry for entry in self._by_affinity if entry[1] not in old]

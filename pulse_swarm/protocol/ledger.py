@@ -21,11 +21,16 @@ class Entry(Frozen):
 class Ledger(Frozen):
     entries: tuple[Entry, ...] = ()
     recorded: Count = 0
-    """How many contributions it has ever taken, which tells the later of two ledgers."""
+    """Counts its changes, which tells the later of two ledgers."""
+    epoch: Count = 0
+
+    def begin(self, epoch: int) -> "Ledger":
+        """What a rollback has undone must not come back through the residual."""
+        return Ledger(recorded=self.recorded + 1, epoch=epoch)
 
     def record(self, contribution: Signed[Contribution], receipts: tuple[BlobRef, ...]) -> "Ledger":
-        entry = Entry(contribution=contribution, receipts=receipts)
-        return Ledger(entries=(*self.entries, entry)[-KEPT_CONTRIBUTIONS:], recorded=self.recorded + 1)
+        entries = (*self.entries, Entry(contribution=contribution, receipts=receipts))[-KEPT_CONTRIBUTIONS:]
+        return Ledger(entries=entries, recorded=self.recorded + 1, epoch=self.epoch)
 
     def open_at(self, head: Link) -> Signed[Contribution] | None:
         """The contribution that still waits for a commit after `head`, if there is one."""
@@ -44,4 +49,4 @@ class Ledger(Frozen):
 
         entries = tuple(old.model_copy(update={"returned": is_left_out(old.contribution)}) for old in self.entries)
         moved = [new for old, new in zip(self.entries, entries, strict=True) if old.returned != new.returned]
-        return Ledger(entries=entries, recorded=self.recorded), moved
+        return Ledger(entries=entries, recorded=self.recorded, epoch=self.epoch), moved

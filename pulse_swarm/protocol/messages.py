@@ -1,23 +1,29 @@
 """The messages that peers sign."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.run.settings import Settings
-from pulse_swarm.schema import Count, Frozen, Hash, Label
+from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
+MAX_ATTEMPT = 2**32
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
 ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
 # Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
-Addresses = Annotated[tuple[Label, ...], Field(max_length=MAX_ADDRESSES)]
+Addresses = Annotated[Many[Label], Field(max_length=MAX_ADDRESSES)]
+# Finite, and so is any sum of such.
+Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
+Seconds = Annotated[float, Field(ge=0, le=1e100)]
+Mark = tuple[Figure, Figure, Figure, Figure]
+"""A shard's fingerprint under a challenge. That of a sum is the sum of those of its parts."""
 
 
 class BlobRef(Frozen):
@@ -34,20 +40,42 @@ class Manifest(Frozen):
     parameters: Count
     weights_hash: Hash
     data: BlobRef
+    guarded: bool = False
+    """True in every new run. In one that was stored without it, anyone may train and commits need no witnesses."""
+
+
+Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback"]
+
+
+class Order(Frozen):
+    """Only the organiser's count."""
+
+    run: Hash
+    number: Annotated[int, Field(ge=1, lt=2**32)]
+    action: Action
+    peer: PeerId | None = None
+    anchor: Hash | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        needed = self.action in ("admit", "ban"), self.action in ("ban", "rollback")
+        if (bool(self.peer), bool(self.anchor)) != needed:
+            raise ValueError("its peer and anchor do not fit its action")
+        return self
 
 
 class Example(Frozen):
     prompt: Label
     completion: Label
-    reward: float
+    reward: Figure
 
 
 class Evaluation(Frozen):
     round: Count
     commit: Hash
-    score: float
+    score: Figure
     prompts: Count
-    examples: Annotated[tuple[Example, ...], Field(max_length=8)]
+    examples: Annotated[Many[Example], Field(max_length=8)]
 
 
 class Contribution(Frozen):
@@ -56,16 +84,16 @@ class Contribution(Frozen):
     run: Hash
     parent: Hash
     steps: Annotated[int, Field(ge=1)]
-    shards: tuple[BlobRef, ...]
-    pace_seconds: Annotated[float, Field(ge=0)]
+    shards: Many[BlobRef]
+    pace_seconds: Seconds
     """How long this trainer takes for a whole round's steps."""
     samples: Count
-    mean_reward: float
+    mean_reward: Figure
     evaluation: Evaluation | None = None
     """The trainer's latest, if no contribution has carried it yet. This is how scores enter the chain."""
 
 
-Contributions = Annotated[tuple[Signed[Contribution], ...], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
+Contributions = Annotated[Many[Signed[Contribution]], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
 
 
 class Plan(Frozen):
@@ -73,9 +101,9 @@ class Plan(Frozen):
 
     run: Hash
     parent: Hash
-    attempt: Count
+    attempt: Annotated[int, Field(ge=0, le=MAX_ATTEMPT)]
     contributions: Contributions
-    owners: tuple[PeerId, ...]
+    owners: Many[PeerId]
 
 
 class ShardSum(Frozen):
@@ -84,6 +112,14 @@ class ShardSum(Frozen):
     plan: Hash
     shard: Count
     blob: BlobRef
+
+
+class Witness(Frozen):
+    """A contributor's word on what its part of each sum is. With all of them, anyone can check the sums."""
+
+    contribution: Hash
+    challenge: Hash
+    marks: Many[Mark]
 
 
 class Outcome(Frozen):
@@ -100,8 +136,10 @@ class Commit(Frozen):
     epoch: Count
     round: Count
     contributions: Contributions
-    sums: tuple[BlobRef, ...]
+    sums: Many[BlobRef]
     outcome: Outcome
+    witnesses: Annotated[Many[Signed[Witness]], Field(max_length=MAX_CONTRIBUTORS)] = ()
+    """One for each contribution, in the same order."""
 
 
 class Position(Frozen):
@@ -119,7 +157,7 @@ class Snapshot(Frozen):
     """`theta` and momentum. Rollout nodes have no use for them."""
 
 
-Snapshots = Annotated[tuple[Snapshot, ...], Field(max_length=4)]
+Snapshots = Annotated[Many[Snapshot], Field(max_length=4)]
 
 
 class Status(Frozen):
@@ -140,10 +178,12 @@ class Status(Frozen):
     """The best commit on its disk, if `head` is still on the way there."""
     snapshots: Snapshots = ()
     addresses: Addresses = ()
-    pace_seconds: Annotated[float, Field(ge=0)] | None = None
+    pace_seconds: Seconds | None = None
     """How long a trainer takes for a whole round's steps."""
     trainers: Count = 0
     """How many it is in touch with, itself included. A peer that knows fewer asks for their statuses."""
+    orders: Hash | None = None
+    """The digest of the orders that it obeys."""
 
     @property
     def best(self) -> Position | None:

@@ -1,7 +1,7 @@
 """The requests that one peer can make of another, with their limits."""
 
-from dataclasses import dataclass
-from typing import Annotated, Generic, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field
 
@@ -12,22 +12,28 @@ from pulse_swarm.protocol.messages import (
     Commit,
     Contribution,
     Manifest,
+    Order,
     Plan,
     Role,
     RoundMessage,
     ShardSum,
     Snapshots,
     Status,
+    Witness,
 )
+from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.rl.samples import Completion, SamplingJob
-from pulse_swarm.schema import Count, Frozen, Hash
+from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 MAX_COMMITS_PER_REPLY = 64
+MAX_ORDERS_PER_REPLY = 256
 _KIB, _MIB = 1 << 10, 1 << 20
 
 Request = TypeVar("Request", bound=Frozen)
 Reply = TypeVar("Reply", bound=Frozen)
+Callers = Literal["anyone", "members", "trainers"]
+"""Members are those who may sample. A method that anyone may call does its own checks."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,14 @@ class Method(Generic[Request, Reply]):
     name: str
     request: type[Request]
     reply: type[Reply]
+    per_second: float = 1000
+    """From one peer."""
+    callers: Callers = "members"
     max_request_bytes: int = 16 * _KIB
     max_reply_bytes: int = 16 * _KIB
     timeout_seconds: float = 10.0
     stall_seconds: float | None = None
-    """A reply that may take long to arrive is still given up when no byte of it has come for this long."""
+    """A reply that may take long to arrive is still given up when it has not begun after this long."""
 
 
 class Nothing(Frozen):
@@ -57,7 +66,7 @@ class Greeting(Frozen):
 
 
 class CensusRequest(Frozen):
-    roles: Annotated[tuple[Role, ...], Field(max_length=3)] = ()
+    roles: Annotated[Many[Role], Field(max_length=3)] = ()
     """Only the peers of these roles that are there now. With none given, all that were ever heard."""
 
 
@@ -67,7 +76,7 @@ class Heard(Frozen):
 
 
 class Census(Frozen):
-    peers: tuple[Heard, ...]
+    peers: Annotated[Many[Heard], Field(max_length=MAX_PEERS)]
 
 
 class CommitsRequest(Frozen):
@@ -76,7 +85,7 @@ class CommitsRequest(Frozen):
 
 
 class Commits(Frozen):
-    commits: Annotated[tuple[Signed[Commit], ...], Field(min_length=1, max_length=MAX_COMMITS_PER_REPLY)]
+    commits: Annotated[Many[Signed[Commit]], Field(min_length=1, max_length=MAX_COMMITS_PER_REPLY)]
     """The commit asked for, then its parent, and so on."""
 
 
@@ -107,7 +116,7 @@ class Supplier(Frozen):
 
 
 class Suppliers(Frozen):
-    suppliers: Annotated[tuple[Supplier, ...], Field(max_length=32)]
+    suppliers: Annotated[Many[Supplier], Field(max_length=32)]
     """Whom to fetch from, then whom that one fetches from, and so on. The peer that was asked comes after them."""
 
 
@@ -139,16 +148,59 @@ class SampleRequest(Frozen):
 class Samples(Frozen):
     commit: Hash
     """The weights that were used."""
-    completions: tuple[Completion, ...]
+    completions: Many[Completion]
 
 
-DESCRIBE = Method("describe", Nothing, Description, max_reply_bytes=_MIB)
-GREET = Method("greet", Greeting, Greeting)
-CENSUS = Method("census", CensusRequest, Census, max_reply_bytes=16 * _MIB)
-COMMITS = Method("commits", CommitsRequest, Commits, max_reply_bytes=64 * _MIB, timeout_seconds=120, stall_seconds=10)
-BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, max_reply_bytes=16 * _MIB, timeout_seconds=120)
-BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, max_reply_bytes=2 * _MIB, timeout_seconds=120, stall_seconds=15)
-LINE_UP = Method("line-up", Place, Suppliers, max_reply_bytes=64 * _KIB, timeout_seconds=5)
-ROUND = Method("round", RoundPost, Nothing, max_request_bytes=16 * _MIB)
-SAMPLE = Method("sample", SampleRequest, Samples, 16 * _MIB, 64 * _MIB, timeout_seconds=3600)
-STATE = Method("state", Nothing, Bytes, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+class WitnessRequest(Frozen):
+    contribution: Hash
+    challenge: Hash
+
+
+class Testimony(Frozen):
+    witness: Signed[Witness]
+
+
+class OrdersRequest(Frozen):
+    after: Hash | None
+    """The digest of those that the caller has. If it is unknown, the reply starts from the first."""
+
+
+class OrdersPage(Frozen):
+    orders: Annotated[Many[Signed[Order]], Field(max_length=MAX_ORDERS_PER_REPLY)]
+    more_after: Hash | None = None
+
+
+class Application(Frozen):
+    peer: PeerId
+    """The caller, unless a bootstrap passes it on to the organiser's."""
+    role: Role
+    name: Label
+    proof: Hash | None = None
+    """That this peer has the invite. It is of no use to any other."""
+
+
+class Verdict(Frozen):
+    standing: Literal["admitted", "banned", "waiting", "wrong invite"]
+
+
+_BULK: dict[str, Any] = {"timeout_seconds": 120}
+
+APPLY = Method("apply", Application, Verdict, 20, "anyone", timeout_seconds=20)
+DESCRIBE = Method("describe", Nothing, Description, 5, "anyone", max_reply_bytes=_MIB)
+GREET = Method("greet", Greeting, Greeting, 200, "anyone")
+ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=256 * _KIB)
+CENSUS = Method("census", CensusRequest, Census, 5, max_reply_bytes=16 * _MIB)
+COMMITS = Method("commits", CommitsRequest, Commits, 100, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
+BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
+BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
+LINE_UP = Method("line-up", Place, Suppliers, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
+STATE = Method("state", Nothing, Bytes, 2, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
+WITNESS = Method("witness", WitnessRequest, Testimony, 20, "trainers", timeout_seconds=600)
+SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)
+
+
+def sampling_of(job: SamplingJob) -> Method[SampleRequest, Samples]:
+    """The reply may be as large as this job can make it: a token and its log-prob take up to 14 bytes."""
+    completions = len(job.prompts) * job.samples_per_prompt
+    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + completions * (32 + 16 * job.max_tokens))

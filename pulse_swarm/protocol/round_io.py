@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pulse_swarm.protocol.messages import BlobRef, Commit, Outcome, RoundMessage
+from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Outcome, RoundMessage, Witness
 from pulse_swarm.protocol.wire import Signed
 
 Source = tuple[str, BlobRef]
@@ -20,6 +20,8 @@ class Peers:
     """How long each takes for a whole round's steps, for those that have said."""
     starved: frozenset[str] = frozenset()
     """Those that are at work, but in none of the latest commits."""
+    barred: frozenset[str] = frozenset()
+    """Those that this trainer has caught cheating. They are in none of the other sets."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Previewed:
     plan: str
     sums: tuple[BlobRef, ...]
     outcome: Outcome
+    witnesses: tuple[Signed[Witness], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Preview:
 
     plan: str
     sums: tuple[Source, ...]
-    steps: int
+    contributions: tuple[Signed[Contribution], ...]
+    is_proposer: bool
+    """The proposer also has the sums witnessed, and checks them."""
 
 
 @dataclass(frozen=True)

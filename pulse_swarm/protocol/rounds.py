@@ -17,17 +17,15 @@ from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import (
+    MAX_ATTEMPT,
     MAX_CONTRIBUTORS,
-    BlobRef,
     Commit,
     Contribution,
     Manifest,
-    Outcome,
     Plan,
     RoundMessage,
     ShardSum,
     authors,
-    total_steps,
 )
 from pulse_swarm.protocol.round_io import Action, Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send
 from pulse_swarm.protocol.wire import Signed, sign
@@ -48,8 +46,9 @@ class Wait:
 
 
 class Round:
-    def __init__(self, identity: Identity, run: Signed[Manifest], parent: Link, now: float) -> None:
+    def __init__(self, identity: Identity, run: Signed[Manifest], parent: Link, now: float, epoch: int = 0) -> None:
         self.parent = parent
+        self._epoch = max(epoch, parent.epoch)
         self._identity = identity
         self._me = identity.peer_id
         self._run = run
@@ -108,7 +107,7 @@ class Round:
                 )
                 self._sums[self._me, event.shard] = sign(self._identity, body)
             case Previewed() if self._plan and event.plan == self._plan.id and self._plan.author == self._me:
-                return [Publish(self._commit(self._plan.body, event.sums, event.outcome))]
+                return [Publish(self._commit(self._plan.body, event))]
             case Signed() if event.body.parent == self.parent.id:
                 check_round_message(self._run, event)
                 return self._hear(event, now)
@@ -140,7 +139,9 @@ class Round:
             self._since = now if self._since is None else self._since
             return self._new_plan(candidates, 0) if now >= self._since + turn * self._rules.grace_seconds else None
 
-        attempt = self._plan.body.attempt + 1
+        attempt = min(self._plan.body.attempt + 1, MAX_ATTEMPT)
+        if not self.peers.barred.isdisjoint(authors(self._plan.body.contributions)):  # perhaps nobody else knows
+            return self._new_plan(list(filter(self._is_at_head, candidates)), attempt)
         missing = [peer for peer in authors(self._plan.body.contributions) if not self._is_at_head(peer)]
         self._deserted = (now if self._deserted is None else self._deserted) if missing else None
         if self._deserted is not None:
@@ -181,17 +182,18 @@ class Round:
         self._previewing = True
         plan = self._plan.body
         sums = tuple((owner, self._sums[owner, shard].body.blob) for shard, owner in enumerate(plan.owners))
-        return [Preview(self._plan.id, sums, total_steps(plan.contributions))]
+        return [Preview(self._plan.id, sums, plan.contributions, is_proposer=self._plan.author == self._me)]
 
-    def _commit(self, plan: Plan, sums: tuple[BlobRef, ...], outcome: Outcome) -> Signed[Commit]:
+    def _commit(self, plan: Plan, previewed: Previewed) -> Signed[Commit]:
         body = Commit(
             run=self._run.id,
             parent=self.parent.id,
-            epoch=self.parent.epoch,
+            epoch=self._epoch,
             round=self.parent.round + 1,
             contributions=plan.contributions,
-            sums=sums,
-            outcome=outcome,
+            sums=previewed.sums,
+            outcome=previewed.outcome,
+            witnesses=previewed.witnesses,
         )
         return sign(self._identity, body)
 
@@ -211,7 +213,7 @@ class Round:
 
     def _rank(self, peer: str) -> bytes:
         if peer not in self._ranks:
-            drawn = f"{self._run.id}:{self.parent.epoch}:{self.parent.round + 1}:{peer}"
+            drawn = f"{self._run.id}:{self._epoch}:{self.parent.round + 1}:{peer}"
             self._ranks[peer] = blake3(drawn.encode()).digest()
         return self._ranks[peer]
 

@@ -9,6 +9,7 @@ from pydantic import GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema, core_schema
 
 from pulse_swarm.errors import PeerError
+from pulse_swarm.packing import unpack
 from pulse_swarm.protocol.identity import Identity, PeerId, is_signed_by
 from pulse_swarm.schema import Frozen, first_problem
 
@@ -24,11 +25,11 @@ def encode(message: Frozen) -> bytes:
 
 def decode(kind: type[Message], data: bytes) -> Message:
     try:
-        return kind.model_validate(msgpack.unpackb(data))
+        return kind.model_validate(unpack(data))
     except ValidationError as error:
         raise PeerError(f"invalid {kind.__name__}: {first_problem(error)}") from None
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise PeerError(f"invalid {kind.__name__}: not MessagePack") from None
+    except ValueError as error:
+        raise PeerError(f"invalid {kind.__name__}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Learner:
         self.policy = policy
         self.master = torch.zeros(layout.size, device=policy.device)
         self._settings = settings
+        self._is_lent = False
         self._tensors = layout.views(self.master)
         self._optimizer = torch.optim.AdamW(
             self._tensors.values(),
@@ -30,15 +31,32 @@ class Learner:
     def start_from(self, theta: Tensor) -> None:
         """Adam's moments carry over from round to round."""
         self.master.copy_(theta)
-        self.policy.load(self._tensors)
+        self._load()
 
     def step(self, groups: Sequence[Group], check_in: Callable[[], None] = lambda: None) -> grpo.Loss:
-        try:
-            loss = grpo.backward(self.policy, groups, self._settings, check_in)
-        finally:
-            gradients = self.policy.take_gradients()
+        loss, gradients = self.gradients(groups, check_in)
         self.descend(gradients)
         return loss
+
+    def gradients(
+        self, groups: Sequence[Group], check_in: Callable[[], None], screen: grpo.Screen | None = None
+    ) -> tuple[grpo.Loss, State]:
+        self.take_back()
+        try:
+            loss = grpo.backward(self.policy, groups, self._settings, check_in, screen)
+        finally:
+            gradients = self.policy.take_gradients()
+        return loss, gradients
+
+    def lend(self, weights: State) -> Policy:
+        """The policy with other weights, which saves a second model. A step takes it back at no cost."""
+        self._is_lent = True
+        self.policy.load(weights)
+        return self.policy
+
+    def take_back(self) -> None:
+        if self._is_lent:
+            self._load()
 
     def descend(self, gradients: State) -> None:
         """Takes one clipped AdamW step. Without a gradient, or with one that overflowed, nothing moves."""
@@ -48,7 +66,7 @@ class Learner:
             self._tensors[name].grad = gradient
         if torch.nn.utils.clip_grad_norm_(self._tensors.values(), self._settings.max_grad_norm).isfinite():
             self._optimizer.step()
-            self.policy.load(self._tensors)
+            self._load()
         self._optimizer.zero_grad(set_to_none=True)
 
     def adam_state(self) -> dict[str, Tensor]:
@@ -63,3 +81,7 @@ class Learner:
         for key, value in saved.items():
             moment, name = key.split("/", 1)
             self._optimizer.state[self._tensors[name]][moment] = value.to(self.master.device, copy=True)
+
+    def _load(self) -> None:
+        self.policy.load(self._tensors)
+        self._is_lent = False

@@ -32,10 +32,10 @@ class Context:
 
 
 class Policy:
-    def __init__(self, folder: Path, device: torch.device, *, trainable: bool) -> None:
+    def __init__(self, folder: Path, device: torch.device, *, trainable: bool, bf16: bool = False) -> None:
+        """It computes in BF16 on a GPU that can, or if told to. On most CPUs that is several times slower than FP32."""
         quiet_transformers()
-        # BF16 matrix products are several times slower than FP32 on most CPUs.
-        self._bf16_compute = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16_compute = bf16 or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
         dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
         self.device = device
@@ -87,7 +87,7 @@ class Policy:
 
     def _forward(self, tokens: Tensor, context: Context, logits_wanted: int) -> Tensor:
         positions = (context.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._bf16_compute):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16_compute):
             output = self.model(
                 input_ids=tokens,
                 attention_mask=context.mask,

@@ -5,13 +5,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from pulse_swarm.schema import Count, Frozen
+from pulse_swarm.schema import Count, Frozen, Many
 
-Tokens = Annotated[tuple[Count, ...], Field(min_length=1)]
+Tokens = Annotated[Many[Count], Field(min_length=1)]
 
 
 class SamplingJob(Frozen):
-    prompts: Annotated[tuple[Tokens, ...], Field(min_length=1)]
+    prompts: Annotated[Many[Tokens], Field(min_length=1)]
     samples_per_prompt: Annotated[int, Field(ge=1)]
     max_tokens: Annotated[int, Field(ge=1)]
     temperature: Annotated[float, Field(ge=0.01)]
@@ -21,7 +21,7 @@ class SamplingJob(Frozen):
 class Completion(Frozen):
     tokens: Tokens
     """Ends with a stop token unless it reached the limit."""
-    log_probs: tuple[Annotated[float, Field(le=0)], ...]
+    log_probs: Many[Annotated[float, Field(le=0)]]
     """Of each token, at the job's temperature."""
 
     @model_validator(mode="after")

@@ -9,13 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pulse_kernels.splitmix import splitmix
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Completion, SamplingJob
 
 MAX_BATCH_ROWS = 256
-
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's constants, as signed 64-bit integers
-_MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 
 @torch.inference_mode()
@@ -30,19 +28,16 @@ def sample(policy: Policy, job: SamplingJob, check_in: Callable[[], None] = lamb
 
 def gumbel_noise(seed: int, samples: Tensor, position: int, vocabulary_size: int) -> Tensor:
     """Standard Gumbel noise, [samples, vocabulary], for the samples with these numbers."""
-    keys = _fold(_fold(torch.full_like(samples, seed), samples), torch.full_like(samples, position))
-    bits = _fold(keys[:, None], torch.arange(vocabulary_size, device=samples.device))
+    tokens = torch.arange(vocabulary_size, device=samples.device)
+    return noise_at(seed, samples, torch.full_like(samples, position), tokens)
+
+
+def noise_at(seed: int, samples: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    """For each of n draws, the noise of some tokens. `samples` and `positions` are [n], and `tokens` [k] or [n, k]."""
+    keys = splitmix(splitmix(torch.full_like(samples, seed), samples), positions)
+    bits = splitmix(keys[:, None], tokens)
     uniform = ((bits & (2**23 - 1)).float() + 0.5) * 2.0**-23  # exact in FP32, and never 0 or 1
     return uniform.log_().neg_().log_().neg_()
-
-
-def _fold(key: Tensor, counter: Tensor) -> Tensor:
-    """Output number `counter` of the SplitMix64 generator seeded with `key`."""
-    state = key + (counter + 1) * _GOLDEN
-    for shift, multiplier in _MIX:
-        state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)
-        state *= multiplier
-    return state
 
 
 def _sample_batch(

@@ -21,12 +21,15 @@ def create_run(
     model: str | None = None,
     data: Path | None = None,
     is_open: bool = False,
+    private: bool = False,
     rounds: int | None = None,
     min_trainers: int = 1,
 ) -> Path:
     """Without `data`, the run is a preset with its own task and recipe. With it, the run has the paper's settings."""
     if tiny and model:
         raise UserError("--tiny brings its own model. Leave out --tiny or --model.")
+    if is_open and private:
+        raise UserError("A run cannot be both open and private. Leave out --open or --private.")
     for name in [RUN_FILE, *[_DATA_FILE] * (data is None), *[_TINY_MODEL_FOLDER] * tiny]:
         if (folder / name).exists():
             raise UserError(f"{folder / name} already exists. Choose another folder, or remove it first.")
@@ -43,6 +46,7 @@ def create_run(
         "model": _TINY_MODEL_FOLDER if tiny else model or presets.DEMO_MODEL,
         "data": _DATA_FILE if data is None else _relative(data, folder),
         "open": is_open,
+        "private": private,
         "rounds": rounds or settings.rounds,
         "swarm": settings.swarm.model_dump() | {"min_trainers": min_trainers},
     }

@@ -1,8 +1,8 @@
 """The settings of a run. Names follow TRL's where it has one, and defaults follow the PULSE paper."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from pulse_swarm.rewards import BUILT_IN
 from pulse_swarm.schema import Frozen
@@ -55,6 +55,7 @@ class SwarmSettings(Section):
     shards: int = Field(default=8, ge=1, le=256)
     grace_seconds: float = Field(default=30.0, gt=0)
     exchange_timeout_seconds: float = Field(default=600.0, gt=0)
+    audit_tolerance: float = Field(default=1.0, gt=0)
 
 
 class Settings(Section):
@@ -62,8 +63,15 @@ class Settings(Section):
 
     name: str = Field(default="pulse", min_length=1, max_length=80, description="shown to volunteers")
     rounds: int = Field(default=100, ge=1, description="the run ends after this many")
-    open: bool = Field(default=False, description="anyone who has the address is meant to be able to train")
+    open: bool = Field(default=False, description="anyone who has the address may train, and so spoil the model")
+    private: bool = Field(default=False, description="nobody may even sample or download without your approval")
     seed: int = Field(default=0, ge=0, lt=2**63)
     task: TaskSettings = TaskSettings()
     grpo: GrpoSettings = GrpoSettings()
     swarm: SwarmSettings = SwarmSettings()
+
+    @model_validator(mode="after")
+    def _not_both(self) -> Self:
+        if self.open and self.private:
+            raise ValueError("a run cannot be both open and private; set one of the two to false")
+        return self

@@ -5,17 +5,19 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Commit, Manifest
+from pulse_swarm.protocol.messages import Commit, Manifest, Order
 from pulse_swarm.protocol.wire import Message, Signed, sign, verify
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.atomic import remove_partials, staged_folder, write_file
@@ -67,9 +69,16 @@ class StateFolder:
             folder = cls(path)
             remove_partials(path)
             (path / "blobs").mkdir(exist_ok=True)
-            (path / "commits").mkdir(exist_ok=True)
             folder.blobs.scrub()
             yield folder
+
+    def is_in_use(self) -> bool:
+        """By the process that the lock names. Trying the lock itself could keep a starting one out."""
+        owner = self.note("lock") or ""
+        return owner.isdecimal() and psutil.pid_exists(int(owner))
+
+    def has_key(self, name: str) -> bool:
+        return self._load(f"{name}.key") is not None
 
     def key(self, name: str = "identity") -> Identity:
         """Made on first use, readable by its owner only."""
@@ -116,6 +125,20 @@ class StateFolder:
             if self._load(f"commits/{commit.id}") != commit.raw:
                 self._store(f"commits/{commit.id}", commit.raw)
 
+    def save_orders(self, *orders: Signed[Order]) -> None:
+        for order in orders:
+            self._store(f"orders/{order.id}", order.raw)
+
+    def orders(self, run: Signed[Manifest], besides: Collection[Signed[Order]] = ()) -> list[Signed[Order]]:
+        """One that is damaged is deleted, and peers supply it again."""
+        known, found = {order.id for order in besides}, []
+        for name in (f"orders/{name}" for name in self._names_in("orders") if name not in known):
+            if (order := self._read(Order, name)) and (order.author, order.body.run) == (run.author, run.id):
+                found.append(order)
+            else:
+                self._delete(name)
+        return found
+
     def load_commit(self, commit_id: str) -> Signed[Commit]:
         commit = self._read(Commit, f"commits/{commit_id}") if re.fullmatch("[0-9a-f]{64}", commit_id) else None
         if commit is None or commit.id != commit_id:
@@ -133,8 +156,11 @@ class StateFolder:
         return chain[newest]
 
     def load_head(self, chain: Chain) -> Link:
-        """The best commit that this folder holds with all that leads to it."""
-        return self.load_history(chain, self.note("head") or chain.root.id)
+        """The best commit that this folder holds with all that leads to it, as far as the stored orders allow."""
+        chain.obey(chain.orders.merged(self.orders(chain.run)))
+        with suppress(DamageError):
+            self.load_history(chain, chain.orders.anchor or chain.root.id)
+        return chain.choose([self.load_history(chain, self.note("head") or chain.root.id).id])
 
     def salvage_head(self, chain: Chain) -> Link:
         """As `load_head`, but after damage it makes do with the commits that are left."""
@@ -142,7 +168,7 @@ class StateFolder:
             return self.load_head(chain)
         except DamageError:
             self.damage.append("head")
-        commits = [commit for name in self._commit_names() if (commit := self._read(Commit, f"commits/{name}"))]
+        commits = [c for name in self._names_in("commits") if (c := self._read(Commit, f"commits/{name}"))]
         for commit in sorted(commits, key=lambda commit: commit.body.round):
             with suppress(PeerError):
                 chain.add(commit)
@@ -192,7 +218,11 @@ class StateFolder:
             return None
 
     def _store(self, name: str, content: bytes) -> None:
+        (self.path / name).parent.mkdir(exist_ok=True)
         write_file(self.path / name, content)
 
-    def _commit_names(self) -> list[str]:
-        return sorted(path.name for path in (self.path / "commits").iterdir())
+    def _delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def _names_in(self, folder: str) -> list[str]:
+        return sorted(path.name for path in (self.path / folder).glob("[!.]*"))

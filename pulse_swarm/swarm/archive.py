@@ -41,7 +41,8 @@ class Archive:
         self._folder = folder
         self._presence = presence
         self._role = presence.own.role
-        self._run_files = (*manifest.model_files.values(), *([] if self._role == "rollout" else [manifest.data]))
+        self._run_files = (*manifest.model_files.values(), manifest.data)
+        self._data = manifest.data
         self._fetcher = fetcher
         self._events = events
         self._max_disk = max_disk
@@ -154,8 +155,10 @@ class Archive:
             await self._fetcher.patch(link, LINE_ROUNDS)
             if self._role != "rollout":
                 await self._fetcher.sums(link)
+        has_data = self._role != "rollout" and self._chain.orders.may_train(self._presence.me)
         for blob in self._run_files:
-            await self._fetcher.file(blob)
+            if has_data or blob != self._data:
+                await self._fetcher.file(blob)
 
     def _is_worth_fetching(self, snapshot: Snapshot, base: Link) -> bool:
         """A bootstrap cannot make snapshots. Ones smaller than the rounds they replace at most double its traffic."""

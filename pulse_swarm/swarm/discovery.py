@@ -90,7 +90,7 @@ class Discovery:
     def _acquaintances(self) -> tuple[Signed[Status], ...]:
         """The live ones come first, in an order that does not change with every heartbeat."""
         roster = self._presence.roster
-        listed = [(peer, seen) for peer, seen in roster.sightings.items() if seen.status.body.role in _LISTED]
+        listed = [(peer, seen) for peer, seen in roster.sightings.items() if seen.standing in _LISTED]
         listed.sort(key=lambda entry: (0, 0.0) if roster.status_of(entry[0]) else (1, -entry[1].heard))
         return tuple(seen.status for _, seen in listed[:MAX_REMEMBERED])
 

@@ -8,7 +8,7 @@ from random import Random
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from pulse_swarm.errors import UnavailableError
+from pulse_swarm.errors import PeerError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.loco.layout import shard_spans
 from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
@@ -42,7 +42,7 @@ class Fetcher:
         events: EventLog,
         random: Random,
     ) -> None:
-        self.server = BlobServer(blobs)
+        self.server = BlobServer(blobs, self._check_access)
         self.received: Counter[Channel] = Counter()
         self.dense: Counter[Channel] = Counter()
         """What the same fetches would have taken as FP32 shards and whole BF16 checkpoints."""
@@ -116,10 +116,16 @@ class Fetcher:
         return self._presence.names(sorted(holders)) or "any peer that has it: none is there"
 
     def _some_peers(self, may_hold: Callable[[Status], bool]) -> list[str]:
-        """In random order. Bootstraps are always among them, since they keep the most."""
-        found = [(peer, status) for peer, status in self._presence.live().items() if may_hold(status)]
+        """In random order. Bootstraps keep the most, and strangers cannot crowd them or the trainers out."""
+        live = self._presence.live("bootstrap", "trainer", "rollout")
+        found = [(peer, status) for peer, status in live.items() if may_hold(status)]
         self._random.shuffle(found)
-        return [peer for place, (peer, s) in enumerate(found) if place < MAX_HOLDERS or s.role == "bootstrap"]
+        sure = [peer for peer, status in found if status.role == "trainer"][:1]
+        return [p for place, (p, s) in enumerate(found) if place < MAX_HOLDERS or s.role == "bootstrap" or p in sure]
+
+    def _check_access(self, peer: str, blob: BlobRef) -> None:
+        if blob.hash == self._manifest.data.hash and (objection := self._transport.door.objection(peer, "trainers")):
+            raise PeerError(f"a request for the run's data from {objection}")
 
     def _count(self, channel: Channel, blob: BlobRef, dense_bytes: int) -> None:
         self.received[channel] += blob.size

@@ -2,16 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import DamageError, PatchError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.chain import Chain, preferred
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Snapshot
+from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.route import Route, is_snapshot_round, plan_route
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
@@ -43,8 +43,8 @@ class Holder(Protocol):
 class Follower:
     def __init__(
         self,
-        run: Signed[Manifest],
         chain: Chain,
+        stored: Link,
         folder: StateFolder,
         transport: Transport,
         presence: Presence,
@@ -56,9 +56,9 @@ class Follower:
     ) -> None:
         self.chain = chain
         self.head = chain.root
-        self.stored = folder.salvage_head(chain)
+        self.stored = stored
         """The best commit on disk. After a restart `head` has to be brought there first."""
-        self._settings = run.body.settings
+        self._settings = chain.run.body.settings
         self._folder = folder
         self._transport = transport
         self._presence = presence
@@ -76,7 +76,7 @@ class Follower:
 
     @property
     def finished(self) -> bool:
-        return self.head.round >= self._settings.rounds
+        return self.head.round >= self._settings.rounds or self.chain.orders.state == "stopped"
 
     def target(self) -> Link:
         self._set_aside = {commit: until for commit, until in self._set_aside.items() if until > now()}
@@ -108,11 +108,22 @@ class Follower:
         )
         self._changes.notify()
 
-    async def until_able_to_move(self) -> None:
+    async def store_history(self, link: Link) -> None:
+        """Of a commit that need not be the best."""
+        await asyncio.to_thread(self._save_commits, self.chain.fork_point(self.stored, link), link)
+
+    def fall_back(self) -> None:
+        """The stored commit may be among those that have just been ruled out."""
+        self.stored = self.chain.choose([self.head.id, self.stored.id], avoiding=self._set_aside)
+        self._folder.set_note("head", self.stored.id)
+        is_there = self._presence.own.head == self.stored.position
+        self._presence.announce(stored=None if is_there else self.stored.position)
+
+    async def until_able_to_move(self, unless: Callable[[], bool]) -> None:
         """Returns when there is a better commit, and all that it takes to get there is on disk."""
         while True:
-            await self._changes.until(self.is_behind)
-            if await self._prepare():
+            await self._changes.until(lambda: unless() or self.is_behind())
+            if unless() or await self._prepare():
                 return
 
     async def catch_up(self, holder: Holder) -> None:
@@ -181,7 +192,7 @@ class Follower:
         first = self.chain.ancestor_at(target, max(fork.round + 1, self._unreachable.round))
         self._events.warn(f"no peer serves round {first.round} of the best history: going on without it for now")
         self._set_aside[first.id], self._stuck = now() + patience, None
-        self._fall_back()
+        self.fall_back()
 
     async def _walk(self, holder: Holder, route: Route) -> None:
         if route.fork is not self.head:
@@ -202,7 +213,7 @@ class Follower:
                 return
             except (PeerError, PatchError) as error:
                 self.chain.refuse(link.id)
-                self._fall_back()
+                self.fall_back()
                 self._transport.reject(link.commit.author, f"the commit of round {link.round}: {error}")
                 return
             self.head = link
@@ -230,16 +241,10 @@ class Follower:
         return True
 
     def _note_stored(self, link: Link) -> None:
-        if link is not self.stored and preferred([link, self.stored]) is link:
+        if link is not self.stored and self.chain.choose([link.id, self.stored.id]) is link:
             self._save_commits(self.chain.fork_point(self.stored, link), link)
             self._folder.set_note("head", link.id)
             self.stored = link
 
     def _save_commits(self, after: Link, last: Link) -> None:
         self._folder.save_commits(*(commit for link in self.chain.between(after, last) if (commit := link.commit)))
-
-    def _fall_back(self) -> None:
-        """The stored commit may be among those that have just been ruled out."""
-        self.stored = self.chain.choose([self.head.id, self.stored.id], avoiding=self._set_aside)
-        self._folder.set_note("head", self.stored.id)
-        self._presence.announce(stored=self.stored.position)

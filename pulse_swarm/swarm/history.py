@@ -1,15 +1,20 @@
 """Learning the commits behind the heads that peers report, and telling them this node's."""
 
 import asyncio
-from itertools import islice
+from collections.abc import Callable
+from itertools import accumulate, islice
 
 from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.checks import check_backing
 from pulse_swarm.protocol.messages import Commit, Position
 from pulse_swarm.protocol.methods import COMMITS, MAX_COMMITS_PER_REPLY, Commits, CommitsRequest
+from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.recent import Recent
+from pulse_swarm.swarm.door import RunDoor
 from pulse_swarm.swarm.presence import Presence
 
 # One peer is asked at a time. Another that reports the same head is asked too if that takes longer than this.
@@ -18,13 +23,14 @@ RETRY_SECONDS = 1.0
 
 
 class History:
-    def __init__(self, chain: Chain, transport: Transport, presence: Presence, changes: Changes) -> None:
+    def __init__(self, chain: Chain, transport: Transport, door: RunDoor, presence: Presence, changes: Changes) -> None:
+        self._door = door
         self._chain = chain
         self._transport = transport
         self._presence = presence
         self._changes = changes
         self._busy: set[str] = set()
-        self._lied_about: dict[str, str] = {}
+        self._dead_ends = Recent[str, tuple[str, str | None]](MAX_PEERS)  # a peer's head, and our orders at the time
 
     def heads(self) -> dict[str, Position]:
         """Only trainers' and bootstraps' count: they alone hold all that it takes to get there."""
@@ -32,10 +38,8 @@ class History:
         return {peer: best for peer, status in statuses.items() if (best := status.best)}
 
     def unknown_heads(self) -> dict[str, Position]:
-        heads = self.heads().items()
-        return {
-            p: head for p, head in heads if head.commit not in self._chain and self._lied_about.get(p) != head.commit
-        }
+        unknown = ((peer, head) for peer, head in self.heads().items() if head.commit not in self._chain)
+        return {p: head for p, head in unknown if self._dead_ends.get(p) != (head.commit, self._chain.orders.digest)}
 
     async def serve(self) -> None:
         await self._transport.serve(COMMITS, self._on_commits)
@@ -47,21 +51,31 @@ class History:
                 asked = {head: when for head, when in asked.items() if now() - when < SECOND_OPINION_SECONDS}
                 unknown = self.unknown_heads()
                 for peer, head in unknown.items():
-                    if peer not in self._busy and head.commit not in asked:
+                    if peer not in self._busy and head.commit not in asked and self._can_judge(peer):
                         self._busy.add(peer)
                         asked[head.commit] = now()
-                        tasks.create_task(self._learn(peer, head))
+                        tasks.create_task(self._learn(peer, head, self._orders_of(peer)))
                 await (self._changes.wait(SECOND_OPINION_SECONDS / 2) if unknown else self._changes.wait())
 
-    async def _learn(self, peer: str, head: Position) -> None:
-        own = self._presence.own.best
+    def _orders_of(self, peer: str) -> str | None:
+        return self._presence.roster.sightings[peer].status.body.orders
+
+    def _can_judge(self, peer: str) -> bool:
+        return self._door.has_heard(peer, self._orders_of(peer)) and not self._chain.lacks_anchor
+
+    async def _learn(self, peer: str, head: Position, its_orders: str | None) -> None:
+        chain, own = self._chain, self._presence.own.best
+        expected = head.round - (own.round if own else 0)
         try:
-            await fetch_history(self._transport, peer, self._chain, head.commit, head.round - (own.round if own else 0))
+            await fetch_history(
+                self._transport, peer, chain, head.commit, expected, lambda c: check_backing(chain.run, chain.orders, c)
+            )
         except UnavailableError:
             await asyncio.sleep(SECOND_OPINION_SECONDS + RETRY_SECONDS)
         except PeerError as error:
-            self._lied_about[peer] = head.commit
-            self._transport.reject(peer, str(error))
+            self._dead_ends[peer] = head.commit, chain.orders.digest
+            if its_orders == chain.orders.digest:  # or else it has yet to hear that its head is void
+                self._transport.reject(peer, str(error))
         self._busy.remove(peer)
         self._changes.notify()
 
@@ -69,10 +83,19 @@ class History:
         if request.newest not in self._chain or request.newest == self._chain.root.id:
             raise RefusedError("that commit is not here")
         links = islice(self._chain.ancestry(self._chain[request.newest]), request.count)
-        return Commits(commits=tuple(link.commit for link in links if link.commit))
+        commits = [commit for link in links if (commit := link.commit)]
+        fitting = sum(size <= COMMITS.max_reply_bytes // 2 for size in accumulate(len(c.raw) for c in commits))
+        return Commits(commits=tuple(commits[: max(1, fitting)]))
 
 
-async def fetch_history(transport: Transport, peer: str, chain: Chain, newest: str, expected: int) -> None:
+async def fetch_history(
+    transport: Transport,
+    peer: str,
+    chain: Chain,
+    newest: str,
+    expected: int,
+    check: Callable[[Signed[Commit]], None] = lambda _: None,
+) -> None:
     """Adds the commits that lead to `newest` to the chain. `expected` is a guess at how many are missing."""
     missing: list[Signed[Commit]] = []
     wanted, most = newest, MAX_COMMITS_PER_REPLY
@@ -89,6 +112,9 @@ async def fetch_history(transport: Transport, peer: str, chain: Chain, newest: s
                 break
             if commit.id != wanted or (missing and commit.body.round != missing[-1].body.round - 1):
                 raise PeerError("commits that do not form a chain")
+            if commit.body.round > chain.run.body.settings.rounds:
+                raise PeerError("a commit after the run's last round")
+            check(commit)
             missing.append(commit)
             wanted = commit.body.parent
     for commit in reversed(missing):

@@ -12,6 +12,7 @@ from pulse_swarm.protocol.messages import BlobRef, Commit
 from pulse_swarm.protocol.methods import LINE_UP, Place, Supplier, Suppliers
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.presence import Presence
 
 FAN_OUT = 2
@@ -19,11 +20,10 @@ OPEN_LINES = 32
 
 
 class Line:
-    def __init__(self, me: str, transport: Transport, presence: Presence) -> None:
-        self._me = me
+    def __init__(self, transport: Transport, presence: Presence) -> None:
         self._transport = transport
         self._presence = presence
-        self._lines: dict[BlobRef, list[Supplier]] = {}
+        self._lines = Recent[BlobRef, list[Supplier]](OPEN_LINES)
 
     async def serve(self) -> None:
         await self._transport.serve(LINE_UP, self._on_place)
@@ -44,14 +44,12 @@ class Line:
         """A bootstrap if there is one, since everyone is in touch with it and it has the best link."""
         bootstraps = [peer for peer, status in self._presence.live("bootstrap").items() if status.head]
         if self._presence.own.role == "bootstrap":
-            return min((peer for peer in bootstraps if peer < self._me), default=None)
+            return min((peer for peer in bootstraps if peer < self._presence.me), default=None)
         trainers = self._presence.live("trainer")
         return min(bootstraps, default=proposer if proposer in trainers else min(trainers, default=None))
 
     async def _on_place(self, peer: str, place: Place) -> Suppliers:
         line = self._lines.setdefault(place.patch, [])
-        if len(self._lines) > OPEN_LINES:
-            del self._lines[next(iter(self._lines))]
         position = next((number for number, waiting in enumerate(line) if waiting.peer == peer), len(line))
         if position == len(line) < MAX_PEERS:
             line.append(Supplier(peer=peer, addresses=place.addresses))

@@ -4,19 +4,20 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pulse_swarm.changes import Changes, now
-from pulse_swarm.errors import PeerError, UnavailableError
+from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.contacts import Contacts
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Manifest, Role, Status
 from pulse_swarm.protocol.methods import GREET, Greeting
-from pulse_swarm.protocol.roster import Roster, silence_allowed
+from pulse_swarm.protocol.roster import Roster, Standing, silence_allowed
 from pulse_swarm.protocol.wire import Signed, sign
+from pulse_swarm.swarm.door import RunDoor
 
 HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
@@ -31,6 +32,7 @@ class Profile:
     device: str = ""
     max_disk: int | None = None
     """In bytes."""
+    invite: str | None = field(default=None, repr=False)
 
 
 class Presence:
@@ -40,6 +42,7 @@ class Presence:
         run: Signed[Manifest],
         entry_points: Sequence[str],
         transport: Transport,
+        door: RunDoor,
         events: EventLog,
         changes: Changes,
     ) -> None:
@@ -50,16 +53,17 @@ class Presence:
             run=run.id, serial=0, role=profile.role, name=profile.name, device=profile.device, head=None, activity=""
         )
         self._identity = profile.identity
-        self._me = profile.identity.peer_id
+        self.me = profile.identity.peer_id
         self._transport = transport
+        self._door = door
         self._events = events
         self._changes = changes
-        self._contacts = Contacts(self._me, profile.role, entry_points, self.roster, self.heartbeat_seconds)
+        self._contacts = Contacts(self.me, profile.role, entry_points, self.roster, self.heartbeat_seconds)
         self._errands = Changes()
         self._edition = 0
         self._signed: Signed[Status] | None = None
 
-    def live(self, *roles: Role) -> Mapping[str, Status]:
+    def live(self, *roles: Standing) -> Mapping[str, Status]:
         """Of these roles, or of all if none is given. It may change at the next `await`."""
         live = self.roster.live
         if len(roles) == 1:
@@ -67,7 +71,7 @@ class Presence:
         return {peer: status for role in roles or live for peer, status in live[role].items()}
 
     def names(self, peers: Sequence[str]) -> str:
-        names = ["this node" if peer == self._me else self.roster.name_of(peer) for peer in peers[:MAX_NAMES]]
+        names = ["this node" if peer == self.me else self.roster.name_of(peer) for peer in peers[:MAX_NAMES]]
         return ", ".join(names) + (f" and {len(peers) - MAX_NAMES} more" if len(peers) > MAX_NAMES else "")
 
     def update(self, **fields: Any) -> bool:
@@ -92,10 +96,15 @@ class Presence:
 
     def introduce(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         """Takes word from elsewhere of a peer to get in touch with."""
-        if peer != self._me and not self.roster.status_of(peer):
+        if peer != self.me and not self.roster.status_of(peer) and self._door.trusts(peer):
             self._transport.locate(peer, role, addresses)
             self._contacts.add(peer, role, now())
             self._errands.notify()
+
+    def expel(self, peer: str) -> None:
+        if self.roster.status_of(peer):
+            self.roster.drop(peer)
+            self._report(self.roster.sightings[peer].status, "left", silent=False)
 
     async def serve(self) -> None:
         await self._transport.serve(GREET, self._on_greeting)
@@ -116,7 +125,7 @@ class Presence:
                     self._report(status, "left", silent=True)
                     tasks.create_task(self._transport.hang_up(status.author))
                 for peer in self._contacts.due(self._edition, now()):
-                    if peer not in greeting:
+                    if peer not in greeting and not self._door.objection(peer, "members"):
                         greeting.add(peer)
                         tasks.create_task(greet(peer))
                 await self._errands.wait(self.heartbeat_seconds / 2)
@@ -137,22 +146,26 @@ class Presence:
             self._contacts.failed(peer, edition, now())  # the roster notices a lasting silence
             if isinstance(error, PeerError):
                 self._transport.reject(peer, str(error))
+            elif isinstance(error, RefusedError) and peer not in self._door.leads:  # it may know of a ban
+                self._door.ask(peer)
 
     async def _on_greeting(self, peer: str, greeting: Greeting) -> Greeting:
         self._note(peer, greeting.status)
-        if not greeting.status.body.leaving:
+        if self.roster.status_of(peer):
             self._contacts.told(peer, self._edition, now())
         return Greeting(status=self.status())
 
     def _note(self, peer: str, status: Signed[Status]) -> None:
         if status.author != peer or status.body.run != self.own.run:
             raise PeerError("a status of another peer or another run")
-        before = self.roster.status_of(peer)
-        self.roster.note(status, now())
+        self._door.vet(peer, status.body)
+        before, is_trusted = self.roster.status_of(peer), self._door.trusts(peer)
+        self.roster.note(status, now(), is_guest=status.body.role == "bootstrap" and not is_trusted)
         after = self.roster.status_of(peer)
         if after:
-            self._transport.locate(peer, after.role, after.addresses)
-            self._contacts.add(peer, after.role, now())
+            role = after.role if is_trusted else "rollout"  # which nobody seeks out or uses as a relay
+            self._transport.locate(peer, role, after.addresses)
+            self._contacts.add(peer, role, now())
         if before and after:
             if _essence(before) != _essence(after):
                 self._changes.notify()
@@ -168,4 +181,4 @@ class Presence:
 
 def _essence(status: Status) -> object:
     """What a node's waits depend on."""
-    return status.head, status.stored, status.snapshots, status.trainers
+    return status.head, status.stored, status.snapshots, status.trainers, status.orders

@@ -61,6 +61,10 @@ async def _visit(address: PeerAddress) -> AsyncIterator[Transport]:
         try:
             yield network
         except (UnavailableError, PeerError) as error:
+            if isinstance(error, RefusedError) and "private" in str(error):
+                raise UserError(
+                    "The run is private. Use the dashboard or the --state-dir of a node that is in it."
+                ) from None
             raise UserError(
                 f"Cannot read the run: {error}. Check that pulse-bootstrap is running, and prints this address."
             ) from None

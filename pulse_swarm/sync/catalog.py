@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from pulse_swarm.errors import PatchError
-from pulse_swarm.schema import Count
+from pulse_swarm.schema import Count, Many
 from pulse_swarm.sync.tensors import Spec, dtype_name
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})(.*)", re.DOTALL)
@@ -20,10 +20,10 @@ class Family(NamedTuple):
     """Tensors that are alike, and whose names differ only in one number. Without numbers it is one, named `prefix`."""
 
     prefix: str
-    numbers: Annotated[tuple[Count, ...], FailFast()]
+    numbers: Many[Count]
     suffix: str
     dtype: str
-    shape: Annotated[tuple[Count, ...], Field(max_length=64)]
+    shape: Annotated[Many[Count], Field(max_length=64)]
 
     @property
     def size(self) -> int:

@@ -7,10 +7,11 @@ from typing import Annotated, Self
 
 import msgpack
 from blake3 import blake3
-from pydantic import FailFast, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from pulse_swarm.errors import PatchError
-from pulse_swarm.schema import Count, Frozen, first_problem
+from pulse_swarm.packing import unpack
+from pulse_swarm.schema import Count, Frozen, Many, first_problem
 from pulse_swarm.sync.blocks import Codec
 from pulse_swarm.sync.catalog import Family, families_of, members_of
 from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, check_same_specs
@@ -22,6 +23,7 @@ MAX_DIRECTORY_BYTES = 32 << 20  # enough for a checkpoint of 5 TB
 _HEADER = struct.Struct("<8sH")
 _DIRECTORY_LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 32
+_MIN_BYTES_PER_LIST = 4  # that a directory of very many small tensors can come down to
 
 RawHash = Annotated[bytes, Field(min_length=32, max_length=32)]
 
@@ -30,10 +32,10 @@ class Directory(Frozen):
     codec: Codec
     base: RawHash
     result: RawHash
-    tensors: Annotated[tuple[Family, ...], FailFast()]
-    twins: Annotated[tuple[tuple[Count, Count], ...], FailFast()]
+    tensors: Many[Family]
+    twins: Many[tuple[Count, Count]]
     """Tensors that take the blocks of an earlier one, by their places among the sorted names: tied weights."""
-    blocks: Annotated[tuple[Annotated[int, Field(ge=0, le=CHUNK_BYTES)], ...], FailFast()]
+    blocks: Many[Annotated[int, Field(ge=0, le=CHUNK_BYTES)]]
     """The length of each."""
 
 
@@ -149,8 +151,8 @@ class Patch:
 
 def _parse(packed: bytes) -> Directory:
     try:
-        return Directory.model_validate(msgpack.unpackb(packed))
+        return Directory.model_validate(unpack(packed, _MIN_BYTES_PER_LIST))
     except ValidationError as error:
         raise PatchError(f"the patch is malformed, or from a later release: {first_problem(error)}") from None
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise PatchError("the patch's directory is not MessagePack") from None
+    except ValueError as error:
+        raise PatchError(f"the patch's directory is {error}") from None

@@ -121,7 +121,7 @@ def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
         (left_out_work_is_dropped, "books"),
         (work_in_a_losing_sibling_is_thought_included, "books"),
         (a_saved_residual_is_sent_again_after_a_crash, "applied twice|books"),
-        (an_owner_sums_without_a_late_plans_first_contributor, "wrong weights"),
+        (an_owner_sums_without_a_late_plans_first_contributor, "refused .* a wrong sum"),
         (a_snapshot_lacks_the_momentum, "wrong weights"),
         (fork_choice_sticks_to_its_own_history, "no progress"),
         (pruning_takes_the_ledgers_receipts, "books"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from pulse_swarm.errors import DamageError
 from pulse_swarm.store.blobs import reference_to
 from pulse_swarm.store.folder import StateFolder
+from support.runs import identity
 
 
 class MemoryFolder(StateFolder):
@@ -26,7 +27,10 @@ class MemoryFolder(StateFolder):
         self._on_write = lambda name, content: None
 
     def key(self, name="identity"):
-        return self._identity
+        return self._identity if name == "identity" else identity(name)
+
+    def has_key(self, name):
+        return True
 
     def model_folder(self, manifest):
         return self.path
@@ -48,8 +52,11 @@ class MemoryFolder(StateFolder):
     def _store(self, name, content):
         self.write(name, content)
 
-    def _commit_names(self):
-        return self.names_in("commits/")
+    def _delete(self, name):
+        self.write(name, None)
+
+    def _names_in(self, folder):
+        return self.names_in(f"{folder}/")
 
 
 class MemoryBlobs:

@@ -5,6 +5,7 @@ from collections import Counter
 from contextvars import Context
 
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
+from pulse_swarm.net.transport import Door
 
 RECORD_SECONDS = 60
 
@@ -55,6 +56,7 @@ class Port:
     """One process's `Transport`. Messages travel as objects: the wire format has tests of its own."""
 
     addresses = ()
+    door = Door()
 
     def __init__(self, internet, process):
         self._internet, self._process, self._me = internet, process, process.peer_id
@@ -131,6 +133,8 @@ class Port:
 
     async def _answer(self, call):
         try:
+            if objection := self.door.objection(call.caller, call.method.callers):
+                raise PeerError(f"a {call.method.name} request from {objection}")
             reply = await self._handlers[call.method.name](call.caller, call.request)
         except (PeerError, UnavailableError) as error:
             if isinstance(error, PeerError):

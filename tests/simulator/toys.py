@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import msgpack
 from blake3 import blake3
 
-from pulse_swarm.errors import DamageError, PatchError
+from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.residual import Sent
 from pulse_swarm.loco.shared import Preview
 from pulse_swarm.rl.grpo import Loss
@@ -41,6 +41,15 @@ def next_momentum(momentum, total, steps):
 BASE_HASH = hash_of(Counter(), "")
 
 
+def mark_of(coins, challenge):
+    return (
+        float(sum(count * pow(coin + 2, int(challenge[:8], 16), 1_000_003) for coin, count in coins.items())),
+        0,
+        0,
+        0,
+    )
+
+
 def patch_between(old_hash, new_hash):
     return f"{old_hash}>{new_hash}".encode()
 
@@ -56,7 +65,7 @@ class Toy:
         self._process = PROCESS.get()
         self._process.toy = self
 
-    def problem_with(self, sequences, new_tokens):
+    def problem_with(self, *_):
         return None
 
     def sample(self, job):
@@ -86,6 +95,7 @@ class ToyLearning(Toy):
     def __init__(self, manifest, folder, *_):
         super().__init__()
         self._shards, self._folder = manifest.settings.swarm.shards, folder
+        self._max_staleness = manifest.settings.swarm.max_staleness
         self.residual, self.progress = Counter(), Counter()
         self.reset(None)
 
@@ -96,7 +106,7 @@ class ToyLearning(Toy):
     def start_round(self):
         self.progress = Counter()
 
-    def step(self, groups):
+    def step(self, groups, inspection):
         self.progress[self._process.mint()] = 1
         self._process.audit()
         return Loss(0.0, 1.0)
@@ -112,8 +122,19 @@ class ToyLearning(Toy):
     def add(self, receipts, sign):
         self.residual = added(self.residual, {coin: sign * count for coin, count in added(*receipts).items()})
 
+    def forget(self):
+        self.residual = Counter()
+        self._process.write_off()
+
+    def marks(self, receipts, challenge):
+        return [mark_of(added(receipt), challenge) for receipt in receipts]
+
     def sum(self, shard, parts):
         return pack(added(*parts))
+
+    def check_sum(self, shard, total, contributors, witnesses):
+        if witnesses and mark_of(added(total), witnesses[0].challenge)[0] != sum(w.marks[shard][0] for w in witnesses):
+            raise PeerError("a sum that is not the sum of its parts")
 
     def preview(self, sums, steps, base_hash):
         after = hash_of(*self._stepped(sums, steps))
@@ -121,13 +142,14 @@ class ToyLearning(Toy):
 
     def advance(self, sums, steps):
         self.theta, self.momentum = self._stepped(sums, steps)
+        self.rounds_kept = min(self.rounds_kept + 1, self._max_staleness)
 
     def hashes(self):
         return self.weights_hash, self.weights_hash
 
     def reset(self, snapshot):
         theta, self.momentum, *_ = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
-        self.theta = added(theta)
+        self.theta, self.rounds_kept = added(theta), 0
 
     def write_state(self, file):
         file.write(msgpack.packb([pack(self.theta), self.momentum, bytes(self.snapshot_padding)]))

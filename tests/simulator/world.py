@@ -10,14 +10,17 @@ from random import Random
 from unittest.mock import patch
 
 from pulse_bootstrap.mirror import mirror
+from pulse_bootstrap.office import Office
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm.events import EventLog
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Commit
 from pulse_swarm.protocol.wire import sign, verify
 from pulse_swarm.store.blobs import reference_to
 from pulse_swarm.swarm.member import take_part
+from pulse_swarm.swarm.organiser import Organiser
 from pulse_swarm.swarm.presence import Profile
 from simulator.auditor import Auditor, InvariantError
 from simulator.clock import PROCESS, SimulatedLoop
@@ -26,7 +29,7 @@ from simulator.network import Internet, Port
 from simulator.toys import BASE_HASH, ToyLearning, ToySampler, added
 from support.runs import identity, manifest
 
-SETTINGS = {"rounds": 100_000, "inner_steps": 2, "shards": 3, "held_out": 0, "grace_seconds": 10.0}
+SETTINGS = {"rounds": 100_000, "inner_steps": 2, "shards": 3, "held_out": 0, "grace_seconds": 10.0, "open": True}
 JOB_SECONDS = {"step": 2.5, "sample": 0.5, "ToyLearning": 1.0, "ToySampler": 1.0, "verify": 0.1, "preview": 0.1}
 OTHER_JOB_SECONDS = 0.02
 # So that a minute holds several snapshots, prunings and checkpoints.
@@ -35,6 +38,7 @@ SHORTENED = {
     "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
     "pulse_swarm.swarm.archive.COMMITS_IN_MEMORY": 2,
     "pulse_node.keeper.SAVE_SECONDS": 20.0,
+    "pulse_bootstrap.office.LOOK_SECONDS": 2.0,
 }
 RUN_FILES = {"model": b"the model", "data": b"the prompts"}
 
@@ -46,9 +50,11 @@ class Host:
     entry_points: list
     slowness: float = 1.0
     max_disk: int | None = None
+    invite: str | None = None
     files: dict = field(default_factory=dict)
     process: "Process | None" = None
     writes_left: int | None = None  # before its process is killed
+    rejections: list = field(default_factory=list)  # (peer, reason)
     synced: list = field(default_factory=list)  # (time, event)
 
     @property
@@ -97,6 +103,10 @@ class Process:
     def mint(self):
         return -1 if self.is_dead else self._world.auditor.mint(self.peer_id)
 
+    def write_off(self):
+        if not self.is_dead:
+            self._world.auditor.on_damage(self.peer_id)
+
     def audit(self):
         toy, auditor = self.toy, self._world.auditor
         holdings = added(toy.theta, toy.residual, toy.progress)
@@ -106,7 +116,7 @@ class Process:
     async def _live(self):
         world, host = self._world, self._host
         profile, random = (
-            Profile(host.identity, host.role, host.name, "cpu", host.max_disk),
+            Profile(host.identity, host.role, host.name, "cpu", host.max_disk, host.invite),
             Random(world.random.random()),
         )
         worker = SimulatedWorker(
@@ -114,11 +124,16 @@ class Process:
             lambda job: world.job_seconds.get(job, OTHER_JOB_SECONDS) * host.slowness * random.uniform(0.9, 1.1),
         )
         async with take_part(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
+            if host is world.bootstrap:
+                self.member.spawn(Office(self.member).keep_looking())
             await world.play_role(self.member, worker)
 
     def _on_exit(self, task):
-        if not task.cancelled() and task.exception():
-            self.report_crash(task.exception())
+        error = None if task.cancelled() else task.exception()
+        if error and self.peer_id in self._world.suspects and "BannedError" in repr(error):
+            self._world.note(self._host, "learns of its ban")
+        elif error:
+            self.report_crash(error)
         if not self.is_dead:
             self.end()
 
@@ -153,6 +168,7 @@ class World:
         self.job_seconds = dict(JOB_SECONDS)
         self.hosts, self.story, self.counts = [], [], Counter()
         self.keeps_story = True
+        self.suspects = set()  # the peers that may be refused
         self._failure, self._cleanup = None, ExitStack()
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
         self.hosts.append(self.bootstrap)
@@ -182,7 +198,7 @@ class World:
 
     def found_run(self, settings):
         model, data = map(reference_to, RUN_FILES.values())
-        files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH}
+        files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH, "guarded": True}
         run = sign(identity("organiser"), manifest(**settings).body.model_copy(update=files))
         self.bootstrap.files |= {f"blobs/{reference_to(content).hash}": content for content in RUN_FILES.values()}
         self.bootstrap.files["manifest"] = run.raw
@@ -251,6 +267,26 @@ class World:
             for b in other_side:
                 cuts |= {(a.peer_id, b.peer_id), *[(b.peer_id, a.peer_id)] * both_ways}
 
+    # The organiser, who like the real commands works on the bootstrap's folder
+
+    def order(self, action, host=None, round_number=None):
+        organiser, chain, head = self._desk()
+        self.note(None, f"the organiser orders: {action} {host.name if host else round_number}")
+        if action == "ban":
+            self.suspects.add(host.peer_id)
+            return organiser.ban(chain, head, host.peer_id)
+        anchor = chain.ancestor_at(head, round_number) if action == "rollback" else None
+        return organiser.give(chain.orders, action, host and host.peer_id, anchor)
+
+    @property
+    def invite(self):
+        organiser, chain, _ = self._desk()
+        return organiser.invite(chain.orders)
+
+    def _desk(self):
+        folder, chain = self.open_folder(self.bootstrap, lambda name, content: None), Chain(self.run)
+        return Organiser(folder), chain, folder.salvage_head(chain)
+
     # Time
 
     @property
@@ -303,8 +339,8 @@ class World:
     def observe_write(self, host, name, content):
         if name.startswith("blobs/"):
             self.auditor.blobs[name.removeprefix("blobs/")] = content
-        elif name == "ledger":
-            *earlier, latest = verify(Ledger, content).body.entries
+        elif name == "ledger" and (entries := verify(Ledger, content).body.entries):
+            *earlier, latest = entries
             self.counts.update("returned contribution" for entry in earlier[-1:] if entry.returned)
             self.auditor.on_contribution(host.peer_id, latest.contribution)
         elif name.startswith("commits/") and name.removeprefix("commits/") not in self.auditor.chain:
@@ -321,6 +357,8 @@ class World:
         if kind == "synced" and host.process.toy:
             self.auditor.check_weights(host.name, event["commit"], host.process.toy.weights_hash)
         if kind == "rejected":
+            host.rejections.append((event["peer_id"], event["reason"]))
+        if kind == "rejected" and event["peer_id"] not in self.suspects:
             raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
 
     def _on_stray_error(self, _loop, context):

@@ -164,7 +164,7 @@ class Swarm:
     def write_run(self, **changes):
         preset = presets.successor()
         (self.folder / "prompts.jsonl").write_text(format_rows(preset.rows))
-        settings = settings_with(preset.settings, **changes).model_dump()
+        settings = settings_with(preset.settings, **{"open": True, **changes}).model_dump()
         (self.folder / "run.toml").write_text(
             RunFile(**settings, model=str(self._model), data="prompts.jsonl").to_toml()
         )

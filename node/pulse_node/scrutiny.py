@@ -1,0 +1,76 @@
+"""What a trainer knows of each rollout node, and so how much of its work to audit. Time and chance are arguments."""
+
+from collections import deque
+from collections.abc import Sequence
+from random import Random
+
+from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.recent import Recent
+from pulse_swarm.rl.inspection import Inspection
+from pulse_swarm.rl.samples import Group, SamplingJob
+
+# All of a newcomer's work is audited until this much has passed. So a new identity gets nothing false through.
+PROBATION_GROUPS = 8
+# From then on one group in every so many is. A peer never learns which.
+AUDIT_GAPS = 6, 10
+BARRED_SECONDS = 3600.0
+NEWCOMER_ORDERS = 4
+# After a newcomer has failed, a trainer tries only one at a time for this long, and waits for none.
+WARY_SECONDS = 120.0
+REMEMBERED_SCREENINGS = 32
+
+
+class Scrutiny:
+    def __init__(self, tolerance: float, random: Random) -> None:
+        self._tolerance = tolerance
+        self._random = random
+        self._probation = Recent[str, int](MAX_PEERS)  # groups passed so far
+        self._countdowns = Recent[str, int](MAX_PEERS)  # of proven peers: groups until the next audited one
+        self._barred = Recent[str, float](MAX_PEERS)  # until when
+        self._wary_until = float("-inf")
+        # How far training carries the weights from the samplers'. Only cleared groups count, so no peer can raise it.
+        self._honest_screenings: deque[float] = deque(maxlen=REMEMBERED_SCREENINGS)
+
+    def is_proven(self, peer: str) -> bool:
+        return peer in self._countdowns
+
+    def is_barred(self, peer: str, now: float) -> bool:
+        return now < self._barred.get(peer, now)
+
+    def is_wary(self, now: float) -> bool:
+        return now < self._wary_until
+
+    def newcomer_orders(self, now: float) -> int:
+        return 1 if self.is_wary(now) else NEWCOMER_ORDERS
+
+    def inspection(self, peer: str, job: SamplingJob, groups: Sequence[Group], staleness: int) -> Inspection:
+        drawn = self._draw(peer, len(groups)) if self.is_proven(peer) else range(len(groups))
+        outlier = max([self._tolerance, *self._honest_screenings])
+        return Inspection(job, groups, staleness, frozenset(drawn), outlier, self._tolerance)
+
+    def passed(self, peer: str, inspection: Inspection) -> None:
+        self._honest_screenings += [found for n, found in inspection.screened.items() if n in inspection.cleared]
+        if not self.is_proven(peer):
+            self._probation[peer] = self._probation.get(peer, 0) + len(inspection.groups)
+            if self._probation[peer] >= PROBATION_GROUPS:
+                del self._probation[peer]
+                self._countdowns[peer] = self._random.randint(1, AUDIT_GAPS[1])
+
+    def let_down_by(self, peer: str, now: float) -> None:
+        """It delivered nothing usable, which may not be its fault."""
+        if not self.is_proven(peer):
+            self._wary_until = now + WARY_SECONDS
+
+    def caught(self, peer: str, now: float) -> None:
+        self.let_down_by(peer, now)
+        self._probation.pop(peer, None)
+        self._countdowns.pop(peer, None)
+        self._barred[peer] = now + BARRED_SECONDS
+
+    def _draw(self, peer: str, groups: int) -> list[int]:
+        drawn, place = [], self._countdowns[peer] - 1
+        while place < groups:
+            drawn.append(place)
+            place += self._random.randint(*AUDIT_GAPS)
+        self._countdowns[peer] = place - groups + 1
+        return drawn

@@ -1,0 +1,84 @@
+"""The organiser's orders that a node has heard, and what follows from them. See docs/protocol.md."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from blake3 import blake3
+
+from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.messages import Manifest, Order, Role
+from pulse_swarm.protocol.wire import Signed
+
+MAX_ORDERS = 16384
+
+State = Literal["running", "paused", "stopped"]
+_STATES: dict[str, State] = {"resume": "running", "pause": "paused", "stop": "stopped"}
+
+
+class Orders:
+    """A set that only grows, read in the order of its numbers. So an order that is replayed changes nothing."""
+
+    def __init__(self, run: Signed[Manifest], orders: Iterable[Signed[Order]] = ()) -> None:
+        self._run = run
+        self.is_open = run.body.settings.open or not run.body.guarded
+        self.is_private = run.body.settings.private
+        # The organiser's command and its bootstrap may give out one number twice. Then a ban has the last word.
+        self.log = sorted(set(orders), key=lambda order: (order.body.number, order.body.action == "ban", order.id))
+        self.admitted: set[str] = set()
+        self.banned: set[str] = set()
+        self.expulsions = 0
+        """How often an admitted peer has been banned. Each time, the invite changes."""
+        self.state: State = "running"
+        self.epoch = 0
+        """The number of the latest rollback."""
+        self.anchor: str | None = None
+        """The commit named by the latest ban or rollback. It and all that leads to it stay valid."""
+        self.digest: str | None = None
+        """Of the whole log, if there is any."""
+        self.digests: list[str | None] = [None]
+        """Of each beginning of the log, by its length."""
+        for order in self.log:
+            self._carry_out(order.body)
+            self.digest = blake3(f"{self.digest or run.id}:{order.id}".encode()).hexdigest()
+            self.digests.append(self.digest)
+        self._lengths = {digest: length for length, digest in enumerate(self.digests)}
+
+    def merged(self, more: Iterable[Signed[Order]]) -> "Orders":
+        new = set(more).difference(self.log)
+        for order in new:
+            if order.author != self._run.author:
+                raise PeerError("an order that the organiser did not sign")
+            if order.body.run != self._run.id:
+                raise PeerError("an order of another run")
+        return Orders(self._run, [*self.log, *new]) if new else self
+
+    def length_of(self, digest: str | None) -> int | None:
+        """Of the beginning of this log that has that digest, if one has."""
+        return self._lengths.get(digest)
+
+    def may_train(self, peer: str) -> bool:
+        return peer in self.admitted or (self.is_open and peer not in self.banned)
+
+    def objection_to(self, peer: str, role: Role) -> str | None:
+        if peer in self.banned:
+            return "a peer that the organiser has banned"
+        if self.is_private and peer not in self.admitted:
+            return "an outsider in a private run"
+        return None if role != "trainer" or self.may_train(peer) else "a trainer that the organiser has not admitted"
+
+    def voids(self, epoch: int, contributors: Iterable[str]) -> bool:
+        """Whether such a commit has been ruled out, unless it leads to the anchor."""
+        return epoch < self.epoch or not self.banned.isdisjoint(contributors)
+
+    def _carry_out(self, order: Order) -> None:
+        self.anchor = order.anchor or self.anchor
+        self.state = _STATES.get(order.action, self.state)
+        if order.action == "rollback":
+            self.epoch = order.number
+        elif order.peer and order.action == "admit":
+            self.admitted.add(order.peer)
+            self.banned.discard(order.peer)
+        elif order.peer:
+            self.expulsions += order.peer in self.admitted
+            self.admitted.discard(order.peer)
+            self.banned.add(order.peer)

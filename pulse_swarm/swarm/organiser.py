@@ -1,0 +1,60 @@
+"""What only the holder of a run's key can do: give orders, and invite."""
+
+import hmac
+
+import base58
+from blake3 import blake3
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.messages import Action, Order
+from pulse_swarm.protocol.orders import MAX_ORDERS, Orders
+from pulse_swarm.protocol.wire import Signed, sign
+from pulse_swarm.store.folder import StateFolder
+
+TOKEN_BYTES = 16
+
+
+class Organiser:
+    """An order is a file in the state folder. The bootstrap finds it there, now or when it next runs."""
+
+    def __init__(self, folder: StateFolder) -> None:
+        run = folder.run()
+        if run is None or not folder.has_key("organiser") or folder.key("organiser").peer_id != run.author:
+            raise UserError(
+                f"{folder.path} does not hold the key of a run. "
+                "Give the --state-dir of the pulse-bootstrap that was started with --run."
+            )
+        self.run = run
+        self._folder = folder
+        self._key = folder.key("organiser")
+
+    def give(
+        self, orders: Orders, action: Action, peer: str | None = None, anchor: Link | None = None
+    ) -> Signed[Order]:
+        if len(orders.log) >= MAX_ORDERS:
+            raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
+        number = orders.log[-1].body.number + 1 if orders.log else 1
+        body = Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor.id if anchor else None)
+        order = sign(self._key, body)
+        self._folder.save_orders(order)
+        return order
+
+    def ban(self, chain: Chain, head: Link, peer: str) -> Signed[Order]:
+        """The history so far stays, and it must reach at least as far as the last ban's did."""
+        return self.give(chain.orders, "ban", peer, chain.choose([head.id, chain.orders.anchor or head.id]))
+
+    def invite(self, orders: Orders) -> str:
+        """It changes when an admitted peer is banned, who could otherwise come back under a new identity."""
+        secret = self._key.key_file() + f"{self.run.id}:{orders.expulsions}".encode()
+        return base58.b58encode(blake3(secret, derive_key_context="pulse-swarm invite v1").digest(TOKEN_BYTES)).decode()
+
+    def is_invited(self, orders: Orders, peer: str, proof: str) -> bool:
+        return hmac.compare_digest(proof, proof_of(self.invite(orders), peer))
+
+
+def proof_of(invite: str, peer: str) -> str:
+    """What is sent in the invite's place, so that a bootstrap that passes it on learns nothing."""
+    claim = f"{invite.strip()}:{peer}".encode(errors="replace")
+    return blake3(claim, derive_key_context="pulse-swarm invite proof v1").hexdigest()

@@ -1,0 +1,45 @@
+"""Answering those who are not in the run yet."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from pulse_swarm.errors import RefusedError, UnavailableError
+from pulse_swarm.net.transport import Transport
+from pulse_swarm.protocol.methods import APPLY, DESCRIBE, Application, Description, Nothing, Verdict
+from pulse_swarm.swarm.follower import Follower
+from pulse_swarm.swarm.presence import Presence
+
+
+class Reception:
+    def __init__(self, transport: Transport, presence: Presence, follower: Follower) -> None:
+        self.decide: Callable[[Application], Verdict] | None = None
+        """Set on the organiser's bootstrap. Any other member passes applications on to the bootstraps."""
+        self._transport = transport
+        self._presence = presence
+        self._follower = follower
+
+    async def serve(self) -> None:
+        await self._transport.serve(DESCRIBE, self._on_describe)
+        await self._transport.serve(APPLY, self._on_application)
+
+    async def _on_describe(self, peer: str, _request: Nothing) -> Description:
+        """Even the manifest is private in a private run: it has the system prompt. To ask is no offence."""
+        run, orders = self._follower.chain.run, self._follower.chain.orders
+        if orders.is_private and self._transport.door.objection(peer, "members"):
+            raise RefusedError("the run is private")
+        return Description(run=run, head=self._follower.stored.id, snapshots=self._presence.own.snapshots)
+
+    async def _on_application(self, caller: str, application: Application) -> Verdict:
+        orders = self._follower.chain.orders
+        if application.peer in orders.banned:
+            return Verdict(standing="banned")
+        if orders.may_train(application.peer):
+            return Verdict(standing="admitted")
+        if self.decide:
+            return self.decide(application)
+        for bootstrap in list(self._presence.live("bootstrap")) if caller == application.peer else ():
+            with suppress(UnavailableError):
+                verdict = await self._transport.call(bootstrap, APPLY, application)
+                if verdict.standing == "wrong invite":  # an admission counts once the order has got here
+                    return verdict
+        return Verdict(standing="waiting")
