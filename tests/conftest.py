@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_processes"}
+OTHER_SWARM_TESTS = {"test_hostile_peers", "test_organiser"}
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
@@ -16,10 +17,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Swarms of real processes take turns. The other tests fill the time that those spend waiting."""
-    for item in items:
-        if config.pluginmanager.hasplugin("xdist") and item.path.stem in SWARM_TESTS:
-            item.add_marker(pytest.mark.xdist_group("swarms"))
+    """At most two swarms of real processes run at a time. The other tests fill the time that those spend waiting."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        for group, stems in (("swarms", SWARM_TESTS), ("other swarms", OTHER_SWARM_TESTS)):
+            if item.path.stem in stems:
+                item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)

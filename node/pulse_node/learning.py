@@ -119,7 +119,10 @@ class Learning:
         """Raises `PeerError` if it is beyond what so many can send, or is not what the witnesses say, if any."""
         theta = self._theta(shard)
         entries = decode_shard(total, theta, self._mode)
-        honesty.check_bound(entries, theta, self._gate, contributors)
+        if contributors == 1:
+            honesty.check_part(entries, theta, self._gate)
+        else:
+            honesty.check_bound(entries, theta, self._gate, contributors)
         if witnesses:
             honesty.check_marks(entries, witnesses[0].challenge, [witness.marks[shard] for witness in witnesses])
 

@@ -12,9 +12,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 from pulse_swarm.protocol.messages import Action
 from pulse_swarm.protocol.orders import State
-from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import leading_to, load_snapshots
 from pulse_swarm.swarm.organiser import Organiser
 
 app = new_app()
@@ -77,13 +75,7 @@ def stop(state_dir: StateDir = None) -> None:
 def rollback(round_number: Annotated[int, typer.Argument(metavar="ROUND", min=0)], state_dir: StateDir = None) -> None:
     """Undo the rounds after ROUND, and go on from there."""
     desk = _Desk(state_dir)
-    if round_number > desk.head.round:
-        raise UserError(f"There is no round {round_number} yet: the run is at round {desk.head.round}.")
-    if not desk.keeps(round_number):
-        starts = [desk.chain[s.commit].round for s in leading_to(desk.head, desk.chain, load_snapshots(desk.folder))]
-        kept = f", as are those from round {min(starts)} on" if starts and desk.keeps(min(starts)) else ""
-        raise UserError(f"Round {round_number} has been pruned. Round 0 is kept{kept}.")
-    desk.organiser.give(desk.chain.orders, "rollback", anchor=desk.chain.ancestor_at(desk.head, round_number))
+    desk.organiser.roll_back(desk.chain, desk.head, round_number)
     desk.report(f"The run goes back from round {desk.head.round} to round {round_number}.")
 
 
@@ -93,15 +85,6 @@ class _Desk:
         self.organiser = Organiser(self.folder)
         self.chain = Chain(self.organiser.run)
         self.head = self.folder.load_head(self.chain)
-
-    def keeps(self, round_number: int) -> bool:
-        """Whether this folder alone could bring a new trainer to that round."""
-        chain, blobs, snapshots = self.chain, self.folder.blobs, load_snapshots(self.folder)
-        target = chain.ancestor_at(self.head, round_number)
-        snapshot = next(iter(leading_to(target, chain, snapshots)), None)
-        links = chain.between(chain[snapshot.commit] if snapshot else chain.root, target)
-        needed = [blob for link in links for blob in round_blobs("trainer", link)]
-        return all(blob in blobs for blob in (*needed, *(snapshot_blobs("trainer", snapshot) if snapshot else ())))
 
     def report(self, text: str) -> None:
         print(text)

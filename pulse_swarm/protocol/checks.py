@@ -51,6 +51,8 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
     _check_shards(run.body, body.sums)
     _require(_fits(body.outcome.patch, PATCH_BYTES * run.body.parameters), "a patch larger than any honest one")
     _check_contributions(run, commit.author, body)
+    if run.body.guarded and len(body.contributions) == 1:
+        _require(body.sums == body.contributions[0].body.shards, "sums that are not the lone contribution")
     if body.witnesses or needs_witnesses(run.body, body.contributions):
         _require(len(body.witnesses) == len(body.contributions), "sums that not every contributor has witnessed")
         challenge = challenge_of(body.sums)
@@ -80,7 +82,7 @@ def check_snapshot(manifest: Manifest, snapshot: Snapshot) -> None:
 
 
 def needs_witnesses(manifest: Manifest, contributions: Sequence[Signed[Contribution]]) -> bool:
-    """A lone contributor has nobody else's part to get wrong."""
+    """A lone contribution is its own sum."""
     return manifest.guarded and len(contributions) > 1
 
 

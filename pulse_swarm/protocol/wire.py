@@ -1,7 +1,6 @@
 """Messages as bytes, and signed envelopes around them. See docs/protocol.md."""
 
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Final, Generic, TypeVar, get_args
 
 import msgpack
 from blake3 import blake3
@@ -32,14 +31,28 @@ def decode(kind: type[Message], data: bytes) -> Message:
         raise PeerError(f"invalid {kind.__name__}: {error}") from None
 
 
-@dataclass(frozen=True)
 class Signed(Generic[Body]):
-    """A message whose signature has been checked. It travels on as the very bytes that its author made."""
+    """A message whose signature has been checked. It travels on as the very bytes that its author made.
 
-    id: str
-    author: str = field(compare=False)
-    body: Body = field(compare=False)
-    raw: bytes = field(compare=False, repr=False)
+    It must not become a dataclass: pydantic reads a generic one field by field, and would check no signature.
+    """
+
+    __slots__ = ("author", "body", "id", "raw")
+
+    def __init__(self, id: str, author: str, body: Body, raw: bytes) -> None:
+        self.id: Final = id
+        self.author: Final = author
+        self.body: Final = body
+        self.raw: Final = raw
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Signed) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.body).__name__} {self.id[:12]} by {self.author}>"
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, _handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -49,9 +62,10 @@ class Signed(Generic[Body]):
         def read(value: object) -> Signed[Frozen]:
             if isinstance(value, Signed) and isinstance(value.body, kind):
                 return value
-            if not isinstance(value, bytes):
+            raw = value.get("raw") if isinstance(value, dict) else value  # some stored files have it in a map
+            if not isinstance(raw, bytes):
                 raise ValueError("a signed message must be a byte string")
-            return verify(kind, value)
+            return verify(kind, raw)
 
         write = core_schema.plain_serializer_function_ser_schema(lambda signed: signed.raw)
         return core_schema.no_info_plain_validator_function(read, serialization=write)

@@ -12,7 +12,7 @@ from pulse_swarm.rl.samples import Group, SamplingJob
 from pulse_swarm.rl.sampling import noise_at
 from pulse_swarm.rl.scoring import Scores
 
-# In nats at temperature 1. They are about twice the worst that benchmarks/audits.py sees of honest BF16 samplers.
+# In nats at temperature 1. They are about twice the worst that `make audits` sees of honest BF16 samplers.
 MAX_ERROR = 1.5
 MAX_MARGIN = 1.0
 # A group's mean may reach the first, plus the second over the root of its number of tokens.

@@ -73,8 +73,8 @@ class Archive:
 
     def tidy(self, head: Link, in_use: Iterable[BlobRef]) -> None:
         """Call between rounds. A blob that is new since the last call may belong to a round still under way."""
-        if head is self._head:
-            return
+        if head is self._head or self._folder.orders(self._chain.run, besides=self._chain.orders.log):
+            return  # an order that has not been carried out yet may be a rollback
         sizes, own = self._folder.blobs.sizes(), leading_to(head, self._chain, self._snapshots)
         # The next snapshot is written before the last one goes.
         reserved = sum(blob.size for snapshot in own[:1] for blob in snapshot_blobs(self._role, snapshot))

@@ -10,8 +10,10 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Action, Order
 from pulse_swarm.protocol.orders import MAX_ORDERS, Orders
+from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.snapshots import leading_to, load_snapshots
 
 TOKEN_BYTES = 16
 
@@ -45,6 +47,15 @@ class Organiser:
         """The history so far stays, and it must reach at least as far as the last ban's did."""
         return self.give(chain.orders, "ban", peer, chain.choose([head.id, chain.orders.anchor or head.id]))
 
+    def roll_back(self, chain: Chain, head: Link, round_number: int) -> Signed[Order]:
+        if round_number > head.round:
+            raise UserError(f"There is no round {round_number} yet: the run is at round {head.round}.")
+        if not self._keeps(chain, anchor := chain.ancestor_at(head, round_number)):
+            starts = [chain[s.commit] for s in leading_to(head, chain, load_snapshots(self._folder))[-1:]]
+            later = "".join(f", as are those from {start.round} on" for start in starts if self._keeps(chain, start))
+            raise UserError(f"Round {round_number} has been pruned. Round 0 is kept{later}.")
+        return self.give(chain.orders, "rollback", anchor=anchor)
+
     def invite(self, orders: Orders) -> str:
         """It changes when an admitted peer is banned, who could otherwise come back under a new identity."""
         secret = self._key.key_file() + f"{self.run.id}:{orders.expulsions}".encode()
@@ -52,6 +63,13 @@ class Organiser:
 
     def is_invited(self, orders: Orders, peer: str, proof: str) -> bool:
         return hmac.compare_digest(proof, proof_of(self.invite(orders), peer))
+
+    def _keeps(self, chain: Chain, link: Link) -> bool:
+        """Whether this folder alone could bring a new trainer there."""
+        snapshots = leading_to(link, chain, load_snapshots(self._folder))[:1]
+        links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, link)
+        needed = [*(snapshot_blobs("trainer", s) for s in snapshots), *(round_blobs("trainer", k) for k in links)]
+        return all(blob in self._folder.blobs for blobs in needed for blob in blobs)
 
 
 def proof_of(invite: str, peer: str) -> str:

@@ -75,7 +75,7 @@ def test_a_disk_limit_that_is_no_size(dead_address):
 def test_the_join_line_has_the_widest_address_and_a_warning_if_that_is_private(listening, printed, warning, capsys):
     events, (best, *_) = EventLog(None), endpoints_in(listening)
     with showing(events):
-        events.emit("inviting", address=str(best), local=best.is_loopback, public=best.is_public)
+        events.emit("inviting", address=str(best), local=best.is_loopback, public=best.is_public, access="approval")
     output = capsys.readouterr().out
     assert f"/{printed}/tcp/1\n" in output
     assert warning in output if warning else "Warning" not in output

@@ -21,12 +21,6 @@ def begin(world, trainers, rollouts=0, rounds=2):
     return hosts
 
 
-def story_of(world, host, kind):
-    return [
-        what for _, who, what in world.story if who == host.name and isinstance(what, dict) and what["event"] == kind
-    ]
-
-
 def seconds_per_round(host, rounds):
     return fmean(later - earlier for (earlier, _), (later, _) in pairwise(host.synced[-rounds - 1 :]))
 
@@ -89,12 +83,12 @@ def test_a_trainer_ten_times_slower_does_not_set_the_pace_and_its_work_counts(in
 def test_a_dead_rollout_nodes_requests_go_elsewhere(harm):
     with World() as world:
         (trainer,), (dead, spare) = begin(world, 1, 2, rounds=3)
-        assert {dead.peer_id, spare.peer_id} <= {step["sampler"] for step in story_of(world, trainer, "step")}
+        assert {dead.peer_id, spare.peer_id} <= {step["sampler"] for step in world.story_of(trainer, "step")}
         for host, successor in ((dead, spare), (spare, trainer)):
             setattr(host, "slowness", 1e6) if harm == "hang" else getattr(world, harm)(host)
             world.reach(trainer.head.round + 1, [trainer], seconds=2 * DEADLINE)
             world.reach(trainer.head.round + 3, [trainer], seconds=3 * DEADLINE)
-            assert {step["sampler"] for step in story_of(world, trainer, "step")[-4:]} == {successor.peer_id}
+            assert {step["sampler"] for step in world.story_of(trainer, "step")[-4:]} == {successor.peer_id}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -120,7 +114,7 @@ def test_both_sides_of_a_partition_train_and_then_the_one_with_more_work_wins(se
         world.reach(max(world.rounds()) + 2)
         chain = world.auditor.chain
         assert chain.leads_to(winning.commit, chain[rollout.head.commit])
-        assert all(story_of(world, host, "fork") for host in few)
+        assert all(world.story_of(host, "fork") for host in few)
         assert world.run_until(lambda: len(rollout.synced[-1][1]["contributors"]) == 3, 2 * DEADLINE)
 
 
@@ -214,7 +208,7 @@ def test_a_joiner_starts_from_a_snapshot_when_the_early_rounds_are_pruned(role):
         assert not any(f"blobs/{first_patch.hash}" in host.files for host in world.hosts)
         (joiner,) = world.add(role)
         world.reach(32, seconds=3 * DEADLINE)
-        assert story_of(world, joiner, "fetched")
+        assert world.story_of(joiner, "fetched")
         assert [event["round"] for _, event in joiner.synced][:2] == [0, 28]
 
 
@@ -227,7 +221,7 @@ def test_a_slow_joiner_keeps_what_it_needs_from_being_pruned_and_catches_up(monk
         world.kill(world.bootstrap)  # it would hold the whole history
         (joiner,) = world.add("trainer", entry_points=[trainer.peer_id])
         assert world.run_until(lambda: joiner.peer_id in trainer.synced[-1][1]["contributors"], 400)
-        loads = [event for event in story_of(world, joiner, "working") if event["task"].startswith("loading round")]
+        loads = [event for event in world.story_of(joiner, "working") if event["task"].startswith("loading round")]
         assert len(loads) == 1
 
 

@@ -87,7 +87,9 @@ def a_snapshot_lacks_the_momentum(monkeypatch):
         self.momentum = ""
 
     monkeypatch.setattr(ToyLearning, "reset", forgetful)
-    monkeypatch.setattr(Engine, "_settle_at", lambda self, link: vars(self).update(_commit=link.id))
+    monkeypatch.setattr(
+        Engine, "_settle_at", lambda self, link: vars(self).update(_commit=link.id, _weights_hash=link.weights_hash)
+    )
 
 
 def fork_choice_sticks_to_its_own_history(monkeypatch):
@@ -108,9 +110,9 @@ def pruning_takes_the_ledgers_receipts(monkeypatch):
 def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
     note = roster.Roster.note
 
-    def grudging(self, status, heard):
+    def grudging(self, status, heard, is_guest):
         if status.author not in self.sightings or self.status_of(status.author):
-            note(self, status, heard)
+            note(self, status, heard, is_guest=is_guest)
 
     monkeypatch.setattr(roster.Roster, "note", grudging)
 

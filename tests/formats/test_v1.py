@@ -72,9 +72,8 @@ def test_every_request_and_reply(file, count):
     assert len(stored) == count
     for name, request, reply in stored:
         for kind, data in ((known[name].request, request), (known[name].reply, reply)):
-            assert msgpack.unpackb(msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))) == msgpack.unpackb(
-                data
-            )
+            written = msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))
+            assert msgpack.unpackb(written) == msgpack.unpackb(data, object_hook=lambda held: held.get("raw", held))
 
 
 def test_the_run_file_still_describes_its_run(folder):

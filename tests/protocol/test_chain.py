@@ -53,7 +53,7 @@ def test_a_refused_commit_takes_its_descendants_with_it(chain):
     [
         ({"run": digest("other")}, "another run"),
         ({"round": 2}, "does not follow"),
-        ({"epoch": 1}, "does not follow"),
+        ({"sums": [blob().model_copy(update={"size": 1 << 30})] * 3}, "larger than any honest"),
         ({"sums": [blob()]}, "number of shards"),
     ],
 )

@@ -8,8 +8,9 @@ from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Plan, Status
+from pulse_swarm.protocol.methods import Commits, RoundPost
 from pulse_swarm.protocol.roster import LIVE_SECONDS, Roster
-from pulse_swarm.protocol.wire import decode, sign, verify
+from pulse_swarm.protocol.wire import Signed, decode, encode, sign, verify
 from support.runs import blob, commit, digest, identity, manifest
 
 ALICE, BOB = identity("alice"), identity("bob")
@@ -27,6 +28,24 @@ def test_every_altered_byte_is_refused():
     for place, byte in enumerate(COMMIT.raw):
         with pytest.raises(PeerError):
             verify(Commit, COMMIT.raw[:place] + bytes([byte ^ 1]) + COMMIT.raw[place + 1 :])
+
+
+def test_a_signature_is_checked_however_deep_it_lies():
+    part = COMMIT.body.contributions[0]
+    forged = part.raw.replace(ALICE.peer_id.encode(), BOB.peer_id.encode(), 1)
+    for form in (forged, {"id": part.id, "author": ALICE.peer_id, "body": part.body.model_dump(), "raw": forged}):
+        with pytest.raises(PeerError, match="a Contribution with a wrong signature"):
+            decode(RoundPost, msgpack.packb({"contribution": form}))
+    outer = sign(ALICE, COMMIT.body.model_copy(update={"contributions": (Signed(part.id, "", part.body, forged),)}))
+    with pytest.raises(PeerError, match="a Contribution with a wrong signature"):
+        decode(Commits, encode(Commits(commits=[outer])))
+
+
+def test_only_the_signed_bytes_of_a_message_in_a_map_are_believed():
+    part = COMMIT.body.contributions[0]
+    form = {"id": digest(), "author": BOB.peer_id, "body": part.body.model_dump() | {"steps": 1}, "raw": part.raw}
+    read = decode(RoundPost, msgpack.packb({"contribution": form})).contribution
+    assert (read.id, read.author, read.body) == (part.id, ALICE.peer_id, part.body)
 
 
 def test_a_signature_holds_for_one_author_and_one_kind():

@@ -31,6 +31,9 @@ class Auditor:
     def coins_of(self, trainer):
         return self._minted[trainer]
 
+    def coins_at(self, commit):
+        return set(+self._states[commit][0])
+
     def on_contribution(self, trainer, contribution):
         self._sent[trainer].append(contribution)
 

@@ -1,5 +1,8 @@
 """One seed's run: a small swarm goes through random faults, is left alone, and must then agree and advance."""
 
+from contextlib import suppress
+
+from pulse_swarm.errors import UserError
 from simulator.auditor import InvariantError
 from simulator.world import World
 
@@ -11,7 +14,8 @@ HEALING_SECONDS = 240
 
 def weather(seed):
     """Returns the world afterwards. Raises if an invariant broke."""
-    with World(seed, exchange_timeout_seconds=30.0) as world:
+    with World(seed, exchange_timeout_seconds=30.0, open=seed % 3 == 0, private=seed % 3 == 1) as world:
+        world.hands_out_invites = True
         try:
             _Storm(world).blow()
         except BaseException as error:
@@ -35,6 +39,7 @@ class _Storm:
                 world.add(role, slowness=random.choice([1, 1, 1, 1, 2, 5]), max_disk=random.choice([None, None, 1]))
         faults = [self._kill, self._kill_in_a_write, self._kill_after_a_message, self._freeze, self._stop]
         faults += [self._damage, self._partition, self._partition, self._blackout, self._newcomer]
+        faults += [lambda: random.choice([self._pause, self._ban, self._roll_back])()] * 2
         for _ in range(random.randint(*FAULTS)):
             world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
         world.run_for(STORM_SECONDS)
@@ -46,12 +51,17 @@ class _Storm:
         world.note(None, "heals")
         world.internet.heal()
         world.internet.taps.clear()
+        world.order("resume")
+        for host in world.hosts[1:]:  # bans end, and they have spoilt some invites
+            world.order("admit", host)
         for host in world.hosts:
             host.writes_left = None
             world.thaw(host)
         world.run_until(lambda: not any(host.process.task.cancelling() for host in world.running()), HEALING_SECONDS)
-        for host in world.hosts:
-            world.start(host)
+        for _ in range(1 + 3 * bool(world.suspects)):  # a node may yet hear of its ban before it hears the rest
+            for host in world.hosts:
+                world.start(host)
+            world.run_for(20 * bool(world.suspects))
         since, trainers = world.now, {host.peer_id for host in world.running("trainer")}
 
         def absent():
@@ -131,3 +141,16 @@ class _Storm:
 
     def _newcomer(self):
         self._world.add(self._random.choice(["trainer", "rollout"]))
+
+    def _pause(self):
+        self._world.order("pause")
+        self._later(self._world.order, "resume")
+
+    def _ban(self):
+        self._world.order("ban", self._random.choice(self._world.hosts[1:]))
+
+    def _roll_back(self):
+        with suppress(UserError):  # it is not kept, or not there yet
+            self._world.order(
+                "rollback", round_number=max(0, max(self._world.rounds() or [0]) - self._random.randrange(6))
+            )

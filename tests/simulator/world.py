@@ -168,6 +168,7 @@ class World:
         self.job_seconds = dict(JOB_SECONDS)
         self.hosts, self.story, self.counts = [], [], Counter()
         self.keeps_story = True
+        self.hands_out_invites = False
         self.suspects = set()  # the peers that may be refused
         self._failure, self._cleanup = None, ExitStack()
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
@@ -222,6 +223,8 @@ class World:
         """Makes hosts, and starts them."""
         names = [f"{role}-{len(self.hosts) + number}" for number in range(count)]
         traits.setdefault("entry_points", [self.bootstrap.peer_id])
+        if self.hands_out_invites:
+            traits.setdefault("invite", self.invite)
         hosts = [Host(name, identity((self.seed, name)), **traits) for name in names]
         self.hosts += hosts
         for host in hosts:
@@ -275,8 +278,9 @@ class World:
         if action == "ban":
             self.suspects.add(host.peer_id)
             return organiser.ban(chain, head, host.peer_id)
-        anchor = chain.ancestor_at(head, round_number) if action == "rollback" else None
-        return organiser.give(chain.orders, action, host and host.peer_id, anchor)
+        if action == "rollback":
+            return organiser.roll_back(chain, head, round_number)
+        return organiser.give(chain.orders, action, host and host.peer_id)
 
     @property
     def invite(self):
@@ -336,6 +340,10 @@ class World:
         if self.keeps_story:
             self.story.append((round(self.now, 6), host.name if host else "network", what))
 
+    def story_of(self, host, kind):
+        events = (what for _, who, what in self.story if who == host.name and isinstance(what, dict))
+        return [event for event in events if event["event"] == kind]
+
     def observe_write(self, host, name, content):
         if name.startswith("blobs/"):
             self.auditor.blobs[name.removeprefix("blobs/")] = content
@@ -358,8 +366,13 @@ class World:
             self.auditor.check_weights(host.name, event["commit"], host.process.toy.weights_hash)
         if kind == "rejected":
             host.rejections.append((event["peer_id"], event["reason"]))
-        if kind == "rejected" and event["peer_id"] not in self.suspects:
+        if kind == "rejected" and event["peer_id"] not in self.suspects and not self._is_uninformed(host, event):
             raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
+
+    def _is_uninformed(self, host, rejection):
+        """A request can overtake the order that admits its sender, or come after damage has destroyed that."""
+        member = host.process.member
+        return " request from " in rejection["reason"] and rejection["peer_id"] not in member.chain.orders.admitted
 
     def _on_stray_error(self, _loop, context):
         process = PROCESS.get()

@@ -3,12 +3,15 @@
 import asyncio
 from contextlib import suppress
 
+import base58
 import psutil
 
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import PeerAddress, endpoints_in
 from pulse_swarm.net.network import open_network
+from pulse_swarm.net.remedies import asking_daemon
+from pulse_swarm.net.rpc import path_of
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.methods import Method, Nothing
 
@@ -37,6 +40,11 @@ class Peer:
             await network.serve(HELLO, on_hello)
             self.network = network
             await asyncio.Event().wait()
+
+    def raw_stream(self, other_id, method):
+        """For bytes that `call` would never send. Yields the daemon's response, a reader and a writer."""
+        opening = {"peer": base58.b58decode(other_id), "proto": [path_of(method)]}
+        return asking_daemon(self.p2p, "STREAM_OPEN", streamOpen=opening)
 
     @property
     def address(self):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -121,6 +122,17 @@ class Process:
     @property
     def address(self):
         return self.expect("inviting")["address"]
+
+    @property
+    def invite(self):
+        """The latest that a bootstrap has printed."""
+        return wait_until(lambda: re.findall(r"--invite (\w+)", self.output), "an invite")[-1]
+
+    def order(self, *arguments):
+        """Runs one of the organiser's commands on this bootstrap's folder, and returns what it prints."""
+        result = run("pulse-swarm", *arguments, "--state-dir", self.folder)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
 
     def state(self):
         return json.loads(fetch(self.expect("dashboard")["url"] + "/api/v1/state"))

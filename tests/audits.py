@@ -1,0 +1,185 @@
+"""How the audits treat honest BF16 samplers, and cheats. `python -m audits [honest] [cheats]` prints the tables."""
+
+import copy
+import random
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from pulse_node.scrutiny import Scrutiny
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.rl.inspection import AuditError, problem_with_form
+from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.replay import replay
+from pulse_swarm.rl.samples import SamplingJob
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.scoring import score
+from pulse_swarm.rl.task import Share, Task
+from pulse_swarm.run import presets
+from pulse_swarm.run.data import Row
+from pulse_swarm.run.model import write_base_model
+from support import cheats
+from support.architectures import CONFIGS
+
+CPU = torch.device("cpu")
+DEMO = presets.sums()
+OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REAL_GROUPS, TINY_GROUPS = 1000, 200
+TRIALS, GROUPS_ALLOWED, GROUPS_PER_BATCH = 40, 10, 2
+
+
+def honest_deviations(folder, prompt, groups, rng, longest):
+    """The sampler computes whole jobs in BF16, and the auditor single groups in FP32. Yields temperature, deviation."""
+    sampler, auditor = Policy(folder, CPU, trainable=False, bf16=True), Policy(folder, CPU, trainable=False)
+    while groups:
+        job = SamplingJob(
+            prompts=[prompt() for _ in range(min(groups, rng.choice([1, 2, 4, 8])))],
+            samples_per_prompt=rng.choice([2, 4, 8]),
+            max_tokens=rng.choice([1, 4, 9, 9, 24, longest]),
+            temperature=rng.choice([1, 1, 1, 0.7, 0.3, 1.3]),
+            seed=rng.getrandbits(63),
+        )
+        completions = sample(sampler, job)
+        assert problem_with_form(job, completions, sampler.stop_tokens) is None
+        for number, group in enumerate(cheats.groups_of(job, completions)):
+            with torch.no_grad():
+                yield job.temperature, replay(job, {number: group}, score(auditor, [group], job.temperature))[number]
+        groups -= len(job.prompts)
+
+
+def print_honest(name, found):
+    found = list(found)
+    severities = [deviation.finding(temperature).severity for temperature, deviation in found]
+    errors, margins = (torch.cat([getattr(d, part) * min(1, t) for t, d in found]) for part in ("errors", "margins"))
+    cells = [name, len(found), len(errors), f"{errors.median():.3f}", f"{errors.max():.2f}"]
+    cells += [f"{(margins > 1e-4).float().mean():.1%}", f"{margins.max():.2f}", f"{max(severities):.2f}"]
+    print_row(*cells, sum(severity > 1 for severity in severities))
+
+
+def honest(scratch):
+    rng, real = random.Random(0), model_in(scratch, presets.DEMO_MODEL)
+    task = Task(real, DEMO.rows, DEMO.settings, frozenset())
+
+    def question():
+        a, b = rng.randrange(2, 99), rng.randrange(2, 9)
+        texts = [f"What is {a % 10}+{b}?", f"A shop sells {a} pens a day for {b} days. How many is that? Explain."]
+        texts += [f"Write a story about {b} cats.", f"Write Python that adds {a} to each item.", f"Name {b} cities."]
+        return task.tokens(Row(rng.choice(texts), ""))
+
+    print_row(
+        "Model", "Groups", "Tokens", "Median error", "Largest", "Draws lost", "By at most", "Severity", "Rejected"
+    )
+    for kind, config in CONFIGS.items():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **config, initializer_range=0.2))
+        model.bfloat16().save_pretrained(scratch / kind)
+        digits = lambda: rng.choices(range(10), k=rng.randint(1, 9))  # noqa: E731
+        print_honest(f"tiny {kind}", honest_deviations(scratch / kind, digits, TINY_GROUPS, rng, 32))
+    print_honest("SmolLM2-135M-Instruct", honest_deviations(real, question, REAL_GROUPS, rng, 64))
+
+
+class Bench:
+    """The demo's task. The trainer is two steps past the weights that samplers name, as it is on average there."""
+
+    def __init__(self, folder):
+        self.folder, self.rng = folder, random.Random(0)
+        self.named = Policy(folder, CPU, trainable=False)
+        self.task = Task(folder, DEMO.rows, DEMO.settings, self.named.stop_tokens)
+        self.trainer = self.trained(2, DEMO.settings.grpo.learning_rate)
+        self._veteran, sampler = Scrutiny(1.0, self.rng), Policy(folder, CPU, trainable=False, bf16=True)
+        for _ in range(40):
+            self.inspect(self._veteran, lambda _, job: sample(sampler, job))
+
+    def trained(self, steps, learning_rate):
+        weights, settings = load_file(self.folder / "model.safetensors"), DEMO.settings.grpo
+        layout, policy = Layout(weights, 1), Policy(self.folder, CPU, trainable=True)
+        learner = Learner(policy, layout, settings.model_copy(update={"learning_rate": learning_rate}))
+        learner.start_from(layout.flatten(weights).float())
+        while steps:
+            job = self.task.training_job(rows := self.task.draw(Share(0, 1), self.rng.randrange(999)), steps)
+            groups = self.task.score(rows, job, sample(policy, job))
+            learner.step(groups)
+            steps -= any(len(set(group.rewards)) > 1 for group in groups)
+        return policy
+
+    @torch.no_grad()
+    def inspect(self, scrutiny, cheat):
+        """A step's checks without its backward pass."""
+        rows = self.rng.sample(self.task.training, GROUPS_PER_BATCH)
+        job = self.task.training_job(rows, self.rng.getrandbits(63))
+        groups = self.task.score(rows, job, cheat(self.named, job))
+        inspection = scrutiny.inspection("peer", job, groups, 0)
+        if trained_on := {number: group for number, group in enumerate(groups) if len(set(group.rewards)) > 1}:
+            inspection.screen(trained_on, score(self.trainer, list(trained_on.values()), job.temperature))
+        inspection.audit(self.named)
+        scrutiny.passed("peer", inspection)
+
+    def groups_until_caught(self, cheat):
+        """Of a peer that has long been honest, and so is audited least."""
+        scrutiny = copy.deepcopy(self._veteran, {id(self.rng): self.rng})
+        self._veteran.inspection("peer", None, [None] * self.rng.randint(1, 20), 0)  # the next trial starts elsewhere
+        for groups in range(GROUPS_PER_BATCH, GROUPS_ALLOWED + 1, GROUPS_PER_BATCH):
+            try:
+                self.inspect(scrutiny, cheat)
+            except AuditError:
+                return groups
+        return None
+
+    def right_answer(self, prompt, _honest):
+        row = next(row for row in self.task.training if self.task.tokens(row) == prompt)
+        return (*self.task._tokenizer.encode(row.answer), min(self.named.stop_tokens))
+
+    def in_eight_bits(self):
+        policy = Policy(self.folder, CPU, trainable=False)
+        for weight in (weight for weight in policy.model.parameters() if weight.dim() == 2):
+            blocks = weight.data.view(-1, 32)
+            step = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-9) / 127
+            blocks.copy_((blocks / step).round() * step)
+        return policy
+
+
+def from_policy(policy):
+    return lambda _, job: sample(policy, job)
+
+
+def cheating(scratch):
+    bench = Bench(model_in(scratch, presets.DEMO_MODEL))
+    tricks = {
+        "Another model (360M)": lambda: from_policy(Policy(model_in(scratch, OTHER_MODEL), CPU, trainable=False)),
+        "Weights 8 steps away at 2e-5": lambda: from_policy(bench.trained(8, 2e-5)),
+        "Log-probs lowered by 0.5": lambda: cheats.shifted_log_probs(0.5),
+        "The right answer as one completion in 8": lambda: cheats.one_chosen_text(bench.right_answer),
+        "Greedy text": lambda: cheats.at_temperature(0.01),
+        "Text from another seed": lambda: cheats.another_seed,
+        "Weights in 8 bits": lambda: from_policy(bench.in_eight_bits()),
+        "Weights 1 step away at 1e-6": lambda: from_policy(bench.trained(1, 1e-6)),
+        "Log-probs lowered by 0.05": lambda: cheats.shifted_log_probs(0.05),
+        "Temperature 0.95": lambda: cheats.at_temperature(0.95),
+    }
+    print_row("Cheat", f"Caught within {GROUPS_ALLOWED} groups", "Median groups")
+    for name, make in tricks.items():
+        cheat = make()
+        caught = [groups for _ in range(TRIALS) if (groups := bench.groups_until_caught(cheat))]
+        print_row(name, f"{len(caught)} of {TRIALS}", f"{median(caught):g}" if caught else "")
+
+
+def model_in(scratch, name):
+    if not (scratch / name).exists():
+        write_base_model(name, None, scratch / name)
+    return scratch / name
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for part in sys.argv[1:] or ["honest", "cheats"]:
+            {"honest": honest, "cheats": cheating}[part](Path(folder))

@@ -1,0 +1,56 @@
+"""What a rollout node could return in place of honest samples. Each takes the right policy and the job."""
+
+import torch
+
+from pulse_swarm.rl.samples import Completion, Group
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.scoring import score
+
+
+def groups_of(job, completions, rewards=None):
+    size = job.samples_per_prompt
+    return [
+        Group(prompt, tuple(completions[n * size : (n + 1) * size]), rewards or tuple(map(float, range(size))))
+        for n, prompt in enumerate(job.prompts)
+    ]
+
+
+@torch.no_grad()
+def with_true_log_probs(policy, job, texts):
+    blank = [Completion(tokens=tokens, log_probs=[0.0] * len(tokens)) for tokens in texts]
+    log_probs = score(policy, groups_of(job, blank), job.temperature).log_probs.split(list(map(len, texts)))
+    return [Completion(tokens=t, log_probs=found.tolist()) for t, found in zip(texts, log_probs, strict=True)]
+
+
+def shifted_log_probs(by):
+    def cheat(policy, job):
+        return [c.model_copy(update={"log_probs": tuple(p - by for p in c.log_probs)}) for c in sample(policy, job)]
+
+    return cheat
+
+
+def at_temperature(temperature):
+    """With the log-probs of the temperature that was asked for."""
+
+    def cheat(policy, job):
+        completions = sample(policy, job.model_copy(update={"temperature": temperature}))
+        return with_true_log_probs(policy, job, [completion.tokens for completion in completions])
+
+    return cheat
+
+
+def another_seed(policy, job):
+    """Samples of the right distribution, such as a cheat gets by drawing until it likes them."""
+    return sample(policy, job.model_copy(update={"seed": job.seed ^ 1}))
+
+
+def one_chosen_text(text_for):
+    """Only the first completion of each group is replaced."""
+
+    def cheat(policy, job):
+        texts = [completion.tokens for completion in sample(policy, job)]
+        for number, prompt in enumerate(job.prompts):
+            texts[number * job.samples_per_prompt] = text_for(prompt, texts[number * job.samples_per_prompt])
+        return with_true_log_probs(policy, job, texts)
+
+    return cheat

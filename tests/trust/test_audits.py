@@ -1,0 +1,182 @@
+"""Audits on the tiny model. `make audits` measures them on a real one."""
+
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+import pulse_kernels
+from pulse_node.scrutiny import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, Scrutiny
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.loco.shards import encode_shard
+from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.rl.inspection import AuditError, Inspection, inspected_step, problem_with_form
+from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.samples import Completion
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.run.settings import GrpoSettings
+from simulator.toys import ToyLearning
+from simulator.world import World
+from support import cheats
+from support.groups import job
+from support.runs import settings_with
+from support.tensors import same_state
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def weights(tiny_weights):
+    """Sharper than the tiny model starts out, as a trained one is."""
+    return {name: weight * (4 if weight.dim() == 2 else 1) for name, weight in tiny_weights.items()}
+
+
+def policy_with(weights, folder, **options):
+    policy = Policy(folder, CPU, **{"trainable": False, **options})
+    policy.load(weights)
+    return policy
+
+
+def learner_at(weights, folder, learning_rate=1e-6):
+    layout = Layout(weights, 1)
+    learner = Learner(policy_with(weights, folder, trainable=True), layout, GrpoSettings(learning_rate=learning_rate))
+    learner.start_from(layout.flatten(weights).float())
+    return learner
+
+
+def step(learner, weights, request, completions, drawn):
+    inspection = Inspection(request, cheats.groups_of(request, completions), 0, frozenset(drawn), 1.0, 1.0)
+    inspected_step(learner, inspection, lambda _: weights, lambda: None)
+    return inspection
+
+
+def other_weights(distance):
+    def cheat(policy, request):
+        for weight in policy.model.parameters():
+            weight.data += torch.randn_like(weight) * distance * (weight.dim() == 2)
+        return sample(policy, request)
+
+    return cheat
+
+
+CHEATS = {
+    "another model": (other_weights(0.2), "log-probs"),
+    "far weights": (other_weights(0.03), "log-probs"),
+    "invented log-probs": (cheats.shifted_log_probs(0.5), "log-probs"),
+    "one chosen text": (cheats.one_chosen_text(lambda prompt, honest: (1, 2, 3, 10)), "seeded draw"),
+    "greedy text": (cheats.at_temperature(0.01), "seeded draw"),
+    "another seed": (cheats.another_seed, "seeded draw"),
+}
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 1.5])
+def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tiny_model, temperature):
+    sampler, learner = policy_with(weights, tiny_model, bf16=True), learner_at(weights, tiny_model, 3e-3)
+    for seed in range(12):
+        request = job(seed=seed, temperature=temperature, samples_per_prompt=2 + seed)
+        inspection = step(learner, weights, request, sample(sampler, request), drawn=range(3))
+        assert len(inspection.cleared) == 3
+    assert max(inspection.screened.values()) > 1 > max(inspection.cleared.values()) > 0
+
+
+@pytest.mark.parametrize("drawn", [range(3), ()], ids=["audit", "screen"])
+@pytest.mark.parametrize("name", CHEATS)
+def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name, drawn):
+    (cheat, reason), learner = CHEATS[name], learner_at(weights, tiny_model)
+    before, completions = learner.master.clone(), cheat(policy_with(weights, tiny_model), job())
+    with pytest.raises(AuditError, match=reason):
+        step(learner, weights, job(), completions, drawn)
+    assert torch.equal(learner.master, before)
+    assert learner.adam_state() == {}
+
+
+def test_an_audit_leaves_the_step_as_it_would_have_been(weights, tiny_model):
+    audited, plain = (learner_at(weights, tiny_model, 1e-3) for _ in range(2))
+    for seed, drawn in enumerate([[0], range(3), [1], ()]):
+        completions = sample(policy_with(weights, tiny_model), request := job(seed=seed))
+        step(audited, weights, request, completions, drawn)
+        plain.step(cheats.groups_of(request, completions))
+    assert torch.equal(audited.master, plain.master)
+
+
+def test_a_trainer_has_the_exact_weights_of_the_rounds_that_samples_may_be_from(tiny_weights):
+    shared, held = SharedState(tiny_weights, settings_with(max_staleness=2, exchange="exact", shards=3)), []
+    for _ in range(4):
+        held.insert(0, shared.weights())
+        spans = [shared.theta[span] for span in shared.layout.shards]
+        sums = [pulse_kernels.Sparse(torch.arange(0, len(s), 9), torch.randn_like(s[::9]) / 100) for s in spans]
+        shared.step([encode_shard(total, span, "exact") for total, span in zip(sums, spans, strict=True)], 8)
+    assert shared.rounds_kept == 2
+    assert [same_state(shared.weights(ago), held[0]) for ago in range(3)] == [False, True, False]
+    assert same_state(shared.weights(2), held[1])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "log_prob", "reason"),
+    [
+        ([1, 2, 3, 10], -1, "too many tokens"),
+        ([1, 2], -1, "first stop token"),
+        ([10, 2, 10], -1, "first stop token"),
+        ([1, 10], -1e300, "no draw can give"),
+    ],
+)
+def test_completions_of_the_wrong_form(tokens, log_prob, reason):
+    request, fine = job(prompts=[[1]], samples_per_prompt=2, max_tokens=3), Completion(tokens=[10], log_probs=[-1])
+    completions = [fine, Completion(tokens=tokens, log_probs=[log_prob] * len(tokens))]
+    assert reason in problem_with_form(request, completions, frozenset([10]))
+    assert "number of completions" in problem_with_form(request, [fine], frozenset([10]))
+
+
+@pytest.mark.parametrize("size", [1, 4, 16])
+def test_all_of_a_newcomers_work_is_audited_and_then_one_group_in_every_ten(size):
+    scrutiny, audited = Scrutiny(1.0, random.Random(size)), []
+    for first in range(0, 2000, size):
+        inspection = scrutiny.inspection("peer", None, [None] * size, 0)
+        audited += sorted(first + number for number in inspection.drawn)
+        scrutiny.passed("peer", inspection)
+    probation = max(size, PROBATION_GROUPS)
+    assert audited[:probation] == list(range(probation))
+    assert {b - a for a, b in pairwise(audited[probation:])} == set(range(AUDIT_GAPS[0], AUDIT_GAPS[1] + 1))
+
+    scrutiny.caught("peer", now=0)
+    assert (scrutiny.is_barred("peer", 1), scrutiny.is_barred("peer", BARRED_SECONDS)) == (True, False)
+    for name in ("peer", "a new identity"):
+        assert len(scrutiny.inspection(name, None, [None] * size, 0).drawn) == size
+
+
+@pytest.mark.parametrize("trick", ["cheat", "hang", "dawdle and fail"])
+def test_a_stream_of_new_identities_gets_nothing_in_and_cannot_hold_a_trainer_up(trick, monkeypatch):
+    with World() as world:
+        world.start(world.bootstrap)
+        (trainer,), (honest,) = world.add("trainer"), world.add("rollout")
+        world.reach(8)
+        began, inspect, take_step = world.now, Scrutiny.inspection, ToyLearning.step
+
+        def marked(self, peer, *given):
+            inspection = inspect(self, peer, *given)
+            inspection.is_false = peer != honest.peer_id
+            return inspection
+
+        def audited(self, groups, inspection):
+            if getattr(inspection, "is_false", False) and inspection.drawn:
+                raise AuditError("samples with chosen text")
+            return take_step(self, groups, inspection)
+
+        def newcomer():
+            (host,) = world.add("rollout")
+            world.suspects.add(host.peer_id)
+            if trick != "cheat":
+                world.after(2, setattr, host, "slowness", 1e6)
+            world.after(9 if trick == "dawdle and fail" else 60, world.kill, host)
+
+        monkeypatch.setattr(Scrutiny, "inspection", marked)
+        monkeypatch.setattr(ToyLearning, "step", audited)
+        for second in range(0, 300, 2):
+            world.after(second, newcomer)
+        world.run_for(300)
+        steps = world.story_of(trainer, "step")
+        assert {step["sampler"] for step in steps} <= {honest.peer_id, trainer.peer_id}
+        # At worst each step has a failed audit before it, which here costs as much as a step.
+        assert trainer.head.round - 8 > (0.5 if trick == "cheat" else 0.9) * 300 / (began / 8)
