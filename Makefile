@@ -5,7 +5,7 @@ DEV_TOOLS := .venv/dev-tools
 FRESH := .venv/fresh-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow simulate lab soak fuzz bench gpu-check lint format
+.PHONY: demo test test-slow simulate lab soak fuzz audits bench gpu-check lint format
 
 demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
 	@$(BIN)/pulse-swarm demo $(ARGS)
@@ -26,9 +26,13 @@ lab: $(FRESH) ## A swarm across two NATs and slow links, in sealed network names
 soak: $(FRESH) ## 500 tiny rounds with churn, watching memory, disk and file descriptors.
 	@cd tests && ../$(BIN)/python -m soak
 
-fuzz: $(FRESH) $(DEV_TOOLS) ## The codecs' property tests for longer, on fresh random input, with Numba's bounds checks on.
+fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the codecs' property tests for longer, with Numba's bounds checks on.
+	cd tests && NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) ../$(BIN)/python -m fuzzing 100000
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest --timeout 0 \
 		tests/kernels/test_classed.py tests/sync tests/loco/test_shards.py -k 'not out_of_bounds' $(ARGS)
+
+audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes about an hour.
+	@cd tests && ../$(BIN)/python -m audits
 
 bench: $(FRESH) ## Every benchmark but the demo's. The first time, it trains for ten minutes to make its data.
 	$(PIP_INSTALL) --editable '.[bench]'

@@ -1,6 +1,5 @@
 """How the audits treat honest BF16 samplers, and cheats. `python -m audits [honest] [cheats]` prints the tables."""
 
-import copy
 import random
 import sys
 import tempfile
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from pulse_node.scrutiny import Scrutiny
+from pulse_node.scrutiny import PROBATION_GROUPS, Scrutiny
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.rl.inspection import AuditError, problem_with_form
 from pulse_swarm.rl.learner import Learner
@@ -122,8 +121,10 @@ class Bench:
 
     def groups_until_caught(self, cheat):
         """Of a peer that has long been honest, and so is audited least."""
-        scrutiny = copy.deepcopy(self._veteran, {id(self.rng): self.rng})
-        self._veteran.inspection("peer", None, [None] * self.rng.randint(1, 20), 0)  # the next trial starts elsewhere
+        scrutiny = Scrutiny(1.0, self.rng)
+        scrutiny._honest_screenings += self._veteran._honest_screenings
+        for size in (PROBATION_GROUPS, self.rng.randint(20, 60)):
+            scrutiny.passed("peer", scrutiny.inspection("peer", None, [None] * size, 0))
         for groups in range(GROUPS_PER_BATCH, GROUPS_ALLOWED + 1, GROUPS_PER_BATCH):
             try:
                 self.inspect(scrutiny, cheat)

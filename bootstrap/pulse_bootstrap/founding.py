@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.protocol.messages import BlobRef, Manifest
+from pulse_swarm.protocol.messages import WEIGHTS_FILE, BlobRef, Manifest
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.run.data import format_rows, read_rows, split_rows
 from pulse_swarm.run.runfile import RunFile
@@ -70,7 +70,6 @@ def _store_model(draft: Draft, data: BlobRef, folder: StateFolder, events: Event
     from safetensors.torch import load_file
 
     from pulse_swarm.run.model import write_base_model
-    from pulse_swarm.run.weights import WEIGHTS_FILE
     from pulse_swarm.sync.hashing import weights_hash
 
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.path) as scratch:

@@ -64,10 +64,18 @@ async def reserve(p2p: P2P, relay: str) -> RelayLimit:
             asking_daemon(p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer),
         ):
             writer.write(_RESERVE)
-            reply = _fields(await reader.readexactly(min(await read_unsigned_varint(reader), MAX_REPLY_BYTES)))
-        limit = _fields(reply.get(_LIMIT_FIELD, b""))
-    except (*LINK_ERRORS, DecodeError, TypeError, ValueError) as error:
+            message = await reader.readexactly(min(await read_unsigned_varint(reader), MAX_REPLY_BYTES))
+    except (*LINK_ERRORS, ValueError) as error:
         raise UnavailableError("the relay does not answer") from error
+    return read_reservation(message)
+
+
+def read_reservation(message: bytes) -> RelayLimit:
+    try:
+        reply = _fields(message)
+        limit = _fields(reply.get(_LIMIT_FIELD, b""))
+    except (DecodeError, TypeError, ValueError) as error:
+        raise UnavailableError("the relay's answer makes no sense") from error
     if reply.get(_STATUS_FIELD) != _STATUS_OK:
         raise UnavailableError("the relay has no room")
     return RelayLimit(seconds=limit.get(1, 0), bytes=limit.get(2, 0))

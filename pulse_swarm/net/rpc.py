@@ -1,6 +1,7 @@
 """One request and one reply over a libp2p stream, held to their method's limits."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from weakref import WeakValueDictionary
@@ -15,7 +16,8 @@ from pulse_swarm.net.dialer import Dialer
 from pulse_swarm.net.frames import STALL_SECONDS, CutShortError, StallError, read_frame, write_frame
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
-from pulse_swarm.protocol.limits import MAX_STREAMS, Limits
+from pulse_swarm.protocol.identity import PEER_ID_PATTERN
+from pulse_swarm.protocol.limits import MAX_STREAMS, Limits, Rates
 from pulse_swarm.protocol.methods import Method, Reply, Request
 from pulse_swarm.protocol.wire import PROTOCOL_VERSION, decode, encode
 
@@ -34,12 +36,15 @@ class Rpc:
         self._limits = limits
         self._owner = owner
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+        self._own_rates = Rates()
         self._lingering = asyncio.Semaphore(MAX_LINGERING_REFUSALS)
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
         turn = self._turns.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
         try:
             async with asyncio.timeout(method.timeout_seconds), turn:
+                while not self._own_rates.allows((peer, method.name), method.per_second / 2, now()):
+                    await asyncio.sleep(1 / method.per_second)
                 await self._dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
                 async with asking_daemon(self._p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
@@ -81,6 +86,8 @@ class Rpc:
         writer: asyncio.StreamWriter,
     ) -> None:
         door = self._owner.door
+        if not re.fullmatch(PEER_ID_PATTERN, peer):
+            raise PeerError("a peer whose key is not Ed25519")
         with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=not door.knows(peer)) as hold:
             if objection := door.objection(peer, method.callers):
                 raise PeerError(f"a {method.name} request from {objection}")

@@ -7,7 +7,7 @@ from hivemind.dht.storage import DHTLocalStorage
 from hivemind.proto import dht_pb2
 
 from pulse_swarm.changes import now
-from pulse_swarm.errors import PeerError, RefusedError
+from pulse_swarm.errors import PeerError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.limits import Limits
 
@@ -36,23 +36,31 @@ class Steward:
             peer = str(context.remote_id)
             try:
                 with self._limits.stream(peer, "DHT", REQUESTS_PER_SECOND, now(), is_stranger=False):
-                    self._check(peer, request)
-                    return await handler(request, context)
+                    _check_size(request)
+                    return self._refusal(peer, request) or await handler(request, context)
             except PeerError as error:
                 self._owner.reject(peer, str(error))
                 raise
 
         return guarded
 
-    def _check(self, peer: str, request: Any) -> None:
+    def _refusal(self, peer: str, request: Any) -> Any:
+        """Is no error, which would make the peer shun this node: its admission may just not have got here yet."""
         door = self._owner.door
-        is_find = isinstance(request, dht_pb2.FindRequest)
-        if request.ByteSize() > MAX_REQUEST_BYTES or (is_find and len(request.keys) > MAX_KEYS_PER_FIND):
-            raise PeerError("a DHT request above the limits")
-        if not door.trusts(peer):  # which may only mean that its admission has not got here yet
-            request.peer.Clear()
-            if isinstance(request, dht_pb2.StoreRequest) or (is_find and door.objection(peer, "members")):
-                raise RefusedError("not admitted")
+        if door.trusts(peer):
+            return None
+        request.peer.Clear()
+        if isinstance(request, dht_pb2.StoreRequest):
+            return dht_pb2.StoreResponse(store_ok=[False] * len(request.keys))
+        if isinstance(request, dht_pb2.FindRequest) and door.objection(peer, "members"):
+            return dht_pb2.FindResponse(results=[dht_pb2.FindResult(type=dht_pb2.NOT_FOUND) for _ in request.keys])
+        return None
+
+
+def _check_size(request: Any) -> None:
+    is_find = isinstance(request, dht_pb2.FindRequest)
+    if request.ByteSize() > MAX_REQUEST_BYTES or (is_find and len(request.keys) > MAX_KEYS_PER_FIND):
+        raise PeerError("a DHT request above the limits")
 
 
 class _RationedStorage(DHTLocalStorage):  # type: ignore[misc]

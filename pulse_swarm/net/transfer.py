@@ -12,7 +12,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import BlobRef
 from pulse_swarm.protocol.methods import BLOB_CHUNK, BLOB_INDEX, Bytes, ChunkRequest, IndexRequest
 from pulse_swarm.protocol.roster import MAX_PEERS
-from pulse_swarm.store.blobs import CHUNK_BYTES, Arrival, Blobs, chunks_in, is_chunk, reference, reference_to
+from pulse_swarm.store.blobs import CHUNK_BYTES, Arrival, Blobs, chunks_in, is_chunk, is_index, reference_to
 
 CHUNKS_IN_FLIGHT = 4
 WAIT_SECONDS = 4.0
@@ -93,7 +93,7 @@ class Download:
         async def fetch_index(holder: str) -> bytes:
             return (await self._transport.call(holder, BLOB_INDEX, request)).data
 
-        _, index = await self._ask(0, fetch_index, lambda data: reference(data, self._blob.size) == self._blob)
+        _, index = await self._ask(0, fetch_index, partial(is_index, self._blob))
         arrival = await asyncio.to_thread(Arrival, blobs.path(self._blob), self._blob, index)
         blobs.arriving[self._blob.hash] = arrival
         try:
@@ -127,7 +127,7 @@ class Download:
                 pieces[holder], self._cuts[holder] = so_far + piece, 0
             return so_far
 
-        holder, data = await self._ask(number, fetch, is_right)
+        holder, data = await self._ask(number, fetch, lambda data: len(data) == size and is_right(data))
         await asyncio.to_thread(keep, data)
         self._on_chunk(holder, len(data))
 

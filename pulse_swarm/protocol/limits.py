@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pulse_swarm.errors import PeerError, RefusedError
-from pulse_swarm.recent import Recent
+from pulse_swarm.recent import Key, Recent
 
-# Of one method with one peer. A caller keeps to a quarter of it.
+# Of one method with one peer. A caller keeps to a quarter of this, and to half of the method's rate.
 MAX_STREAMS = 64
 BURST_SECONDS = 10.0
+MAX_PEER_BYTES = 32 << 20  # held for one peer at a time, unless one message is larger
 # Identities are free, so those that the organiser has not admitted also share these.
 MAX_STRANGER_STREAMS = 512
 MAX_STRANGER_BYTES = 128 << 20
@@ -33,6 +34,7 @@ class Limits:
     def __init__(self) -> None:
         self._rates = Rates()
         self._streams: Counter[tuple[str, str]] = Counter()
+        self._bytes: Counter[str] = Counter()
         self._stranger_streams = 0
         self._stranger_bytes = 0
 
@@ -54,11 +56,12 @@ class Limits:
 
         def hold(size: int) -> None:
             nonlocal held
-            if is_stranger:
-                if self._stranger_bytes + size > MAX_STRANGER_BYTES:
-                    raise RefusedError("too busy")
-                held += size
-                self._stranger_bytes += size
+            is_greedy = self._bytes[peer] > held and self._bytes[peer] + size > MAX_PEER_BYTES
+            if is_greedy or (is_stranger and self._stranger_bytes + size > MAX_STRANGER_BYTES):
+                raise RefusedError("too busy")
+            held += size
+            self._bytes[peer] += size
+            self._stranger_bytes += is_stranger * size
 
         self._streams[key] += 1
         self._stranger_streams += is_stranger
@@ -66,7 +69,12 @@ class Limits:
             yield hold
         finally:
             self._stranger_streams -= is_stranger
-            self._stranger_bytes -= held
-            self._streams[key] -= 1
-            if not self._streams[key]:
-                del self._streams[key]
+            self._stranger_bytes -= is_stranger * held
+            _give_back(self._streams, key, 1)
+            _give_back(self._bytes, peer, held)
+
+
+def _give_back(counts: Counter[Key], key: Key, amount: int) -> None:
+    counts[key] -= amount
+    if not counts[key]:
+        del counts[key]

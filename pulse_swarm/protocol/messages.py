@@ -13,6 +13,7 @@ from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
 MAX_ATTEMPT = 2**32
+WEIGHTS_FILE = "model.safetensors"
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
@@ -42,6 +43,12 @@ class Manifest(Frozen):
     data: BlobRef
     guarded: bool = False
     """True in every new run. In one that was stored without it, anyone may train and commits need no witnesses."""
+
+    @model_validator(mode="after")
+    def _has_weights(self) -> Self:
+        if WEIGHTS_FILE not in self.model_files:
+            raise ValueError(f"a run needs {WEIGHTS_FILE}")
+        return self
 
 
 Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback"]

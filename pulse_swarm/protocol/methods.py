@@ -28,6 +28,7 @@ from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
+PRIVATE_RUN = "the run is private"  # why `describe` is refused
 _KIB, _MIB = 1 << 10, 1 << 20
 
 Request = TypeVar("Request", bound=Frozen)
@@ -189,12 +190,12 @@ APPLY = Method("apply", Application, Verdict, 20, "anyone", timeout_seconds=20)
 DESCRIBE = Method("describe", Nothing, Description, 5, "anyone", max_reply_bytes=_MIB)
 GREET = Method("greet", Greeting, Greeting, 200, "anyone")
 ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=256 * _KIB)
-CENSUS = Method("census", CensusRequest, Census, 5, max_reply_bytes=16 * _MIB)
-COMMITS = Method("commits", CommitsRequest, Commits, 100, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
+CENSUS = Method("census", CensusRequest, Census, 4, max_reply_bytes=16 * _MIB)
+COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
 LINE_UP = Method("line-up", Place, Suppliers, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
-STATE = Method("state", Nothing, Bytes, 2, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+STATE = Method("state", Nothing, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
 WITNESS = Method("witness", WitnessRequest, Testimony, 20, "trainers", timeout_seconds=600)
 SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)

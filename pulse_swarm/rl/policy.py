@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.binding import bind
-from pulse_swarm.run.model import quiet_transformers
-from pulse_swarm.run.weights import WEIGHTS_FILE
+from pulse_swarm.run.model import check_self_contained, quiet_transformers
 from pulse_swarm.sync.tensors import State
 
 
@@ -35,6 +35,7 @@ class Policy:
     def __init__(self, folder: Path, device: torch.device, *, trainable: bool, bf16: bool = False) -> None:
         """It computes in BF16 on a GPU that can, or if told to. On most CPUs that is several times slower than FP32."""
         quiet_transformers()
+        check_self_contained(folder)
         self._bf16_compute = bf16 or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
         dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)

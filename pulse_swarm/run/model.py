@@ -1,5 +1,7 @@
 """Turns a model from the Hub or a folder into the one form that a swarm shares: BF16, in a single file."""
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from pulse_swarm.errors import UserError
+
+# With these, transformers loads other files, or fetches compiled kernels from the Hub, without `trust_remote_code`.
+_REDIRECTING_FILE = "adapter_config.json"
+_REDIRECTING_SETTINGS = ("quantization_config", "transformers_weights", "configuration_files", "fast_tokenizer_files")
+_PATH_SETTINGS = ("_implementation", "_implementation_internal", "_file")
 
 
 def quiet_transformers() -> None:
@@ -46,3 +53,27 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
         model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.bfloat16().save_pretrained(folder, max_shard_size=2**60)
     tokenizer.save_pretrained(folder)
+    check_self_contained(folder)
+
+
+def check_self_contained(folder: Path) -> None:
+    """A run's model comes from a peer, so loading it must read nothing outside its folder and run no code."""
+    if (folder / _REDIRECTING_FILE).exists():
+        raise UserError(f"A run's model cannot have {_REDIRECTING_FILE}. Its organiser must merge the adapter.")
+    for path in sorted(folder.glob("*config*.json")):
+        try:
+            settings = list(_settings_in(json.loads(path.read_bytes())))
+        except (ValueError, RecursionError):
+            raise UserError(f"The {path.name} of the run's model is not JSON. Its organiser must mend it.") from None
+        for name, value in settings:
+            if value and (name in _REDIRECTING_SETTINGS or (name.endswith(_PATH_SETTINGS) and "/" in str(value))):
+                raise UserError(
+                    f"The {path.name} of the run's model has {name!r}, which could load files or code from elsewhere. "
+                    "Its organiser must remove it."
+                )
+
+
+def _settings_in(config: object) -> Iterator[tuple[str, object]]:
+    for name, value in config.items() if isinstance(config, dict) else ():
+        yield name, value
+        yield from _settings_in(value)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pulse_swarm.errors import DamageError, PatchError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.messages import WEIGHTS_FILE, Manifest
 from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.atomic import staged_folder
@@ -23,7 +23,6 @@ from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.replica import Replica
 from pulse_swarm.sync.tensors import InMemory, State
 
-WEIGHTS_FILE = "model.safetensors"
 EXPORT_TRIES = 3  # a running process may prune a patch just as it is wanted
 
 

@@ -42,6 +42,11 @@ def chunks_in(blob: BlobRef) -> int:
     return -(-blob.size // CHUNK_BYTES)
 
 
+def is_index(blob: BlobRef, data: bytes) -> bool:
+    """Whoever named the blob may have hashed an index of the wrong length."""
+    return len(data) == chunks_in(blob) * DIGEST_BYTES and reference(data, blob.size) == blob
+
+
 def is_chunk(index: bytes, number: int, data: bytes) -> bool:
     return blake3(data).digest() == index[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
 

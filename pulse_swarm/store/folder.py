@@ -34,6 +34,7 @@ class StateFolder:
         self.damage: deque[str] = deque()
         """The files that were found damaged and have not been reported yet. Any thread may add to it."""
         self.blobs = Blobs(path / "blobs", self.damage.append)
+        self._unreadable_orders: set[str] = set()
         self.events_file = path / "events.jsonl"
         self.checkpoint_file = path / "trainer.safetensors"
         try:
@@ -130,13 +131,16 @@ class StateFolder:
             self._store(f"orders/{order.id}", order.raw)
 
     def orders(self, run: Signed[Manifest], besides: Collection[Signed[Order]] = ()) -> list[Signed[Order]]:
-        """One that is damaged is deleted, and peers supply it again."""
-        known, found = {order.id for order in besides}, []
-        for name in (f"orders/{name}" for name in self._names_in("orders") if name not in known):
-            if (order := self._read(Order, name)) and (order.author, order.body.run) == (run.author, run.id):
+        """One that is damaged is reported once and passed over, until a peer supplies it again."""
+        known, found = self._unreadable_orders.union(order.id for order in besides), []
+        for name in (name for name in self._names_in("orders") if name not in known):
+            if (order := self._read(Order, f"orders/{name}")) and (order.author, order.body.run) == (
+                run.author,
+                run.id,
+            ):
                 found.append(order)
             else:
-                self._delete(name)
+                self._unreadable_orders.add(name)
         return found
 
     def load_commit(self, commit_id: str) -> Signed[Commit]:
@@ -220,9 +224,6 @@ class StateFolder:
     def _store(self, name: str, content: bytes) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
         write_file(self.path / name, content)
-
-    def _delete(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
 
     def _names_in(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.path / folder).glob("[!.]*"))

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
-from pulse_swarm.errors import BannedError, RefusedError, UnavailableError, UserError, WrongPeerError
+from pulse_swarm.errors import BannedError, UnavailableError, UserError, WrongPeerError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import Manifest
-from pulse_swarm.protocol.methods import APPLY, DESCRIBE, Application, Method, Nothing, Reply, Request
+from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Method, Nothing, Reply, Request
 from pulse_swarm.protocol.orders import Orders
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
@@ -42,10 +42,11 @@ class Entry:
         """Pins the entry points' run, or says what the node waits for."""
         try:
             self._folder.pin((await self._ask(DESCRIBE, Nothing())).run)
-        except RefusedError:  # a private run
-            await self._apply()
         except UnavailableError as error:
-            self._events.waiting(f"the bootstrap: {error}")
+            if str(error) == PRIVATE_RUN:
+                await self._apply()
+            else:
+                self._events.waiting(f"the bootstrap: {error}")
 
     def _needs_approval(self, run: Signed[Manifest]) -> bool:
         """A second bootstrap can do without, but is relied on only with it. So one with an invite uses it."""
@@ -80,11 +81,9 @@ class Entry:
             for call in asyncio.as_completed(calls):
                 try:
                     return await call
-                except RefusedError:
-                    if method is DESCRIBE:
-                        raise
-                    problems.append(UnavailableError("is too busy"))
                 except UnavailableError as error:
+                    if str(error) == PRIVATE_RUN:  # which the others would only repeat
+                        raise
                     problems.append(error)
         finally:
             for task in calls:

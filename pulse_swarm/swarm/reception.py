@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.methods import APPLY, DESCRIBE, Application, Description, Nothing, Verdict
+from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Description, Nothing, Verdict
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.presence import Presence
 
@@ -26,12 +26,14 @@ class Reception:
         """Even the manifest is private in a private run: it has the system prompt. To ask is no offence."""
         run, orders = self._follower.chain.run, self._follower.chain.orders
         if orders.is_private and self._transport.door.objection(peer, "members"):
-            raise RefusedError("the run is private")
+            raise RefusedError(PRIVATE_RUN)
         return Description(run=run, head=self._follower.stored.id, snapshots=self._presence.own.snapshots)
 
     async def _on_application(self, caller: str, application: Application) -> Verdict:
         orders = self._follower.chain.orders
         if application.peer in orders.banned:
+            if caller == application.peer:
+                self._transport.reject(caller, "an application from a peer that the organiser has banned")
             return Verdict(standing="banned")
         if orders.may_train(application.peer):
             return Verdict(standing="admitted")

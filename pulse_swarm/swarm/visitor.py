@@ -11,7 +11,7 @@ from pulse_swarm.net.transfer import Download
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.methods import DESCRIBE, STATE, Nothing
+from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, STATE, Nothing
 from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, save_snapshots
@@ -23,6 +23,7 @@ MAX_COPY_TRIES = 5
 async def read_state(address: PeerAddress) -> bytes:
     """The JSON that the bootstrap's dashboard serves."""
     async with _visit(address) as transport:
+        await transport.call(address.peer_id, DESCRIBE, Nothing())  # to ask a private run for more is an offence
         return (await transport.call(address.peer_id, STATE, Nothing())).data
 
 
@@ -61,7 +62,7 @@ async def _visit(address: PeerAddress) -> AsyncIterator[Transport]:
         try:
             yield network
         except (UnavailableError, PeerError) as error:
-            if isinstance(error, RefusedError) and "private" in str(error):
+            if str(error) == PRIVATE_RUN:
                 raise UserError(
                     "The run is private. Use the dashboard or the --state-dir of a node that is in it."
                 ) from None

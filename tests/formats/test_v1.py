@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from pulse_bootstrap.founding import Draft, found_run
 from pulse_swarm import Replica, weights_hash
 from pulse_swarm.events import EventLog, EventReader
+from pulse_swarm.loco.honesty import mark_of
 from pulse_swarm.loco.shards import decode_shard
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
@@ -25,6 +26,7 @@ from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import load_snapshots
 from pulse_swarm.swarm.discovery import Acquaintances
+from pulse_swarm.swarm.organiser import Organiser, proof_of
 from support.engines import engine_of
 from support.tensors import same_state
 
@@ -65,7 +67,9 @@ def test_a_shard(mode):
     assert (indices.tolist(), values.tolist()) == ([0, 7, 19], [1, -300, 70000])
 
 
-@pytest.mark.parametrize(("file", "count"), [("messages.msgpack", 11), ("passing-on.msgpack", 5)])
+@pytest.mark.parametrize(
+    ("file", "count"), [("messages.msgpack", 11), ("passing-on.msgpack", 5), ("guarded.msgpack", 15)]
+)
 def test_every_request_and_reply(file, count):
     known = {method.name: method for method in vars(methods).values() if isinstance(method, methods.Method)}
     stored = msgpack.unpackb((V1 / file).read_bytes())
@@ -108,6 +112,31 @@ def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
     engine.jump(chain.root, None)
     engine.open_round(chain)  # takes the later two back by their receipts
     assert [entry.returned for entry in engine.ledger.entries] == [False, True, True]
+
+
+def test_a_run_that_is_not_guarded_stays_open_to_its_trainers(folder):
+    folder.load_head(chain := Chain(folder.run()))
+    assert (chain.run.body.settings.open, chain.orders.may_train(folder.key().peer_id)) == (False, True)
+
+
+def test_a_guarded_folder_with_its_orders_and_its_invite():
+    """Its one commit is witnessed, has a trainer that was then banned, and was then undone by a rollback."""
+    folder = StateFolder(V1 / "guarded")
+    assert folder.load_head(chain := Chain(folder.run())) is chain.root
+    orders, (commit,) = chain.orders, chain.commits()
+    assert (orders.state, orders.epoch, len(orders.admitted), len(orders.banned)) == ("paused", 4, 1, 1)
+    assert (len(commit.body.witnesses), folder.record("ledger", Ledger).epoch, list(folder.damage)) == (2, 4, [])
+    invite = Organiser(folder).invite(orders)
+    assert (invite, proof_of(invite, "peer")[:16], orders.digest[:16]) == (
+        "8BtHVS6LYii4b9sR8GugCq",
+        "1b50d8e397f2bb46",
+        "e51f7b1db2ac472d",
+    )
+
+
+def test_the_mark_of_a_shard():
+    entries = decode_shard((V1 / "packed.shard").read_bytes(), torch.arange(-10, 10) / 8, "packed")
+    assert mark_of(entries, "0123456789abcdef" * 4) == (1519206929, -366235068, 1472862826, -701557236)
 
 
 def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):

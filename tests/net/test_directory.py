@@ -5,15 +5,23 @@ import time
 from uuid import uuid4
 
 import pytest
+from hivemind.dht import DHTID
 from hivemind.p2p.p2p_daemon_bindings.utils import write_pbmsg
 from hivemind.proto import p2pd_pb2
-from hivemind.utils import timed_storage
+from hivemind.utils import MSGPackSerializer, timed_storage
 
+from pulse_swarm.net import steward
 from pulse_swarm.net.directory import _key
 from pulse_swarm.net.remedies import dht_time, repair_timed_storage, set_dht_clock
 from pulse_swarm.protocol.methods import Method, Nothing
 
 PING = Method("ping", Nothing, Nothing)
+
+
+class NotMessagePack(MSGPackSerializer):
+    @classmethod
+    def dumps(cls, value):
+        return b"\xc1" if value == "junk" else super().dumps(value)
 
 
 async def pong(_peer, _request):
@@ -45,6 +53,44 @@ async def test_records_that_are_not_the_writers_own_or_are_outsized_are_not_stor
     ]:
         assert not await other.directory._node.store(_key("run", "trainer"), value, expiry, subkey=subkey)
     assert await other.directory.look_up("run", "trainer") == {entry.id: []}
+
+
+async def test_a_record_that_would_break_its_readers_search_is_refused(start_peer, monkeypatch):
+    entry = await start_peer()
+    other = await start_peer(entry)
+    monkeypatch.setattr(other.directory._node.protocol, "serializer", NotMessagePack)
+    monkeypatch.setattr(other.directory._node.protocol, "_validate_record", lambda *_: True)
+    await other.directory._node.store(_key("run", "trainer"), "junk", time.time() + 600, subkey=other.id)
+    assert len(entry.directory._node.protocol.storage) == 0
+
+
+async def test_a_peer_has_only_so_many_records_and_a_key_only_so_many_peers(start_peer, monkeypatch):
+    monkeypatch.setattr(steward, "MAX_RECORDS_PER_KEY", 1)
+    entry = await start_peer()
+    greedy, late = [await start_peer(entry, role="rollout") for _ in range(2)]
+    for number in (*range(steward.MAX_RECORDS_PER_PEER + 1), 0):
+        await greedy.network.enlist(f"run {number}", "trainer")
+    await late.network.enlist("run 0", "trainer")
+    assert len(entry.directory._node.protocol.storage) == steward.MAX_RECORDS_PER_PEER
+    assert entry.rejections == [
+        (greedy.id, "more than 4 DHT records"),
+        (late.id, "a DHT record for which there is no room"),
+    ]
+
+
+async def test_a_peer_that_is_not_trusted_can_read_but_not_write_or_route_or_ask_for_much(start_peer):
+    entry = await start_peer()
+    await entry.network.enlist("run", "trainer")
+    entry.network.door.trusts = lambda peer: False
+    stranger = await start_peer(entry)
+    await stranger.network.enlist("run", "trainer")
+    assert list(await entry.network.look_up("run", "trainer")) == [entry.id]
+    assert entry.id in await stranger.network.look_up("run", "trainer")
+    assert not entry.directory._node.protocol.routing_table.peer_id_to_uid
+
+    many = [DHTID.generate() for _ in range(steward.MAX_KEYS_PER_FIND + 1)]
+    assert await stranger.directory._node.protocol.call_find(entry.p2p.peer_id, many) is None
+    assert entry.rejections == [(stranger.id, "a DHT request above the limits")]
 
 
 async def test_a_peer_whose_clock_is_ten_minutes_off_keeps_the_entry_points_time(start_peer, monkeypatch):

@@ -18,7 +18,7 @@ class MemoryFolder(StateFolder):
 
     def __init__(self, files, identity, on_write):
         self.files, self._identity, self._on_write = files, identity, on_write
-        self.damage = deque()
+        self.damage, self._unreadable_orders = deque(), set()
         self.blobs = MemoryBlobs(self)
 
     def unplug(self):
@@ -51,9 +51,6 @@ class MemoryFolder(StateFolder):
 
     def _store(self, name, content):
         self.write(name, content)
-
-    def _delete(self, name):
-        self.write(name, None)
 
     def _names_in(self, folder):
         return self.names_in(f"{folder}/")

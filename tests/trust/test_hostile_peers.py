@@ -1,8 +1,8 @@
 """One real swarm on loopback meets one misbehaving peer after another. It must name each, and go on learning."""
 
 import asyncio
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
 
 import msgpack
 import pytest
@@ -17,6 +17,7 @@ from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
 from pulse_swarm.loco.shards import encode_shard, sum_shards
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.limits import MAX_STREAMS
 from pulse_swarm.protocol.messages import Order, Position
 from pulse_swarm.protocol.wire import Signed, encode, sign
 from pulse_swarm.rl.sampling import sample
@@ -344,12 +345,20 @@ async def test_a_stream_that_drips(honest, puppet):
         await refuses(honest.trainer, puppet.id, "drips")
 
 
+async def test_more_streams_than_the_limit(honest, puppet):
+    async with AsyncExitStack() as streams:
+        for _ in range(MAX_STREAMS + 1):
+            await streams.enter_async_context(puppet.raw_stream(honest.trainer.peer_id, methods.BLOB_CHUNK))
+        await refuses(honest.trainer, puppet.id, f"more than {MAX_STREAMS} blob-chunk streams")
+        await honest.goes_on()
+
+
 async def test_a_flood_of_requests_is_counted_and_fills_no_log(honest, puppet):
-    before = honest.bootstrap.state()["rejected"]
+    before, unpaced = honest.bootstrap.state()["rejected"], replace(methods.DESCRIBE, per_second=1e6)
     while honest.bootstrap.state()["rejected"] < before + 200:
         for _ in range(100):
             with suppress(UnavailableError):
-                await puppet.network.call(honest.bootstrap.peer_id, methods.DESCRIBE, methods.Nothing())
+                await puppet.network.call(honest.bootstrap.peer_id, unpaced, methods.Nothing())
     await refuses(honest.bootstrap, puppet.id, "more than 5 describe requests a second")
     assert sum(event["peer_id"] == puppet.id for event in honest.bootstrap.events("rejected")) < 100
     assert "pulse_rejected_total" in fetch(honest.bootstrap.expect("dashboard")["url"] + "/metrics")

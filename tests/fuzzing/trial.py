@@ -1,0 +1,54 @@
+"""Feeds one parser, and watches for errors of the wrong kind, hangs and large allocations."""
+
+import faulthandler
+import sys
+import time
+import tracemalloc
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+
+HANG_SECONDS = 120
+MAX_BYTES = 4 << 20
+WARM_UP_INPUTS = 100  # which compile kernels and fill caches
+
+
+@dataclass
+class Result:
+    accepted: int = 0
+    seconds: float = 0.0
+    """Of the slowest input, in processor time."""
+    bytes: int = 0
+    """The most that Python, NumPy and Numba allocated for one input."""
+
+
+def fuzz(parser, count, seed):
+    random, result = Random(seed), Result()
+    for _ in range(WARM_UP_INPUTS):
+        with suppress(*parser.refusals):
+            parser.read(parser.make(random))
+    try:
+        for number in range(count):
+            if number % 100 == 0:  # a watchdog thread ends even a loop in compiled code
+                faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
+            _try(parser, parser.make(random), result)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return result
+
+
+def _try(parser, data, result):
+    tracemalloc.start()
+    began = time.process_time()
+    try:
+        with suppress(*parser.refusals):
+            parser.read(data)
+            result.accepted += 1
+        result.seconds = max(result.seconds, time.process_time() - began)
+        result.bytes = max(result.bytes, tracemalloc.get_traced_memory()[1])
+        assert result.bytes < MAX_BYTES
+    except Exception as error:
+        error.add_note(f"the input: {data!r}"[:5000])
+        raise
+    finally:
+        tracemalloc.stop()

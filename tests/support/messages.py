@@ -1,0 +1,80 @@
+"""A valid request and reply of every method, with every optional field filled in."""
+
+from pulse_swarm.protocol import messages as m
+from pulse_swarm.protocol import methods as to
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.checks import challenge_of
+from pulse_swarm.protocol.wire import sign
+from pulse_swarm.rl.samples import Completion
+from support.groups import job
+from support.runs import blob, commit, contribution, digest, identity, manifest
+
+ALICE, BOB, ORGANISER = map(identity, ["alice", "bob", "organiser"])
+AUTHORS = {key.peer_id: key for key in (ALICE, BOB, ORGANISER)}
+
+_RUN = sign(ORGANISER, manifest(private=True).body.model_copy(update={"guarded": True}))
+_ROOT, _SUMS, _ADDRESSES = Chain(_RUN).root, [blob(shard) for shard in range(3)], ["/ip4/127.0.0.1/tcp/1"]
+_OF_ROUND = {"run": _RUN.id, "parent": _RUN.id}
+_SCORE = m.Evaluation(
+    round=0, commit=_RUN.id, score=0.5, prompts=9, examples=[m.Example(prompt="1+1", completion="2", reward=1)]
+)
+_PARTS = sorted((contribution(_RUN, who, _ROOT, evaluation=_SCORE) for who in (ALICE, BOB)), key=lambda c: c.author)
+_WITNESSES = [
+    sign(AUTHORS[c.author], m.Witness(contribution=c.id, challenge=challenge_of(_SUMS), marks=[[1, -2, 3, 4.5]] * 3))
+    for c in _PARTS
+]
+_COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, witnesses=_WITNESSES)
+_PLAN = sign(ALICE, m.Plan(**_OF_ROUND, attempt=0, contributions=_PARTS, owners=[BOB.peer_id] * 3))
+_SUM = sign(BOB, m.ShardSum(**_OF_ROUND, plan=_PLAN.id, shard=1, blob=blob()))
+_SNAPSHOTS = [m.Snapshot(commit=_COMMIT.id, weights=blob(1), state=blob(2))]
+_STATUS = sign(
+    ALICE,
+    m.Status(
+        run=_RUN.id,
+        serial=1,
+        role="trainer",
+        name="alice",
+        device="cpu",
+        activity="training",
+        head=_ROOT.position,
+        stored=_ROOT.position,
+        evaluation=_SCORE,
+        snapshots=_SNAPSHOTS,
+        addresses=_ADDRESSES,
+        pace_seconds=1.5,
+        trainers=2,
+        orders=digest("orders"),
+    ),
+)
+_ORDERS = [
+    sign(ORGANISER, m.Order(run=_RUN.id, number=1, action="admit", peer=ALICE.peer_id)),
+    sign(ORGANISER, m.Order(run=_RUN.id, number=2, action="ban", peer=BOB.peer_id, anchor=_COMMIT.id)),
+]
+
+EXCHANGES = [
+    (
+        to.APPLY,
+        to.Application(peer=BOB.peer_id, role="trainer", name="bob", proof=digest()),
+        to.Verdict(standing="waiting"),
+    ),
+    (to.DESCRIBE, to.Nothing(), to.Description(run=_RUN, head=_COMMIT.id, snapshots=_SNAPSHOTS)),
+    (to.GREET, to.Greeting(status=_STATUS), to.Greeting(status=_STATUS)),
+    (to.ORDERS, to.OrdersRequest(after=digest()), to.OrdersPage(orders=_ORDERS, more_after=digest())),
+    (to.CENSUS, to.CensusRequest(roles=["trainer"]), to.Census(peers=[to.Heard(status=_STATUS, seconds_ago=1.5)])),
+    (to.COMMITS, to.CommitsRequest(newest=_COMMIT.id, count=2), to.Commits(commits=[_COMMIT])),
+    (to.BLOB_INDEX, to.IndexRequest(hash=digest(), size=9, wait=True), to.Bytes(data=bytes(32))),
+    (to.BLOB_CHUNK, to.ChunkRequest(blob=blob(), chunk=0, start=1, length=2), to.Bytes(data=b"ab")),
+    (
+        to.LINE_UP,
+        to.Place(patch=blob(), addresses=_ADDRESSES),
+        to.Suppliers(suppliers=[to.Supplier(peer=BOB.peer_id, addresses=_ADDRESSES)]),
+    ),
+    (to.STATE, to.Nothing(), to.Bytes(data=b"{}")),
+    *((to.ROUND, to.RoundPost.of(message), to.Nothing()) for message in (_PARTS[0], _PLAN, _SUM)),
+    (to.WITNESS, to.WitnessRequest(contribution=_PARTS[0].id, challenge=digest()), to.Testimony(witness=_WITNESSES[0])),
+    (
+        to.SAMPLE,
+        to.SampleRequest(run=_RUN.id, round=0, job=job()),
+        to.Samples(commit=_RUN.id, completions=[Completion(tokens=[1, 2], log_probs=[-0.5, 0])] * 2),
+    ),
+]
