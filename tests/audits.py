@@ -1,8 +1,9 @@
-"""How the audits treat honest BF16 samplers, and cheats. `python -m audits [honest] [cheats]` prints the tables."""
+"""How the audits treat honest BF16 samplers, and cheats. `python -m audits [honest] [cheats] [cost]` prints the tables."""
 
 import random
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -12,7 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_node.scrutiny import PROBATION_GROUPS, Scrutiny
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.rl.inspection import AuditError, problem_with_form
+from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.rl.inspection import AuditError, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.replay import replay
@@ -25,11 +27,13 @@ from pulse_swarm.run.data import Row
 from pulse_swarm.run.model import write_base_model
 from support import cheats
 from support.architectures import CONFIGS
+from support.runs import settings_with
 
 CPU = torch.device("cpu")
 DEMO = presets.sums()
 OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REAL_GROUPS, TINY_GROUPS = 1000, 200
+DEFAULTS = {"learning_rate": 1e-6, "prompts_per_step": 8, "inner_steps": 8, "max_completion_length": 32}
 TRIALS, GROUPS_ALLOWED, GROUPS_PER_BATCH = 40, 10, 2
 
 
@@ -170,6 +174,31 @@ def cheating(scratch):
         print_row(name, f"{len(caught)} of {TRIALS}", f"{median(caught):g}" if caught else "")
 
 
+def cost(scratch):
+    """Against the trainer's own computing alone: no waiting for samples, no exchange and no outer step."""
+    folder, rng = model_in(scratch, presets.DEMO_MODEL), random.Random(0)
+    sampler, policy = Policy(folder, CPU, trainable=False, bf16=True), Policy(folder, CPU, trainable=True)
+    print_row("Settings", "Peer", "Groups", "Audited", "Share of the steps' time")
+    for name, changes, steps in (("The demo's", {}, 60), ("The defaults, 32 tokens", DEFAULTS, 25)):
+        settings, scrutiny, totals = settings_with(DEMO.settings, **changes), Scrutiny(1.0, rng), {}
+        task = Task(folder, DEMO.rows, settings, policy.stop_tokens)
+        shared = SharedState(load_file(folder / "model.safetensors"), settings)
+        learner = Learner(policy, shared.layout, settings.grpo)
+        for number in range(steps):
+            if number % (2 * settings.swarm.inner_steps) == 0:  # samples are up to a round old
+                learner.start_from(shared.theta)
+            job = task.training_job(rows := task.draw(Share(0, 1), number), rng.getrandbits(63))
+            kind = "proven" if scrutiny.is_proven("peer") else "newcomer"
+            inspection = scrutiny.inspection("peer", job, task.score(rows, job, sample(sampler, job)), 0)
+            began = time.perf_counter()
+            inspected_step(learner, inspection, shared.weights, lambda: None)
+            figures = len(rows), len(inspection.cleared), inspection.seconds, time.perf_counter() - began
+            totals[kind] = totals.get(kind, 0) + torch.tensor(figures)
+            scrutiny.passed("peer", inspection)
+        for kind, (groups, audited, spent, in_all) in totals.items():
+            print_row(name, kind, int(groups), int(audited), f"{spent / in_all:.1%}")
+
+
 def model_in(scratch, name):
     if not (scratch / name).exists():
         write_base_model(name, None, scratch / name)
@@ -182,5 +211,5 @@ def print_row(*cells):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for part in sys.argv[1:] or ["honest", "cheats"]:
-            {"honest": honest, "cheats": cheating}[part](Path(folder))
+        for part in sys.argv[1:] or ["honest", "cheats", "cost"]:
+            {"honest": honest, "cheats": cheating, "cost": cost}[part](Path(folder))

@@ -32,8 +32,9 @@ class Exchange:
         self, member: Member, worker: Worker, engine: Engine, witnessing: Witnessing, barred: dict[str, float]
     ) -> None:
         """`barred` has the trainers that were caught cheating, and until when. It outlives the round."""
-        self._orders = member.chain.orders
-        self.machine = Round(member.profile.identity, member.run, member.follower.head, now(), self._orders.epoch)
+        orders = member.chain.orders
+        self._terms = orders.terms
+        self.machine = Round(member.profile.identity, member.run, member.follower.head, now(), orders.epoch)
         self._has_announced = False
         self._member = member
         self._worker = worker
@@ -55,12 +56,7 @@ class Exchange:
 
     def is_overruled(self) -> bool:
         """Whether the organiser has since given an order under which the round cannot go on as it was."""
-        then, latest = self._orders, self._member.chain.orders
-        return latest is not then and (latest.state, latest.epoch, latest.banned) != (
-            then.state,
-            then.epoch,
-            then.banned,
-        )
+        return self._member.chain.orders.terms != self._terms
 
     def close(self) -> None:
         self.is_closed = True

@@ -14,6 +14,8 @@ CHANNEL_NAMES = {"updates": "pseudo-gradients", "patches": "weight patches"}
 def print_status(state: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     lines = [f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}"]
+    if state.get("state", "running") != "running":
+        lines.append(f"the organiser has {state['state']} the run")
     lines.append(f"weights hash: {state['weights_hash']}")
     if state["history"]:
         lines.append(f"training reward: {state['history'][-1]['reward']:.2f}")

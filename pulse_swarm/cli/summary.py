@@ -31,6 +31,12 @@ def summary(logs: Logs, seconds: float) -> str:
     lines += [
         f"  {name + ':':<18}{saving(received[channel], dense[channel])}" for channel, name in CHANNEL_NAMES.items()
     ]
+    if audited := sum(step["audited"] for step in _of_kind(logs, "step")):
+        spent, in_all = (sum(step[field] for step in _of_kind(logs, "step")) for field in ("audit_seconds", "seconds"))
+        lines += [
+            "",
+            f"Trainers audited {counted(audited, 'group')} of samples, in {spent / in_all:.1%} of their steps' time.",
+        ]
     if not disagreements(logs):
         lines += ["", f"Every node held the same weights in every round. The last: {last_sync[0]['weights_hash']}"]
     return "\n".join(lines)

@@ -43,6 +43,11 @@ class Orders:
             self.digests.append(self.digest)
         self._lengths = {digest: length for length, digest in enumerate(self.digests)}
 
+    @property
+    def terms(self) -> object:
+        """What a round that is under way depends on."""
+        return self.state, self.epoch, self.banned
+
     def merged(self, more: Iterable[Signed[Order]]) -> "Orders":
         new = set(more).difference(self.log)
         for order in new:

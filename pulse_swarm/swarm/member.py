@@ -58,7 +58,7 @@ class Member:
         follower = Follower(chain, stored, folder, transport, presence, history, fetcher, archive, events, changes)
         self.follower = follower
         self.obedience = Obedience(chain, folder, transport, door, presence, follower, events, changes)
-        self.reception = Reception(transport, presence, follower)
+        self.reception = Reception(transport, presence, follower, changes)
         self._group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[Any], None] = {}
 

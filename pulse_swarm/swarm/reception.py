@@ -3,20 +3,24 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from pulse_swarm.changes import Changes
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Description, Nothing, Verdict
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.presence import Presence
 
+ORDER_SECONDS = 5.0
+
 
 class Reception:
-    def __init__(self, transport: Transport, presence: Presence, follower: Follower) -> None:
+    def __init__(self, transport: Transport, presence: Presence, follower: Follower, changes: Changes) -> None:
         self.decide: Callable[[Application], Verdict] | None = None
         """Set on the organiser's bootstrap. Any other member passes applications on to the bootstraps."""
         self._transport = transport
         self._presence = presence
         self._follower = follower
+        self._changes = changes
 
     async def serve(self) -> None:
         await self._transport.serve(DESCRIBE, self._on_describe)
@@ -39,9 +43,18 @@ class Reception:
             return Verdict(standing="admitted")
         if self.decide:
             return self.decide(application)
-        for bootstrap in list(self._presence.live("bootstrap")) if caller == application.peer else ():
+        return await self._pass_on(application) if caller == application.peer else Verdict(standing="waiting")
+
+    async def _pass_on(self, application: Application) -> Verdict:
+        """An admission counts only once the order has got here."""
+
+        def is_admitted() -> bool:
+            return self._follower.chain.orders.may_train(application.peer)
+
+        for bootstrap in list(self._presence.live("bootstrap")):
             with suppress(UnavailableError):
                 verdict = await self._transport.call(bootstrap, APPLY, application)
-                if verdict.standing == "wrong invite":  # an admission counts once the order has got here
+                is_in = verdict.standing == "admitted" and await self._changes.until(is_admitted, ORDER_SECONDS)
+                if is_in or verdict.standing == "wrong invite":
                     return verdict
         return Verdict(standing="waiting")

@@ -122,7 +122,8 @@ def test_a_run_that_is_not_guarded_stays_open_to_its_trainers(folder):
 def test_a_guarded_folder_with_its_orders_and_its_invite():
     """Its one commit is witnessed, has a trainer that was then banned, and was then undone by a rollback."""
     folder = StateFolder(V1 / "guarded")
-    assert folder.load_head(chain := Chain(folder.run())) is chain.root
+    chain = Chain(folder.run())
+    assert folder.load_head(chain) is chain.root
     orders, (commit,) = chain.orders, chain.commits()
     assert (orders.state, orders.epoch, len(orders.admitted), len(orders.banned)) == ("paused", 4, 1, 1)
     assert (len(commit.body.witnesses), folder.record("ledger", Ledger).epoch, list(folder.damage)) == (2, 4, [])

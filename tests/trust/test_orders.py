@@ -63,7 +63,7 @@ def test_a_second_bootstrap_passes_invites_on_but_gets_no_data_and_is_not_relied
     (trainer,) = friends(world, "trainer", entry_points=[helper.peer_id])
     world.reach(3)
     assert contributors(other) == {trainer.peer_id, other.peer_id}
-    assert DATA not in helper.files
+    assert (DATA in helper.files, world.story_of(trainer, "applying")) == (False, [])
     assert list(other.process.member.presence.live("guest")) == [helper.peer_id]
 
     world.order("admit", helper)

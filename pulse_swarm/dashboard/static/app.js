@@ -45,12 +45,16 @@ function showSummary(state) {
   write("reward", last ? last.reward.toFixed(2) : "–");
   write("reward-note", last ? `${last.samples} samples in round ${last.round}` : "no round finished yet");
 
-  const over = state.round === state.rounds;
+  const over = isOver(state);
   const compared = state.peers.filter((peer) => peer.agrees !== null && (peer.online || over));
   const agreeing = compared.filter((peer) => peer.agrees).length;
   write("agreement", compared.length ? `${agreeing} of ${compared.length}` : "–");
   byId("agreement").classList.toggle("bad", agreeing < compared.length);
   write("agreement-note", state.weights_hash.slice(0, 12));
+}
+
+function isOver(state) {
+  return state.round === state.rounds || state.state === "stopped";
 }
 
 function showChannel(id, { sent, dense }) {
@@ -96,7 +100,7 @@ async function poll() {
   const state = await fetchState();
   setTimeout(poll, POLL_MS);
   if (!state) return showConnection("no connection", "bad");
-  showConnection(state.round === state.rounds ? "finished" : "live", "good");
+  showConnection(isOver(state) ? "finished" : state.state === "paused" ? "paused" : "live", "good");
   show(state);
 }
 
