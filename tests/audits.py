@@ -1,4 +1,4 @@
-"""How the audits treat honest BF16 samplers, and cheats. `python -m audits [honest] [cheats] [cost]` prints the tables."""
+"""How audits treat honest BF16 samplers and cheats. `python -m audits [honest] [cheats] [cost]` prints the tables."""
 
 import random
 import sys

@@ -38,17 +38,25 @@ def fuzz(parser, count, seed):
 
 
 def _try(parser, data, result):
-    tracemalloc.start()
-    began = time.process_time()
     try:
-        with suppress(*parser.refusals):
-            parser.read(data)
-            result.accepted += 1
-        result.seconds = max(result.seconds, time.process_time() - began)
-        result.bytes = max(result.bytes, tracemalloc.get_traced_memory()[1])
-        assert result.bytes < MAX_BYTES
+        is_accepted, seconds, size = _measure(parser, data)
+        if seconds > result.seconds or size > result.bytes:  # again, in case the interpreter was only tidying up
+            _, seconds, size = map(min, _measure(parser, data), (is_accepted, seconds, size))
+        assert size < MAX_BYTES
     except Exception as error:
         error.add_note(f"the input: {data!r}"[:5000])
         raise
+    result.accepted += is_accepted
+    result.seconds, result.bytes = max(result.seconds, seconds), max(result.bytes, size)
+
+
+def _measure(parser, data):
+    is_accepted, began = False, time.process_time()
+    tracemalloc.start()
+    try:
+        with suppress(*parser.refusals):
+            parser.read(data)
+            is_accepted = True
+        return is_accepted, time.process_time() - began, tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

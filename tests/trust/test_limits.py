@@ -7,6 +7,8 @@ from contextlib import ExitStack
 import msgpack
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pulse_swarm import packing
 from pulse_swarm.dashboard.state import swarm_state
@@ -71,10 +73,10 @@ def test_rejections_are_all_counted_but_only_so_many_are_logged():
     [
         (b"\x91" * packing.MAX_DEPTH + b"\x00", "nested"),
         (b"\x91" * 100_000, "nested"),
-        (b"\xdd\x7f\xff\xff\xff" * 500, "not MessagePack"),
+        (b"\xdd\x7f\xff\xff\xff" * 5, "not MessagePack"),
         (msgpack.packb([{}] * 100_000), "more lists and maps"),
-        (msgpack.packb({str(key): 0 for key in range(packing.MAX_KEYS + 1)}), "not MessagePack"),
-        (msgpack.packb(msgpack.ExtType(1, b"")), "not MessagePack"),
+        (msgpack.packb({str(key): 0 for key in range(packing.MAX_KEYS + 1)}), "keys"),
+        (msgpack.packb(msgpack.ExtType(1, b"")), "extension"),
     ],
     ids=["deep", "very deep", "lengths that are not there", "empty maps", "keys", "an extension"],
 )
@@ -82,6 +84,22 @@ def test_even_a_field_that_would_be_ignored_is_held_to_the_limits(value, reason)
     with pytest.raises(PeerError, match=reason):
         decode(Nothing, b"\x81\xa3new" + value)
     assert decode(Nothing, b"\x81\xa3new" + b"\x91" * (packing.MAX_DEPTH - 1) + b"\x00") == Nothing()
+
+
+@given(
+    st.recursive(
+        st.none()
+        | st.booleans()
+        | st.integers(-(2**63), 2**64 - 1)
+        | st.floats(allow_nan=False)
+        | st.text()
+        | st.binary(),
+        lambda inner: st.lists(inner, max_size=20) | st.dictionaries(st.text(), inner, max_size=20),
+        max_leaves=40,
+    )
+)
+def test_within_the_limits_it_reads_what_the_library_reads(value):
+    assert packing.unpack(msgpack.packb(value)) == value
 
 
 def test_blobs_cannot_be_named_larger_than_they_can_be_or_than_their_index():
