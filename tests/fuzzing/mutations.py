@@ -6,18 +6,8 @@ BOMBS = [b"\xdd\xff\xff\xff\xff", b"\xdf\x7f\xff\xff\xff", b"\xc6\xff\xff\xff\xf
 BOMBS += [b"\xff" * 8, bytes(8), b"\xd7\xff" + b"\xff" * 8, b"\xc1", b"\xed\xa0\x80"]
 NUMBERS = [0, 1, -1, 2, 255, 256, 2**31, 2**32, 2**63 - 1, 2**63, 2**64 - 1, -(2**63)]
 ODDITIES = [None, True, 0.5, -0.0, 1e308, -1e308, 5e-324, float("nan"), float("inf"), "", "\x00", "\x1b[2J", "é" * 300]
-ODDITIES += [
-    "../../x.json",
-    "0" * 64,
-    "12D3KooW" + "z" * 44,
-    b"",
-    b"\xff",
-    [],
-    {},
-    [[]] * 5000,
-    ["x"] * 5000,
-    {"raw": b""},
-]
+ODDITIES += ["../../x.json", "0" * 64, "12D3KooW" + "z" * 44, b"", b"\xff", [], {}, {"raw": b""}]
+CROWDS = [[[]] * 5000, ["x"] * 5000]  # slow to trace, so rare
 
 
 def blindly(data, random):
@@ -58,7 +48,7 @@ def knowingly(data, random, resign):
             return [*value[:place], *middle, *value[place + 1 :]]
         if isinstance(value, int | float) and random.random() < 0.7:
             return random.choice([*NUMBERS, max(-1, min(value + random.choice([-1, 1]), 2**63))])
-        return random.choice([*ODDITIES, *NUMBERS])
+        return random.choice(CROWDS if random.random() < 0.003 else [*ODDITIES, *NUMBERS])
 
     return msgpack.packb(changed(msgpack.unpackb(data)))
 

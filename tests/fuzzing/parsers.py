@@ -5,7 +5,7 @@ import io
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import msgpack
 import torch
@@ -41,16 +41,17 @@ class Parser:
     refusals: tuple = (PeerError,)
 
 
+@lru_cache(1024)
+def kind_of(author, body, signature):
+    return next(kind for kind in KINDS if is_signed_by(author, wire._digest(kind, author, body), signature))
+
+
 def resign(raw, change, keys=AUTHORS):
     envelope = msgpack.unpackb(raw)
-    author, signature = envelope["author"], envelope["signature"]
-    kind = next(k for k in KINDS if is_signed_by(author, wire._digest(k, author, envelope["body"]), signature))
-    body, key = change(envelope["body"]), keys.get(author)
-    return (
-        msgpack.packb(envelope | {"body": body, "signature": key.sign(wire._digest(kind, author, body))})
-        if key
-        else raw
-    )
+    if (author := envelope["author"]) not in keys:
+        return raw
+    kind, body = kind_of(author, envelope["body"], envelope["signature"]), change(envelope["body"])
+    return msgpack.packb(envelope | {"body": body, "signature": keys[author].sign(wire._digest(kind, author, body))})
 
 
 def message_parsers():
