@@ -23,8 +23,8 @@ simulate: $(FRESH) $(DEV_TOOLS) ## 10,000 seeds of random faults, then 64 traine
 lab: $(FRESH) ## A swarm across two NATs and slow links, in sealed network namespaces. Needs Linux, iproute2 and nftables.
 	@cd tests && ../$(BIN)/python -m lab
 
-soak: $(FRESH) ## 500 tiny rounds with churn, watching memory, disk and file descriptors.
-	@cd tests && ../$(BIN)/python -m soak
+soak: $(FRESH) ## 500 tiny rounds with churn, and then a flood of strangers, watching memory, disk and file descriptors.
+	@cd tests && ../$(BIN)/python -m soak && ../$(BIN)/python -m flood
 
 fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the codecs' property tests for longer, with Numba's bounds checks on.
 	cd tests && NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) ../$(BIN)/python -m fuzzing 100000

@@ -21,7 +21,7 @@ from support.processes import ENDLESS, Swarm
 
 STRANGERS = 12
 PHASE_SECONDS = 20
-PHASES = 4
+PHASES = 2
 HOLD_SECONDS = 2
 
 
@@ -41,31 +41,34 @@ async def pester(puppet, bootstrap, model):
             await asyncio.sleep(HOLD_SECONDS)
 
 
-async def watch(name, bootstrap):
+async def watch(name, bootstrap, trainer):
     family, peaks = [psutil.Process(bootstrap.popen.pid), bootstrap.daemon], [0, 0]
-    before, end = bootstrap.state(), time.monotonic() + PHASE_SECONDS
+    first, rejected = trainer.events("synced")[-1]["round"], bootstrap.state()["rejected"]
+    end = time.monotonic() + PHASE_SECONDS
     while time.monotonic() < end:
         peaks = [max(peak, process.memory_info().rss) for peak, process in zip(peaks, family, strict=True)]
         await asyncio.sleep(0.1)
-    after = bootstrap.state()
-    gained = [after[field] - before[field] for field in ("round", "rejected")]
+    state, last = bootstrap.state(), trainer.events("synced")[-1]["round"]
+    gained = last - first, last - state["round"], state["rejected"] - rejected
     print("|", " | ".join(map(str, [name, *(peak // 10**6 for peak in peaks), *gained])), "|", flush=True)
 
 
 async def flood(swarm):
     swarm.write_run(open=False, rounds=ENDLESS)
     bootstrap = swarm.bootstrap()
-    swarm.node("trainer-1", bootstrap.address, "--invite", bootstrap.invite).reach(10)
-    print(f"| {PHASE_SECONDS} s | Peak MB | Its daemon's | Rounds mirrored | Rejected |")
-    await watch("Before", bootstrap)
+    trainer = swarm.node("trainer-1", bootstrap.address, "--invite", bootstrap.invite)
+    trainer.reach(10)
+    print(f"| {PHASE_SECONDS} s | Peak MB | Its daemon's | The trainer's rounds | Rounds behind | Rejected |")
+    await watch("Before", bootstrap, trainer)
     async with AsyncExitStack() as strangers:
         for puppet in [await strangers.enter_async_context(puppet_among(bootstrap)) for _ in range(STRANGERS)]:
             await strangers.enter_async_context(
                 running(pester(puppet, bootstrap, puppet.run.body.model_files["chat_template.jinja"]))
             )
         for number in range(PHASES):
-            await watch(f"Flood {number + 1}", bootstrap)
-    await watch("After", bootstrap)
+            await watch(f"Flood {number + 1}", bootstrap, trainer)
+    for number in range(PHASES):
+        await watch(f"After {number + 1}", bootstrap, trainer)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ class Rpc:
         self._owner = owner
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
         self._own_rates = Rates()
+        self._turnstile = asyncio.Lock()
         self._lingering = asyncio.Semaphore(MAX_LINGERING_REFUSALS)
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
@@ -88,11 +89,15 @@ class Rpc:
         door = self._owner.door
         if not re.fullmatch(PEER_ID_PATTERN, peer):
             raise PeerError("a peer whose key is not Ed25519")
-        with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=not door.knows(peer)) as hold:
+        is_stranger = not door.knows(peer)
+        with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=is_stranger) as hold:
             if objection := door.objection(peer, method.callers):
                 raise PeerError(f"a {method.name} request from {objection}")
-            request = decode(method.request, await _read_request(reader, method.max_request_bytes, hold))
-            reply = _OK + encode(await handler(peer, request))
+            request = await _read_request(reader, method.max_request_bytes, hold)
+            if is_stranger:
+                async with self._turnstile:  # one to a turn of the event loop, or a crowd would make each turn long
+                    await asyncio.sleep(0)
+            reply = _OK + encode(await handler(peer, decode(method.request, request)))
             hold(len(reply))
             await write_frame(writer, reply)
             await reader.read(1)
