@@ -6,6 +6,7 @@ import gc
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import lru_cache
 from random import Random
 from unittest.mock import patch
 
@@ -41,6 +42,8 @@ SHORTENED = {
     "pulse_bootstrap.office.LOOK_SECONDS": 2.0,
 }
 RUN_FILES = {"model": b"the model", "data": b"the prompts"}
+
+verify_once = lru_cache(4096)(verify)  # all hosts read the same bytes, which would take half of the time
 
 
 @dataclass(eq=False)
@@ -180,6 +183,8 @@ class World:
     def __enter__(self):
         for name, value in SHORTENED.items():
             self._cleanup.enter_context(patch(name, value))
+        for reader in ("pulse_swarm.protocol.wire", "pulse_swarm.store.folder"):
+            self._cleanup.enter_context(patch(f"{reader}.verify", verify_once))
         self._cleanup.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000)  # nearly all garbage is freed by counting references
         self.loop.set_exception_handler(self._on_stray_error)
@@ -347,12 +352,12 @@ class World:
     def observe_write(self, host, name, content):
         if name.startswith("blobs/"):
             self.auditor.blobs[name.removeprefix("blobs/")] = content
-        elif name == "ledger" and (entries := verify(Ledger, content).body.entries):
+        elif name == "ledger" and (entries := verify_once(Ledger, content).body.entries):
             *earlier, latest = entries
             self.counts.update("returned contribution" for entry in earlier[-1:] if entry.returned)
             self.auditor.on_contribution(host.peer_id, latest.contribution)
         elif name.startswith("commits/") and name.removeprefix("commits/") not in self.auditor.chain:
-            commit = verify(Commit, content)
+            commit = verify_once(Commit, content)
             self.commit_of[commit.body.outcome.weights_hash] = commit.id
             self.auditor.on_commit(commit)
 
