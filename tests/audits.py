@@ -179,7 +179,7 @@ def cost(scratch):
     folder, rng = model_in(scratch, presets.DEMO_MODEL), random.Random(0)
     sampler, policy = Policy(folder, CPU, trainable=False, bf16=True), Policy(folder, CPU, trainable=True)
     print_row("Settings", "Peer", "Groups", "Audited", "Share of the steps' time")
-    for name, changes, steps in (("The demo's", {}, 60), ("The defaults, 32 tokens", DEFAULTS, 25)):
+    for name, changes, steps in (("The demo's", {}, 42), ("The defaults, 32 tokens", DEFAULTS, 11)):
         settings, scrutiny, totals = settings_with(DEMO.settings, **changes), Scrutiny(1.0, rng), {}
         task = Task(folder, DEMO.rows, settings, policy.stop_tokens)
         shared = SharedState(load_file(folder / "model.safetensors"), settings)
@@ -191,7 +191,7 @@ def cost(scratch):
             kind = "proven" if scrutiny.is_proven("peer") else "newcomer"
             inspection = scrutiny.inspection("peer", job, task.score(rows, job, sample(sampler, job)), 0)
             began = time.perf_counter()
-            inspected_step(learner, inspection, shared.weights, lambda: None)
+            inspected_step(learner, inspection, shared.past.weights, lambda: None)
             figures = len(rows), len(inspection.cleared), inspection.seconds, time.perf_counter() - began
             totals[kind] = totals.get(kind, 0) + torch.tensor(figures)
             scrutiny.passed("peer", inspection)

@@ -63,7 +63,7 @@ class Learning:
     @property
     def rounds_kept(self) -> int:
         """The staleness up to which samples can be audited."""
-        return self._shared.rounds_kept
+        return self._shared.past.rounds_kept
 
     def problem_with(self, job: SamplingJob, completions: Sequence[Completion]) -> str | None:
         problem = problem_with_form(job, completions, self._policy.stop_tokens)
@@ -77,7 +77,7 @@ class Learning:
         """Raises `AuditError`, and learns nothing, if the groups fail their inspection."""
         if inspection is None:
             return self._learner.step(groups, self._check_in)
-        return inspected_step(self._learner, inspection, self._shared.weights, self._check_in)
+        return inspected_step(self._learner, inspection, self._shared.past.weights, self._check_in)
 
     def evaluate(self, head: Link) -> Evaluation:
         rows, job = self.task.held_out, self.task.held_out_job()

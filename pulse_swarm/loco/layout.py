@@ -12,7 +12,7 @@ class Layout:
     def __init__(self, state: State, shards: int) -> None:
         self.shapes = {name: state[name].shape for name in sorted(state)}
         edges = [0, *accumulate(shape.numel() for shape in self.shapes.values())]
-        self._spans = {name: slice(*span) for name, span in zip(self.shapes, pairwise(edges), strict=True)}
+        self.spans = {name: slice(*span) for name, span in zip(self.shapes, pairwise(edges), strict=True)}
         self.size = edges[-1]
         self.shards = shard_spans(self.size, shards)
 
@@ -20,7 +20,7 @@ class Layout:
         return torch.cat([state[name].reshape(-1) for name in self.shapes])
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {name: flat[span].view(self.shapes[name]) for name, span in self._spans.items()}
+        return {name: flat[span].view(self.shapes[name]) for name, span in self.spans.items()}
 
 
 def shard_spans(size: int, shards: int) -> list[slice]:

@@ -1,10 +1,8 @@
 """The state that all trainers hold alike, bit for bit: FP32 weights and outer momentum."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import islice
 
 import torch
 from blake3 import blake3
@@ -15,6 +13,7 @@ from pulse_kernels import Sparse
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import outer_rule
+from pulse_swarm.loco.past import Past
 from pulse_swarm.loco.shards import decode_shards
 from pulse_swarm.run.settings import Settings
 from pulse_swarm.sync.hashing import digest, weights_hash
@@ -41,27 +40,16 @@ class SharedState:
         self.layout = Layout(base, settings.swarm.shards)
         self.theta = self.layout.flatten(base).to(device, torch.float32)
         self.momentum = torch.zeros_like(self.theta)
-        # For each of the last rounds, the newest first, and each shard: the BF16 bits that the round replaced.
-        self._replaced: deque[list[Sparse]] = deque(maxlen=settings.swarm.max_staleness)
-
-    @property
-    def rounds_kept(self) -> int:
-        """How far back `weights` can go."""
-        return len(self._replaced)
+        self.past = Past(self.layout, self.theta, settings.swarm.max_staleness)
 
     def reset(self, theta: Tensor, momentum: Tensor | None = None) -> None:
-        self._replaced.clear()
+        self.past.forget()
         self.theta.copy_(theta)
         self.momentum.zero_() if momentum is None else self.momentum.copy_(momentum)
 
-    def weights(self, rounds_ago: int = 0) -> State:
+    def weights(self) -> State:
         """`theta` rounded to BF16: what rollout nodes hold."""
-        assert rounds_ago <= self.rounds_kept
-        rounded = self.theta.bfloat16()
-        for replaced in islice(self._replaced, rounds_ago):
-            for span, bits in zip(self.layout.shards, replaced, strict=True):
-                pulse_kernels.apply(rounded[span].view(torch.int16), bits)
-        return self.layout.views(rounded)
+        return self.layout.views(self.theta.bfloat16())
 
     def weights_hash(self) -> str:
         return weights_hash(self.weights())
@@ -94,7 +82,7 @@ class SharedState:
             after = torch.empty_like(before)
             pulse_kernels.outer_step(self.theta[span], self.momentum[span], after, total, rule)
             replaced.append(pulse_kernels.diff(after.view(torch.int16), before.view(torch.int16)))
-        self._replaced.appendleft(replaced)
+        self.past.add(replaced)
 
     def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
         spans = self.layout.shards

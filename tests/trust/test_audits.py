@@ -108,9 +108,9 @@ def test_a_trainer_has_the_exact_weights_of_the_rounds_that_samples_may_be_from(
         spans = [shared.theta[span] for span in shared.layout.shards]
         sums = [pulse_kernels.Sparse(torch.arange(0, len(s), 9), torch.randn_like(s[::9]) / 100) for s in spans]
         shared.step([encode_shard(total, span, "exact") for total, span in zip(sums, spans, strict=True)], 8)
-    assert shared.rounds_kept == 2
-    assert [same_state(shared.weights(ago), held[0]) for ago in range(3)] == [False, True, False]
-    assert same_state(shared.weights(2), held[1])
+    assert shared.past.rounds_kept == 2
+    assert [same_state(shared.past.weights(ago), held[0]) for ago in range(3)] == [False, True, False]
+    assert same_state(shared.past.weights(2), held[1])
 
 
 @pytest.mark.parametrize(
