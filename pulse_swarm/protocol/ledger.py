@@ -29,7 +29,9 @@ class Ledger(Frozen):
         return Ledger(recorded=self.recorded + 1, epoch=epoch)
 
     def record(self, contribution: Signed[Contribution], receipts: tuple[BlobRef, ...]) -> "Ledger":
-        entries = (*self.entries, Entry(contribution=contribution, receipts=receipts))[-KEPT_CONTRIBUTIONS:]
+        """Work that came back and goes out again from the same parent can be the very same contribution."""
+        others = (entry for entry in self.entries if entry.contribution != contribution)
+        entries = (*others, Entry(contribution=contribution, receipts=receipts))[-KEPT_CONTRIBUTIONS:]
         return Ledger(entries=entries, recorded=self.recorded + 1, epoch=self.epoch)
 
     def open_at(self, head: Link) -> Signed[Contribution] | None:

@@ -32,13 +32,13 @@ class Entry:
 
     async def gain(self) -> Signed[Manifest]:
         """It needs no entry point if the folder knows the run, and that this node is welcome."""
-        while not (run := self._folder.run()) or self._needs_approval(run):
-            await (self._apply() if run else self.knock())
+        while not (run := self._folder.run()) or (self._standing != "admitted" and self._needs_approval(run)):
+            await (self._apply() if run else self._knock())
             if not self._folder.run() or (run and self._standing != "admitted"):
                 await asyncio.sleep(RETRY_SECONDS)
         return run
 
-    async def knock(self) -> None:
+    async def _knock(self) -> None:
         """Pins the entry points' run, or says what the node waits for."""
         try:
             self._folder.pin((await self._ask(DESCRIBE, Nothing())).run)
@@ -48,9 +48,13 @@ class Entry:
             else:
                 self._events.waiting(f"the bootstrap: {error}")
 
+    async def knock_again(self, run: Signed[Manifest]) -> None:
+        """The entry points may have another run by now, or have lost an admission that had not spread yet."""
+        await (self._apply() if self._needs_approval(run) else self._knock())
+
     def _needs_approval(self, run: Signed[Manifest]) -> bool:
         """A second bootstrap can do without, but is relied on only with it. So one with an invite uses it."""
-        if self._standing == "admitted" or not self._entry_points:
+        if not self._entry_points:
             return False
         orders, profile = Orders(run, self._folder.orders(run)), self._profile
         role = "trainer" if profile.role == "bootstrap" and profile.invite else profile.role
@@ -69,7 +73,7 @@ class Entry:
         if verdict.standing == "wrong invite" != self._standing:
             self._events.warn("the invite is mistyped, of another run, or was replaced after a ban")
         if verdict.standing != "admitted":
-            if self._standing is None:
+            if self._standing in (None, "admitted"):
                 self._events.emit("applying", peer_id=me)
             self._events.waiting(f"the organiser's approval: pulse-swarm admit {me}")
         self._standing = verdict.standing

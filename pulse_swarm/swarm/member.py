@@ -114,9 +114,8 @@ async def take_part(
         return not entry_points or bool(member.presence.live("trainer", "bootstrap"))
 
     async def keep_knocking() -> None:
-        """Says what the node waits for, and finds out if the entry points have another run by now."""
         while not await member.changes.until(has_company, RETRY_SECONDS):
-            await entry.knock()
+            await entry.knock_again(member.run)
 
     async with member.running():
         knocking = member.spawn(keep_knocking())

@@ -88,3 +88,10 @@ def test_a_contribution_is_in_the_chain_or_back_in_the_residual(chain):
         ledger, moved = ledger.reconcile(chain, head)
         moves.append([entry.returned for entry in moved])
     assert moves == [[], [], [True], [], [False]]
+
+
+def test_a_contribution_that_came_back_and_was_sent_again_counts_once(chain):
+    sent = contribution(RUN, ALICE, chain.root)
+    ledger, _ = Ledger().record(sent, ()).reconcile(chain, grow(chain, chain.root, BOB, 1))
+    _, moved = ledger.record(sent, ()).reconcile(chain, chain.add(commit(RUN, ALICE, chain.root, [sent])))
+    assert moved == []

@@ -172,6 +172,7 @@ class World:
         self.hosts, self.story, self.counts = [], [], Counter()
         self.keeps_story = True
         self.hands_out_invites = False
+        self.lost_orders = set()  # the hosts that have
         self.suspects = set()  # the peers that may be refused
         self._failure, self._cleanup = None, ExitStack()
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
@@ -375,9 +376,9 @@ class World:
             raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
 
     def _is_uninformed(self, host, rejection):
-        """A request can overtake the order that admits its sender, or come after damage has destroyed that."""
-        member = host.process.member
-        return " request from " in rejection["reason"] and rejection["peer_id"] not in member.chain.orders.admitted
+        """A request can overtake the order that admits its sender, and damage can destroy the only copy of that."""
+        may_lack_it = " request from " in rejection["reason"] or host in self.lost_orders
+        return may_lack_it and rejection["peer_id"] not in host.process.member.chain.orders.admitted
 
     def _on_stray_error(self, _loop, context):
         process = PROCESS.get()

@@ -40,6 +40,17 @@ def test_anyone_samples_but_a_trainer_waits_for_approval_and_then_starts_by_itse
     assert world.run_until(lambda: contributors(rollout) == {friend.peer_id, stranger.peer_id}, 60)
 
 
+def test_a_node_applies_again_if_its_admission_was_lost_before_it_spread(world):
+    (trainer,) = friends(world, "trainer")
+    world.internet.taps.append(lambda *call: call[2].name == "greet" and world.kill(world.bootstrap))
+    assert world.run_until(lambda: not world.bootstrap.process, 10)
+    world.internet.taps.clear()
+    world.bootstrap.files = {name: held for name, held in world.bootstrap.files.items() if "orders/" not in name}
+    world.lost_orders.add(world.bootstrap)
+    world.start(world.bootstrap)
+    world.reach(2, [trainer], seconds=60)
+
+
 def test_a_wrong_invite_is_named_and_admits_nobody(world):
     (trainer,) = world.add("trainer", invite=world.invite[::-1])
     world.run_for(30)
