@@ -113,13 +113,18 @@ async def take_part(
     def has_company() -> bool:
         return not entry_points or bool(member.presence.live("trainer", "bootstrap"))
 
+    def is_in() -> bool:
+        is_welcome = not entry_points or not member.chain.orders.objection_to(profile.identity.peer_id, profile.role)
+        return is_welcome and has_company()
+
     async def keep_knocking() -> None:
-        while not await member.changes.until(has_company, RETRY_SECONDS):
+        while not await member.changes.until(is_in, RETRY_SECONDS):
             await entry.knock_again(member.run)
 
     async with member.running():
         knocking = member.spawn(keep_knocking())
         await member.changes.until(has_company)
-        knocking.cancel()
+        if is_in():  # a knock that is under way would otherwise report a wait that is over
+            knocking.cancel()
         await member.changes.until(member.obedience.is_up_to_date, member.settings.swarm.grace_seconds)
         yield member

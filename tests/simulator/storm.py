@@ -123,7 +123,7 @@ class _Storm:
         names = [name for name in host.files if host.entry_points or name not in spared]
         for name in self._random.sample(names, min(len(names), self._random.choice([1, 5, 30]))):
             self._world.note(host, f"loses {name}")
-            self._world.lost_orders |= {host} if name.startswith("orders/") else set()
+            self._world.has_lost_orders |= name.startswith("orders/")
             host.files.pop(name) if name.startswith("blobs/") else host.files.update({name: b"junk"})
         self._world.auditor.on_damage(host.peer_id)
 

@@ -172,7 +172,7 @@ class World:
         self.hosts, self.story, self.counts = [], [], Counter()
         self.keeps_story = True
         self.hands_out_invites = False
-        self.lost_orders = set()  # the hosts that have
+        self.has_lost_orders = False
         self.suspects = set()  # the peers that may be refused
         self._failure, self._cleanup = None, ExitStack()
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
@@ -377,7 +377,7 @@ class World:
 
     def _is_uninformed(self, host, rejection):
         """A request can overtake the order that admits its sender, and damage can destroy the only copy of that."""
-        may_lack_it = " request from " in rejection["reason"] or host in self.lost_orders
+        may_lack_it = " request from " in rejection["reason"] or self.has_lost_orders
         return may_lack_it and rejection["peer_id"] not in host.process.member.chain.orders.admitted
 
     def _on_stray_error(self, _loop, context):

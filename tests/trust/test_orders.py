@@ -46,7 +46,7 @@ def test_a_node_applies_again_if_its_admission_was_lost_before_it_spread(world):
     assert world.run_until(lambda: not world.bootstrap.process, 10)
     world.internet.taps.clear()
     world.bootstrap.files = {name: held for name, held in world.bootstrap.files.items() if "orders/" not in name}
-    world.lost_orders.add(world.bootstrap)
+    world.has_lost_orders = True
     world.start(world.bootstrap)
     world.reach(2, [trainer], seconds=60)
 
