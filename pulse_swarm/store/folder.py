@@ -36,6 +36,7 @@ class StateFolder:
         self.blobs = Blobs(path / "blobs", self.damage.append)
         self._unreadable_orders: set[str] = set()
         self.events_file = path / "events.jsonl"
+        self.rewards_log = path / "rewards.log"
         self.checkpoint_file = path / "trainer.safetensors"
         try:
             found = (path / "format").read_text(errors="replace").strip()
@@ -143,6 +144,9 @@ class StateFolder:
                 self._unreadable_orders.add(name)
         return found
 
+    def count_orders(self) -> int:
+        return len(self._names_in("orders"))
+
     def load_commit(self, commit_id: str) -> Signed[Commit]:
         commit = self._read(Commit, f"commits/{commit_id}") if re.fullmatch("[0-9a-f]{64}", commit_id) else None
         if commit is None or commit.id != commit_id:
@@ -190,9 +194,18 @@ class StateFolder:
                     shutil.copyfile(self.blobs.path(blob), staged / name)
         return folder
 
+    def code_folder(self, manifest: Manifest) -> Path:
+        """The run's reward files, made anew from their blobs. They are copies, since code may change its own files."""
+        folder = self.path / "code"
+        shutil.rmtree(folder, ignore_errors=True)
+        with staged_folder(folder) as staged:
+            for name, blob in manifest.code_files.items():
+                (staged / name).write_bytes(self.blobs.read(blob))
+        return folder
+
     def bytes_besides_blobs(self) -> int:
         """The checkpoint counts twice, since the next is written before this one goes."""
-        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), self.checkpoint_file]
+        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), *self.path.glob("code/*"), self.checkpoint_file]
         total = 0
         for file in files:
             with suppress(FileNotFoundError):

@@ -37,7 +37,8 @@ class Organiser:
     ) -> Signed[Order]:
         if len(orders.log) >= MAX_ORDERS:
             raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
-        number = orders.log[-1].body.number + 1 if orders.log else 1
+        # Damaged files count too: peers may still have those orders, and this one must come after them.
+        number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders()) + 1
         body = Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor.id if anchor else None)
         order = sign(self._key, body)
         self._folder.save_orders(order)
