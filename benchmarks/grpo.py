@@ -45,7 +45,7 @@ class Trainer:
             rows = self._task.draw(self._share, self._batches)
             job = self._task.training_job(rows, seed=self._batches * self._share.trainers + self._share.slot)
             groups = self._task.score(rows, job, sample(self.learner.policy, job))
-            if any(len(set(group.rewards)) > 1 for group in groups):
+            if any(group.has_signal for group in groups):
                 self.learner.step(groups)
                 return
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_node.scrutiny import PROBATION_GROUPS, Scrutiny
+from pulse_swarm.data.rows import Row
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shared import SharedState
 from pulse_swarm.rl.inspection import AuditError, inspected_step, problem_with_form
@@ -20,10 +21,9 @@ from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.replay import replay
 from pulse_swarm.rl.samples import SamplingJob
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.scoring import score
+from pulse_swarm.rl.scoring import Transcript, score
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.run.data import Row
 from pulse_swarm.run.model import write_base_model
 from support import cheats
 from support.architectures import CONFIGS
@@ -51,8 +51,7 @@ def honest_deviations(folder, prompt, groups, rng, longest):
         completions = sample(sampler, job)
         assert problem_with_form(job, completions, sampler.stop_tokens) is None
         for number, group in enumerate(cheats.groups_of(job, completions)):
-            with torch.no_grad():
-                yield job.temperature, replay(job, {number: group}, score(auditor, [group], job.temperature))[number]
+            yield job.temperature, replay(auditor, job, {number: group})[number]
         groups -= len(job.prompts)
 
 
@@ -73,7 +72,7 @@ def honest(scratch):
         a, b = rng.randrange(2, 99), rng.randrange(2, 9)
         texts = [f"What is {a % 10}+{b}?", f"A shop sells {a} pens a day for {b} days. How many is that? Explain."]
         texts += [f"Write a story about {b} cats.", f"Write Python that adds {a} to each item.", f"Name {b} cities."]
-        return task.tokens(Row(rng.choice(texts), ""))
+        return task.prompter.tokens(Row(rng.choice(texts), {}))
 
     print_row(
         "Model", "Groups", "Tokens", "Median error", "Largest", "Draws lost", "By at most", "Severity", "Rejected"
@@ -108,7 +107,7 @@ class Bench:
             job = self.task.training_job(rows := self.task.draw(Share(0, 1), self.rng.randrange(999)), steps)
             groups = self.task.score(rows, job, sample(policy, job))
             learner.step(groups)
-            steps -= any(len(set(group.rewards)) > 1 for group in groups)
+            steps -= any(group.has_signal for group in groups)
         return policy
 
     @torch.no_grad()
@@ -118,8 +117,9 @@ class Bench:
         job = self.task.training_job(rows, self.rng.getrandbits(63))
         groups = self.task.score(rows, job, cheat(self.named, job))
         inspection = scrutiny.inspection("peer", job, groups, 0)
-        if trained_on := {number: group for number, group in enumerate(groups) if len(set(group.rewards)) > 1}:
-            inspection.screen(trained_on, score(self.trainer, list(trained_on.values()), job.temperature))
+        if trained_on := {number: group for number, group in enumerate(groups) if group.has_signal}:
+            with inspection.screen(transcript := Transcript(trained_on, CPU)) as see:
+                score(self.trainer, transcript, job.temperature, see)
         inspection.audit(self.named)
         scrutiny.passed("peer", inspection)
 
@@ -137,8 +137,8 @@ class Bench:
         return None
 
     def right_answer(self, prompt, _honest):
-        row = next(row for row in self.task.training if self.task.tokens(row) == prompt)
-        return (*self.task._tokenizer.encode(row.answer), min(self.named.stop_tokens))
+        row = next(row for row in self.task.training if self.task.prompter.tokens(row) == prompt)
+        return (*self.task.prompter.tokenizer.encode(row.columns["answer"]), min(self.named.stop_tokens))
 
     def in_eight_bits(self):
         policy = Policy(self.folder, CPU, trainable=False)

@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from pulse_swarm.run.data import Row, format_rows
+from pulse_swarm.data.rows import Row, format_rows
 from pulse_swarm.run.tiny import write_tiny_model
 from support.processes import ENDLESS, Swarm, hashes_in
 
@@ -84,7 +84,7 @@ def main(folder):
     with Swarm(folder, folder / "model") as swarm:
         # Random answers and a high temperature keep the updates coming, which a solved task would not.
         swarm.write_run(rounds=ENDLESS, temperature=5.0, eval_every=10)
-        rows = [Row(" ".join(f"{n:04}"), str(random.Random(n).randrange(10))) for n in range(10_000)]
+        rows = [Row(" ".join(f"{n:04}"), {"answer": str(random.Random(n).randrange(10))}) for n in range(10_000)]
         (folder / "prompts.jsonl").write_text(format_rows(rows))
         bootstrap = swarm.bootstrap()
         steady = [bootstrap, *(swarm.node(name, bootstrap.address) for name in ("trainer-1", "rollout-1"))]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pulse_bootstrap.founding import Draft, found_run
+from pulse_bootstrap.founding import found_run
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
@@ -18,10 +18,12 @@ from pulse_swarm.cli.options import (
     open_dashboard_socket,
     parse_size,
     read_reach,
+    typed_wins,
 )
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
+from pulse_swarm.run.draft import Draft
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
@@ -29,6 +31,7 @@ app = new_app()
 
 @app.command()
 def bootstrap(
+    context: typer.Context,
     run: Annotated[Path | None, typer.Option(metavar="run.toml", help="Start or resume this run.")] = None,
     bootstrap: Annotated[
         list[str] | None, typer.Option(metavar="MADDR", help="Or be one more entry point to an existing run.")
@@ -47,6 +50,7 @@ def bootstrap(
     invite: Invite = None,
 ) -> None:
     """Be a run's entry point and relay: serve its model and history, and show its dashboard, until Ctrl-C."""
+    run, bootstrap = typed_wins(context, run=run, bootstrap=bootstrap)
     if (run is None) == (not bootstrap):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
     reach, disk_bytes = read_reach(bootstrap or [], listen, announce), parse_size(max_disk, "--max-disk")

@@ -47,6 +47,7 @@ async def _keep_inviting(member: Member, address: PeerAddress, office: Office | 
             local=endpoint.is_loopback,
             public=endpoint.is_public,
             access=access,
+            code_hash=member.run.body.code_hash,
         )
         shown = office and office.invite
         while shown == (office and office.invite):

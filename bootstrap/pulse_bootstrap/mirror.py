@@ -27,7 +27,7 @@ class Mirror:
 async def mirror(member: Member) -> NoReturn:
     await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
     if member.chain.orders.may_train(member.presence.me):
-        await member.fetcher.files("the prompts", [member.run.body.data])
+        await member.fetcher.files("the prompts", member.run.body.trainer_files)
     member.follower.arrive(member.follower.stored)
     while True:
         await member.follower.catch_up(Mirror())

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
+from pulse_node.cores import limit_libraries
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
+    Device,
     Invite,
     MaxDisk,
     check_port,
+    claim_first_free,
     default_state_dir,
     new_app,
     open_dashboard_socket,
@@ -42,28 +45,56 @@ def node(
         Path | None, typer.Option(metavar="DIR", help="For its key and data. Default: under ~/.local/state.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="Shown to everyone in the run.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to compute on. Default: all cores.")] = None,
+    device: Device = "auto",
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, help="CPU threads to compute on. Default: an equal share with the other nodes here."),
+    ] = None,
     dashboard: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the dashboard here too.")] = None,
     max_disk: MaxDisk = None,
+    max_upload: Annotated[
+        str | None, typer.Option(metavar="RATE", help="Send no faster than, say, 10Mbit or 1MB a second.")
+    ] = None,
+    trust_code: Annotated[
+        list[str] | None, typer.Option(metavar="HASH", help="Run the reward code that has this hash, without asking.")
+    ] = None,
     listen: Annotated[
         str | None, typer.Option(metavar="MADDR", help="Like /ip4/0.0.0.0/tcp/31338, or `none`. Default: any port.")
     ] = None,
     announce: Announce = None,
+    micro_batch_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tokens to train on at once. Default: what fits, up to 2048.")
+    ] = None,
+    gradient_checkpointing: Annotated[
+        bool, typer.Option("--gradient-checkpointing", help="Train in less memory, and more slowly.")
+    ] = False,
+    outer_state_on_host: Annotated[
+        bool, typer.Option("--outer-state-on-host", help="Spare the GPU 12 bytes a parameter. Default: if it is tight.")
+    ] = False,
+    skip_checks: Annotated[
+        bool, typer.Option("--skip-checks", help="Start even if memory or disk seems too small.")
+    ] = False,
 ) -> None:
     """Join a pulse-swarm run, and work for it until its last round or Ctrl-C."""
-    reach, disk_bytes = read_reach(bootstrap, listen, announce), parse_size(max_disk, "--max-disk")
+    reach, disk_bytes = read_reach(bootstrap, listen, announce, max_upload), parse_size(max_disk, "--max-disk")
     dashboard_socket = open_dashboard_socket(dashboard) if dashboard else None
-    with StateFolder.claim(state_dir or default_state_dir(role.value, reach.entry_points[0])) as folder:
-        identity = folder.key()
+    usual_folder = default_state_dir(role.value, reach.entry_points[0])
+    with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
+        folder.max_bytes, identity = disk_bytes, folder.key()
         check_port(reach)
         events = EventLog(folder.events_file)
-        with showing(events):
+        with showing(events) as display:
+            if not state_dir:
+                display.log(f"its key and data are in {folder.path}")
             events.working("loading PyTorch")
             hand_back_freed_memory()
+            if threads:
+                limit_libraries(threads)
             import torch
 
-            from pulse_node.roles import work
+            from pulse_node.consent import Consent
+            from pulse_node.roles import Wishes, work
+            from pulse_node.tuning import Tuning
             from pulse_swarm.rl.policy import choose_device
             from pulse_swarm.swarm.presence import Profile
 
@@ -71,4 +102,9 @@ def node(
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
             profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
-            run_until_stopped(work(profile, reach, folder, events, dashboard_socket))
+            tuning = Tuning(micro_batch_tokens, gradient_checkpointing, outer_state_on_host)
+            consent = Consent(
+                [code.strip().lower() for code in trust_code or ()], display.ask if display.can_ask else None
+            )
+            wishes = Wishes(tuning, consent, dashboard_socket, shares_cores=not threads, skips_checks=skip_checks)
+            run_until_stopped(work(profile, reach, folder, events, wishes))

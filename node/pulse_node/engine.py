@@ -27,7 +27,7 @@ from pulse_swarm.protocol.messages import (
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.inspection import Inspection
-from pulse_swarm.rl.samples import Group
+from pulse_swarm.rl.samples import Group, rewards_in
 from pulse_swarm.store.checkpoint import Bookmark, Tally
 from pulse_swarm.store.folder import StateFolder
 
@@ -74,13 +74,13 @@ class Engine:
                 if entry.returned:
                     self.tally = self.tally.plus_returned(entry.contribution.body, self._full_steps)
         self.ledger = ledger
-        self.learning.start_round()
+        self.learning.start_round(head.round)
 
     def step(self, groups: Sequence[Group], began: float, inspection: Inspection | None = None) -> Loss:
         """`began` is when the trainer started to wait for these groups."""
         loss = self.learning.step(groups, inspection)
         self._has_progress = True
-        self.tally = self.tally.plus_step(self._clock() - began, [r for group in groups for r in group.rewards])
+        self.tally = self.tally.plus_step(self._clock() - began, rewards_in(groups))
         self.pace_seconds = self.tally.pace(self._full_steps)
         return loss
 

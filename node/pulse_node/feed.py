@@ -2,22 +2,25 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
 from pulse_node.learning import Learning
 from pulse_node.scrutiny import Scrutiny
 from pulse_swarm.changes import now
+from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UnavailableError
+from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
 from pulse_swarm.rl.inspection import Inspection
-from pulse_swarm.rl.samples import Group, SamplingJob
+from pulse_swarm.rl.samples import Completion, Group, SamplingJob
 from pulse_swarm.rl.task import Share
-from pulse_swarm.run.data import Row
 from pulse_swarm.swarm.member import Member
-from pulse_swarm.swarm.worker import Worker
+from pulse_swarm.swarm.worker import StoppingError, Worker
 
 REST_AFTER_FAILURE_SECONDS = 10.0
+REST_AFTER_UNSCORED_SECONDS = 1.0
 OVERDUE_DELIVERIES = 2
 TIMED_DELIVERIES = 16
 
@@ -31,11 +34,16 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class _Delivery:
+    commit: str
+    groups: list[Group]
+
+
+@dataclass(frozen=True)
 class _Order:
     peer: str
-    rows: list[Row]
     job: SamplingJob
-    reply: asyncio.Task[Samples | None]
+    reply: asyncio.Task[_Delivery | None]
     placed: float
 
 
@@ -54,16 +62,19 @@ class Feed:
         self._delivery_seconds: deque[float] = deque(maxlen=TIMED_DELIVERIES)
         self._drawn = 0
 
-    async def take(self, steps_left: int) -> Batch:
-        """`steps_left` counts the steps still to come in this round, the one that this batch is for included."""
+    async def take(self, steps_left: int) -> Batch | None:
+        """`steps_left` counts the steps still to come in this round, the one that this batch is for included.
+
+        Returns None if the trainer sampled for itself, and the reward functions failed.
+        """
         member, last_call = self._member, now() + self._patience()  # however many orders fail one after another
         while True:
             self.order_ahead(steps_left)
             for order in self._orders:
-                if order.reply.done() and (samples := order.reply.result()):
+                if order.reply.done() and (delivery := order.reply.result()):
                     self._orders.remove(order)
                     self.order_ahead(steps_left - 1)
-                    return self._unpack(order, samples)
+                    return self._unpack(order, delivery)
             until = min(last_call, max(map(self._overdue_at, self._orders), default=now()))
             if now() >= until:
                 return await self._sample()
@@ -96,24 +107,40 @@ class Feed:
         shortfall = steps_left + later_rounds * rules.inner_steps - len(expected)
         for peer in [peer for peer in idle if is_proven(peer) or peer in newcomers][: max(0, shortfall)]:
             rows, job = self._draw()
-            reply = member.spawn(self._ask(peer, SampleRequest(run=member.run.id, round=head.round, job=job)))
+            reply = member.spawn(self._ask(peer, rows, SampleRequest(run=member.run.id, round=head.round, job=job)))
             reply.add_done_callback(lambda _: member.changes.notify())
-            self._orders.append(_Order(peer, rows, job, reply, now()))
+            self._orders.append(_Order(peer, job, reply, now()))
 
-    def _unpack(self, order: _Order, samples: Samples) -> Batch:
-        groups = self._learning.task.score(order.rows, order.job, samples.completions)
-        staleness = self._member.follower.head.round - self._member.chain[samples.commit].round
+    def _unpack(self, order: _Order, delivery: _Delivery) -> Batch:
+        groups = delivery.groups
+        staleness = self._member.follower.head.round - self._member.chain[delivery.commit].round
         return Batch(groups, order.peer, self._scrutiny.inspection(order.peer, order.job, groups, staleness))
 
-    async def _sample(self) -> Batch:
-        rows, job = self._draw()
+    async def _sample(self) -> Batch | None:
+        (rows, job), me = self._draw(), self._member.presence.me
         self._member.events.working("sampling for itself: no rollout node is ready")
         self.is_sampling = True
         try:
             completions = await self._worker.run(self._learning.sample, job)
+            groups = await self._score(me, rows, job, completions)
         finally:
             self.is_sampling = False
-        return Batch(self._learning.task.score(rows, job, completions), self._member.profile.identity.peer_id)
+        if groups is None:
+            await asyncio.sleep(REST_AFTER_UNSCORED_SECONDS)
+            return None
+        return Batch(groups, me)
+
+    async def _score(
+        self, sampler: str, rows: list[Row], job: SamplingJob, completions: Sequence[Completion]
+    ) -> list[Group] | None:
+        """Off the worker, so that slow reward functions overlap with training."""
+        try:
+            return await asyncio.to_thread(self._learning.score, rows, job, completions)
+        except RewardError as error:
+            self._member.events.emit("unscored", reason=str(error), sampler=sampler)
+        except StoppingError:
+            pass
+        return None
 
     def _patience(self) -> float:
         usual = median_low(self._delivery_seconds or [0.0])
@@ -150,9 +177,9 @@ class Feed:
         if not order.reply.done():
             status = self._member.presence.live("rollout").get(order.peer)
             return status is None or status.head is None  # gone, or started afresh
-        samples = order.reply.result()
+        delivery = order.reply.result()
         oldest = self._member.follower.head.round - self._learning.rounds_kept  # older ones could not be audited
-        return samples is None or not self._is_recent(samples.commit, oldest)
+        return delivery is None or not self._is_recent(delivery.commit, oldest)
 
     def _draw(self) -> tuple[list[Row], SamplingJob]:
         member, task = self._member, self._learning.task
@@ -163,7 +190,7 @@ class Feed:
         rows = task.draw(Share(trainers.index(me), len(trainers)), self._drawn - 1)
         return rows, task.training_job(rows, seed=member.random.getrandbits(63))
 
-    async def _ask(self, peer: str, request: SampleRequest) -> Samples | None:
+    async def _ask(self, peer: str, rows: list[Row], request: SampleRequest) -> _Delivery | None:
         began = now()
         try:
             samples = await self._member.transport.call(peer, sampling_of(request.job), request)
@@ -174,8 +201,12 @@ class Feed:
         if problem := self._problem_with(request, samples):
             self.reject(peer, f"samples with {problem}")
             return None
+        if (groups := await self._score(peer, rows, request.job, samples.completions)) is None:
+            self._scrutiny.let_down_by(peer, now())  # its text may have been made to upset them
+            self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
+            return None
         self._delivery_seconds.append(now() - began)
-        return samples
+        return _Delivery(samples.commit, groups)
 
     def _problem_with(self, request: SampleRequest, samples: Samples) -> str | None:
         chain = self._member.chain

@@ -9,7 +9,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from pulse_swarm.errors import UserError
+from pulse_node.tuning import UNTUNED, Tuning
+from pulse_swarm.data.rows import Row, parse_rows
+from pulse_swarm.grading.grader import Grader
 from pulse_swarm.loco import honesty
 from pulse_swarm.loco.modes import gate_rule
 from pulse_swarm.loco.residual import Residual, Sent
@@ -22,43 +24,55 @@ from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.inspection import Inspection, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from pulse_swarm.rl.samples import Completion, Group, SamplingJob, rewards_in, scored
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Task
-from pulse_swarm.run.data import parse_rows
+from pulse_swarm.run.needs import Needs
 from pulse_swarm.run.weights import load_base, write_weights
 from pulse_swarm.store.checkpoint import Bookmark, Checkpoint, load_checkpoint, save_checkpoint
-from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.folder import CODE_FOLDER, StateFolder
 
 EXAMPLES_SHOWN = 4
-# Training takes 20 bytes a parameter and the outer state 12 more. The rest is room for activations.
-ROOMY_GPU_BYTES_PER_PARAMETER = 48
 
 
 class Learning:
     def __init__(
-        self, manifest: Manifest, folder: StateFolder, model: Path, device: str, check_in: Callable[[], None]
+        self,
+        manifest: Manifest,
+        folder: StateFolder,
+        model: Path,
+        device: str,
+        check_in: Callable[[], None],
+        tuning: Tuning = UNTUNED,
     ) -> None:
+        """Runs the reward code in the folder, if the run has any. The caller has seen to consent."""
         settings = manifest.settings
         self._manifest = manifest
         self._folder = folder
         self._check_in = check_in
         self._mode, self._gate = settings.swarm.exchange, gate_rule(settings)
-        self._policy = Policy(model, torch.device(device), trainable=True)
-        home = _home_of_outer_state(self._policy.device, manifest.parameters)
+        grader = Grader(
+            settings.task, folder.path / CODE_FOLDER if manifest.code_hash else None, folder.rewards_log, check_in
+        )
+        grader.start()
+        budget = tuning.budget(Needs("trainer", manifest.parameters, settings), torch.device(device))
+        self._policy = Policy(model, torch.device(device), trainable=True, budget=budget)
+        home = tuning.home_of_outer_state(manifest.parameters, self._policy.device)
         self._shared = SharedState(load_base(folder, manifest), settings, home)
         self._residual = Residual(self._shared.layout, settings, home)
         self._learner = Learner(self._policy, self._shared.layout, settings.grpo)
-        rows = parse_rows(folder.blobs.read(manifest.data), "the run's data")
-        self.task = Task(model, rows, settings, self._policy.stop_tokens)
-        prompts = [self.task.tokens(row) for row in rows]
-        if problem := self._policy.problem_with(prompts, settings.grpo.max_completion_length):
-            raise UserError(f"The run's data has {problem}. Its organiser must shorten the prompts or completions.")
+        rows = parse_rows(folder.blobs.read(manifest.data))
+        self.task = Task(model, rows, settings, self._policy.stop_tokens, grader)
+        new_tokens = settings.grpo.max_completion_length
+        self.task.prompter.check(rows, lambda tokens: self._policy.problem_with([tokens], new_tokens))
+
+    def close(self) -> None:
+        self.task.grader.close()
 
     # The inner steps
 
-    def start_round(self) -> None:
-        self._learner.start_from(self._shared.theta)
+    def start_round(self, rounds_done: int = 0) -> None:
+        self._learner.start_from(self._shared.theta, rounds_done * self._manifest.settings.swarm.inner_steps)
 
     @property
     def rounds_kept(self) -> int:
@@ -73,6 +87,10 @@ class Learning:
         self._learner.take_back()
         return sample(self._policy, job, self._check_in)
 
+    def score(self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion]) -> list[Group]:
+        """May run on any thread. Raises `RewardError` if the reward functions fail."""
+        return self.task.score(rows, job, completions, self._learner.steps)
+
     def step(self, groups: Sequence[Group], inspection: Inspection | None) -> Loss:
         """Raises `AuditError`, and learns nothing, if the groups fail their inspection."""
         if inspection is None:
@@ -81,13 +99,15 @@ class Learning:
 
     def evaluate(self, head: Link) -> Evaluation:
         rows, job = self.task.held_out, self.task.held_out_job()
-        groups = self.task.score(rows, job, self.sample(job))
+        groups = self.score(rows, job, self.sample(job))
         spread = list(zip(rows, groups, strict=True))[:: max(1, len(rows) // EXAMPLES_SHOWN)][:EXAMPLES_SHOWN]
+        text = self.task.prompter.text
         examples = tuple(
-            Example(prompt=row.prompt[:200], completion=self.task.text(g.completions[0])[:200], reward=g.rewards[0])
-            for row, g in spread
+            Example(prompt=row.question[:200], completion=text(group.completions[0].tokens)[:200], reward=reward)
+            for row, group in spread
+            for reward in scored(group.rewards[:1])
         )
-        score = fmean(reward for group in groups for reward in group.rewards)
+        score = fmean(rewards_in(groups))
         return Evaluation(round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples)
 
     # The residual
@@ -168,10 +188,3 @@ class Learning:
 
     def _flat_base(self) -> Tensor:
         return self._shared.layout.flatten(load_base(self._folder, self._manifest))
-
-
-def _home_of_outer_state(device: torch.device, parameters: int) -> torch.device:
-    """A GPU that has no room to spare leaves `theta`, momentum and the residual in host memory. The bits are alike."""
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < ROOMY_GPU_BYTES_PER_PARAMETER * parameters:
-        return torch.device("cpu")
-    return device

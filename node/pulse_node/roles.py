@@ -1,10 +1,19 @@
 """A node's life: join, work in its role, leave."""
 
+import asyncio
 import socket
 from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
+
+from pulse_node.briefing import brief
+from pulse_node.consent import Consent
+from pulse_node.cores import keep_sharing
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
+from pulse_node.tuning import Tuning
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import Reach
@@ -14,14 +23,35 @@ from pulse_swarm.swarm.presence import Profile
 from pulse_swarm.swarm.worker import Worker
 
 
-async def work(
-    profile: Profile, reach: Reach, folder: StateFolder, events: EventLog, dashboard: socket.socket | None
-) -> None:
+@dataclass(frozen=True)
+class Wishes:
+    """The volunteer's, besides those that the swarm gets to know."""
+
+    tuning: Tuning
+    consent: Consent
+    dashboard: socket.socket | None
+    shares_cores: bool
+    skips_checks: bool
+
+
+async def work(profile: Profile, reach: Reach, folder: StateFolder, events: EventLog, wishes: Wishes) -> None:
+    loop = asyncio.get_running_loop()
+
+    def warn(text: str) -> None:
+        loop.call_soon_threadsafe(events.warn, text)
+
+    tuning = replace(wishes.tuning, warn=warn)
+    on_run = partial(brief, profile=profile, folder=folder, events=events, is_strict=not wishes.skips_checks)
     with closing(Worker()) as worker:
-        async with join(profile, reach, folder, events) as member:
-            if dashboard:
-                await serve_dashboard(member, dashboard)
-            await (train if profile.role == "trainer" else serve_rollouts)(member, worker)
+        async with join(profile, reach, folder, events, on_run) as member:
+            if wishes.dashboard:
+                await serve_dashboard(member, wishes.dashboard)
+            if wishes.shares_cores:
+                member.spawn(keep_sharing(torch.get_num_threads(), worker, torch.set_num_threads))
+            if profile.role == "trainer":
+                await train(member, worker, tuning=tuning, consent=wishes.consent)
+            else:
+                await serve_rollouts(member, worker, tuning=tuning)
             head = member.follower.head
             events.working("finished")
-            events.emit("finished", round=head.round, weights_hash=head.weights_hash)
+            events.emit("finished", round=head.round, weights_hash=head.weights_hash, reason=member.follower.ending)

@@ -1,6 +1,7 @@
 """The rollout role: hold the latest committed weights, and sample from them for any trainer that asks."""
 
 from pulse_node.sampler import Sampler
+from pulse_node.tuning import UNTUNED, Tuning
 from pulse_swarm.errors import PeerError, UnavailableError
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
@@ -13,10 +14,14 @@ MAX_WAITING_JOBS = 16
 CATCH_UP_SECONDS = 120.0
 
 
-async def serve_rollouts(member: Member, worker: Worker, kind: type[Sampler] = Sampler) -> None:
+async def serve_rollouts(
+    member: Member, worker: Worker, kind: type[Sampler] = Sampler, tuning: Tuning = UNTUNED
+) -> None:
     model = await member.fetch_model()
     member.events.working("loading the model")
-    sampler = await worker.run(kind, member.run.body, member.folder, model, member.profile.device, worker.check_in)
+    sampler = await worker.run(
+        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning
+    )
     node = RolloutNode(member, worker, sampler)
     await member.transport.serve(SAMPLE, node.on_request)
     follower = member.follower

@@ -6,11 +6,13 @@ from typing import IO
 
 import torch
 
+from pulse_node.tuning import UNTUNED, Tuning
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Completion, SamplingJob
 from pulse_swarm.rl.sampling import sample
+from pulse_swarm.run.needs import Needs
 from pulse_swarm.run.weights import load_base, write_weights
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.sync.patch import Patch
@@ -19,12 +21,19 @@ from pulse_swarm.sync.replica import Replica
 
 class Sampler:
     def __init__(
-        self, manifest: Manifest, folder: StateFolder, model: Path, device: str, check_in: Callable[[], None]
+        self,
+        manifest: Manifest,
+        folder: StateFolder,
+        model: Path,
+        device: str,
+        check_in: Callable[[], None],
+        tuning: Tuning = UNTUNED,
     ) -> None:
         self._manifest = manifest
         self._folder = folder
         self._check_in = check_in
-        self._policy = Policy(model, torch.device(device), trainable=False)
+        budget = tuning.budget(Needs("rollout", manifest.parameters, manifest.settings), torch.device(device))
+        self._policy = Policy(model, torch.device(device), trainable=False, budget=budget)
         self._loaded: str | None = None
         self.reset()
 

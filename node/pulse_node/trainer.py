@@ -4,14 +4,17 @@ import asyncio
 from contextlib import closing
 from statistics import fmean
 
+from pulse_node.consent import NO_CONSENT, Consent
 from pulse_node.engine import Engine
 from pulse_node.exchange import Exchange
 from pulse_node.feed import Feed
 from pulse_node.keeper import Keeper
 from pulse_node.learning import Learning
+from pulse_node.tuning import UNTUNED, Tuning
 from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now
 from pulse_swarm.errors import PeerError
+from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
@@ -19,26 +22,37 @@ from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import AuditError
+from pulse_swarm.rl.samples import parts_in, rewards_in
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import Worker
 
 HANDOVER_SECONDS = 120.0
 
 
-async def train(member: Member, worker: Worker, kind: type[Learning] = Learning) -> None:
+async def train(
+    member: Member,
+    worker: Worker,
+    kind: type[Learning] = Learning,
+    tuning: Tuning = UNTUNED,
+    consent: Consent = NO_CONSENT,
+) -> None:
+    await consent.obtain(member)
     model = await member.fetch_model()
     await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
-    learning = await worker.run(kind, member.run.body, member.folder, model, member.profile.device, worker.check_in)
+    learning = await worker.run(
+        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning
+    )
     engine = Engine(member.profile.identity, member.run, member.folder, learning, asyncio.get_running_loop().time)
     keeper = Keeper(member, worker, engine)
-    start = await keeper.restore()
-    try:
-        await Trainer(member, worker, engine, keeper).run(start)
-    except asyncio.CancelledError:
-        worker.stop_long_jobs()
-        await keeper.save()
-        raise
+    with closing(learning):
+        start = await keeper.restore()
+        try:
+            await Trainer(member, worker, engine, keeper).run(start)
+        except asyncio.CancelledError:
+            worker.stop_long_jobs()
+            await keeper.save()
+            raise
 
 
 class Trainer:
@@ -51,7 +65,6 @@ class Trainer:
         self._witnessing = Witnessing(member, worker, engine)
         self._barred = Recent[str, float](MAX_PEERS)
         self._exchange: Exchange | None = None
-        self._unreported: Evaluation | None = None
 
     async def run(self, start: Link) -> None:
         member, follower = self._member, self._member.follower
@@ -116,8 +129,7 @@ class Trainer:
                     if exchange.is_closed:
                         return
             member.events.working(f"round {member.follower.head.round + 1}: packing its update")
-            contribution = await self._worker.run(engine.contribute, self._unreported)
-            self._unreported = None
+            contribution = await self._worker.run(engine.contribute, self._unreported_score())
         exchange.announce(contribution)
 
     async def _open_round(self) -> None:
@@ -126,10 +138,19 @@ class Trainer:
         member.presence.update(pace_seconds=self._engine.pace_seconds)
         if self._should_evaluate(head):
             member.events.working(f"scoring round {head.round} on held-out prompts")
-            evaluation = await self._worker.run(self._engine.learning.evaluate, head)
+            try:
+                evaluation = await self._worker.run(self._engine.learning.evaluate, head)
+            except RewardError as error:
+                member.events.emit("unscored", reason=str(error), sampler=member.presence.me)
+                return
             member.events.emit("eval", **evaluation.model_dump())
             member.presence.announce(evaluation=evaluation)
-            self._unreported = evaluation
+
+    def _unreported_score(self) -> Evaluation | None:
+        """It goes with every contribution until a commit has it."""
+        latest, head = self._member.presence.own.evaluation, self._member.follower.head
+        is_new = latest and latest.round > head.scoreboard.latest_round
+        return latest if latest and is_new and self._member.chain.leads_to(latest.commit, head) else None
 
     def _should_evaluate(self, head: Link) -> bool:
         """Everyone scores the first and last rounds, when there is nothing else to do. The proposer scores others."""
@@ -151,7 +172,8 @@ class Trainer:
     async def _step(self, full_steps: int) -> None:
         events, number = self._member.events, self._member.follower.head.round + 1
         began, done = now(), self._engine.tally.steps
-        batch = await self._feed.take(full_steps - done)
+        if (batch := await self._feed.take(full_steps - done)) is None:
+            return
         events.working(f"round {number}: training", done, full_steps)
         inspection = batch.inspection
         try:
@@ -165,7 +187,8 @@ class Trainer:
             "step",
             round=number,
             step=done + 1,
-            reward=fmean(reward for group in batch.groups for reward in group.rewards),
+            reward=fmean(rewards_in(batch.groups)),
+            rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
             loss=loss.value,
             ratio=loss.mean_ratio,
             sampler=batch.sampler,

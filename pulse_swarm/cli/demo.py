@@ -9,25 +9,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
-from pulse_swarm.cli.console import Display, counted, describe
+from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.memory import available_memory
-from pulse_swarm.cli.process import run_interruptibly
+from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
 from pulse_swarm.cli.summary import disagreements, summary
+from pulse_swarm.cli.wording import counted, describe
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import Event, EventReader
-from pulse_swarm.run.creation import create_run
-from pulse_swarm.run.presets import DEMO_PARAMETERS
+from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.orders import Orders
+from pulse_swarm.run.creation import copy_run, create_run
+from pulse_swarm.run.draft import Draft
+from pulse_swarm.run.needs import PROCESS_BYTES, Needs, NodeRole
+from pulse_swarm.run.presets import DEMO_PARAMETERS, sums
 from pulse_swarm.store.atomic import require_vacant
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.organiser import Organiser
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0
 SHOWN_ERROR_LINES = 20
-
-# Peak memory, from benchmarks/demo.py.
-PROCESS_BYTES = 500e6
-TRAINER_BYTES_PER_PARAMETER = 37
-ROLLOUT_BYTES_PER_PARAMETER = 7
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,27 @@ class Swarm:
     tiny: bool
     trainers: int
     rollouts: int
+    run: Path | None = None
+    """A run file to rehearse, in place of the demo's own."""
 
-    @property
-    def memory_bytes(self) -> float:
-        per_parameter = self.trainers * TRAINER_BYTES_PER_PARAMETER + self.rollouts * ROLLOUT_BYTES_PER_PARAMETER
-        return (1 + self.trainers + self.rollouts) * PROCESS_BYTES + (
-            0 if self.tiny else DEMO_PARAMETERS * per_parameter
-        )
+    def memory_bytes(self, manifest: Manifest | None) -> float:
+        parameters = manifest.parameters if manifest else 0 if self.tiny else DEMO_PARAMETERS
+        settings = manifest.settings if manifest else sums().settings
+        trainer, rollout = (Needs(role, parameters, settings).least_memory for role in get_args(NodeRole))
+        return PROCESS_BYTES + self.trainers * trainer + self.rollouts * rollout
 
     @property
     def command(self) -> str:
-        return f"pulse-swarm demo{' --tiny' * self.tiny} --trainers {self.trainers} --rollouts {self.rollouts}"
+        source = f" --run {shlex.quote(str(self.run))}" if self.run else " --tiny" * self.tiny
+        return f"pulse-swarm demo{source} --trainers {self.trainers} --rollouts {self.rollouts}"
 
 
 def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
-    check_memory(swarm, available_memory())
+    if swarm.run and swarm.tiny:
+        raise UserError("--run brings its own model and task. Leave out --run or --tiny.")
+    draft = Draft.read(swarm.run) if swarm.run else None
+    if not draft:
+        check_memory(swarm, available_memory())
     out = out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     require_vacant(out, "Pass another --out.")
     began = time.monotonic()
@@ -57,8 +66,11 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     display.log(
         f"starting a bootstrap, {counted(swarm.trainers, 'trainer')} and {counted(swarm.rollouts, 'rollout node')}"
     )
-    run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers)
-    with display.progress:
+    if draft:
+        run_file = copy_run(draft, out, rounds=rounds, min_trainers=swarm.trainers)
+    else:
+        run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers)
+    with display.live():
         logs = run_interruptibly(_Stage(swarm, run_file, display).play())
     display.say(summary(logs, time.monotonic() - began))
     if rounds_in_doubt := disagreements(logs):
@@ -67,19 +79,19 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     display.say(f"\nTo keep the model:\n  pulse-swarm export --state-dir {source} --out {target}")
 
 
-def check_memory(swarm: Swarm, available: float) -> None:
-    if swarm.memory_bytes <= available:
+def check_memory(swarm: Swarm, available: float, manifest: Manifest | None = None) -> None:
+    if (needed := swarm.memory_bytes(manifest)) <= available:
         return
     smaller = [
         replace(swarm, tiny=tiny, trainers=trainers, rollouts=rollouts)
-        for tiny in (swarm.tiny, True)
+        for tiny in (swarm.tiny, not swarm.run)
         for trainers, rollouts in ((2, 2), (2, 1), (1, 1), (1, 0))
         if trainers <= swarm.trainers and rollouts <= swarm.rollouts
     ]
-    offer = next((option for option in smaller if option.memory_bytes <= available), smaller[-1])
+    offer = next((option for option in smaller if option.memory_bytes(manifest) <= available), smaller[-1])
     raise UserError(
-        f"This swarm needs about {swarm.memory_bytes / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
-        f"Close other programs, or run one that needs {offer.memory_bytes / 1e9:.1f} GB:\n  {offer.command}"
+        f"This swarm needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
+        f"Close other programs, or run one that needs {offer.memory_bytes(manifest) / 1e9:.1f} GB:\n  {offer.command}"
     )
 
 
@@ -104,6 +116,8 @@ class _Stage:
         self._children: dict[str, _Child] = {}
         self._reported: set[tuple[str, int]] = set()
         self._rounds = 0
+        # Flags from the environment are meant for this command, and would have all the processes collide.
+        self._variables = {name: value for name, value in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
 
     async def play(self) -> dict[str, list[Event]]:
         """Returns the events of each node."""
@@ -111,6 +125,7 @@ class _Stage:
             bootstrap = await self._start("bootstrap", "pulse_bootstrap", "--run", str(self._run_file))
             await self._follow_until(lambda: bootstrap.first("inviting"))
             address = (bootstrap.first("inviting") or {})["address"]
+            self._vouch_for_nodes()
             # Rollout nodes go first, or the trainers of a tiny run would be done before any was ready.
             rollouts = await self._start_nodes("rollout", self._swarm.rollouts, address)
             await self._follow_until(lambda: all(node.first("synced") for node in rollouts))
@@ -120,9 +135,17 @@ class _Stage:
             await self._stop_all()
         return {name: child.events for name, child in self._children.items() if child is not bootstrap}
 
+    def _vouch_for_nodes(self) -> None:
+        """Whoever rehearses a run is its organiser, and its code is their own."""
+        organiser = Organiser(StateFolder(self._run_file.parent / "bootstrap"))
+        if self._swarm.run:
+            check_memory(self._swarm, available_memory() + PROCESS_BYTES, organiser.run.body)
+        self._variables[f"{VARIABLE_PREFIX}INVITE"] = organiser.invite(Orders(organiser.run))
+        self._variables[f"{VARIABLE_PREFIX}TRUST_CODE"] = organiser.run.body.code_hash or ""
+
     async def _start_nodes(self, role: str, count: int, address: str) -> list[_Child]:
         threads = max(1, _cores() // (self._swarm.trainers + self._swarm.rollouts))
-        flags = ["--role", role, "--bootstrap", address, "--threads", str(threads)]
+        flags = ["--role", role, "--bootstrap", address, "--threads", str(threads), "--skip-checks"]
         names = [f"{role}-{number + 1}" for number in range(count)]
         return [await self._start(name, "pulse_node", "--name", name, *flags) for name in names]
 
@@ -135,6 +158,7 @@ class _Stage:
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=errors,
+                env=self._variables,
             )
         self._children[name] = _Child(process, EventReader(folder / "events.jsonl"), folder / "stderr.log")
         return self._children[name]
@@ -161,7 +185,7 @@ class _Stage:
     def _narrate(self, name: str, event: Event) -> None:
         """Says each thing once, though several nodes report it."""
         kind, key = event["event"], (event["event"], event.get("round", 0))
-        if kind in ("rejected", "fork", "warning", "damaged"):
+        if kind in ("rejected", "fork", "warning", "damaged", "unscored"):
             self._display.log(f"{name}: {describe(event)}", "red")
         elif kind in ("joined", "dashboard", "eval", "mirrored") and key not in self._reported:
             self._reported.add(key)

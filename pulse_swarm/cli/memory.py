@@ -16,8 +16,12 @@ def available_memory() -> float:
     limits = [float(psutil.virtual_memory().available)]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
-            limits.append(float(Path(path).read_text()))
+            limits.append(float(Path(path).read_text()) - own_memory())
     return min(limits)
+
+
+def own_memory() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def hand_back_freed_memory() -> None:

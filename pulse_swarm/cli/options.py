@@ -3,14 +3,18 @@
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.net.address import LOOPBACK, Endpoint, PeerAddress, Reach, bind, default_listen, parse_host_port
+from pulse_swarm.net.uplink import MIN_BYTES_PER_SECOND
+from pulse_swarm.store.folder import FolderInUseError, StateFolder
 
 USUAL_DASHBOARD_PORT = 8787
 
@@ -25,7 +29,12 @@ MaxDisk = Annotated[
     typer.Option(metavar="SIZE", help="Delete old rounds sooner, to keep the state folder under, say, 20GB."),
 ]
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_AMOUNT = r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?"
+_SIZE = re.compile(_AMOUNT + "b?", re.ASCII | re.IGNORECASE)
+_RATE = re.compile(_AMOUNT + "(bits?|bps|b)?(?:/s)?", re.ASCII | re.IGNORECASE)
 
 
 def new_app(help: str | None = None) -> typer.Typer:
@@ -36,11 +45,33 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 def default_state_dir(role: str, entry_point: PeerAddress) -> Path:
     """One for each role and run, so the same command line resumes and another run does not collide."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "pulse-swarm" / f"{role}-{entry_point.peer_id[-8:]}"
+    return state_home() / f"{role}-{entry_point.peer_id[-8:]}"
 
 
-def read_reach(bootstrap: Sequence[str], listen: str | None, announce: str | None) -> Reach:
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "pulse-swarm"
+
+
+@contextmanager
+def claim_first_free(path: Path) -> Iterator[StateFolder]:
+    """Another node of the same role and run gets the same name with `-2`, and so on."""
+    with ExitStack() as stack:
+        for number in count(1):
+            with suppress(FolderInUseError):
+                folder = stack.enter_context(StateFolder.claim(Path(f"{path}-{number}") if number > 1 else path))
+                break
+        yield folder
+
+
+def typed_wins(context: typer.Context, **values: Any) -> list[Any]:
+    """Of flags that exclude each other, one on the command line overrules one from the environment."""
+    typed = [name for name in values if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
+    return [value if name in typed or not typed else None for name, value in values.items()]
+
+
+def read_reach(
+    bootstrap: Sequence[str], listen: str | None, announce: str | None, max_upload: str | None = None
+) -> Reach:
     entry_points = [PeerAddress.parse(text) for text in bootstrap]
     endpoint = (
         default_listen(entry_points) if not listen else None if listen == "none" else Endpoint.parse(listen, "--listen")
@@ -48,7 +79,7 @@ def read_reach(bootstrap: Sequence[str], listen: str | None, announce: str | Non
     announced = [Endpoint.parse(announce, "--announce")] if announce else []
     if announced and not (announced[0].port and endpoint and endpoint.port):
         raise UserError("--announce needs a fixed port, in itself and in --listen, like /ip4/0.0.0.0/tcp/31337.")
-    return Reach(entry_points, endpoint, announced)
+    return Reach(entry_points, endpoint, announced, parse_rate(max_upload, "--max-upload"))
 
 
 def check_port(reach: Reach) -> None:
@@ -61,10 +92,30 @@ def parse_size(text: str | None, flag: str) -> int | None:
     if text is None:
         return None
     match = _SIZE.fullmatch(text.strip())
-    size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+    size = match and int(_scaled(match))
     if not size:
         raise UserError(f"{flag} {text!r} is not a size. Write it like 20GB or 500MB.")
     return size
+
+
+def parse_rate(text: str | None, flag: str) -> int | None:
+    """In bytes a second. As everywhere, Mb and Mbit are bits, and MB is bytes."""
+    if text is None:
+        return None
+    match = _RATE.fullmatch(text.strip())
+    if not match:
+        raise UserError(f"{flag} {text!r} is not a rate. Write it like 10Mbit or 1.5MB, each a second.")
+    is_bits = bool(match[4]) and (match[4] in ("b", "bps") or match[4].lower().startswith("bit"))
+    rate = int(_scaled(match) / (8 if is_bits else 1))
+    if rate < MIN_BYTES_PER_SECOND:
+        raise UserError(
+            f"{flag} {text!r} is too slow to take part. The least is {MIN_BYTES_PER_SECOND // 1000}kB a second."
+        )
+    return rate
+
+
+def _scaled(amount: re.Match[str]) -> float:
+    return float(float(amount[1]) * (1024 if amount[3] else 1000) ** " kmgt".index((amount[2] or " ").lower()))
 
 
 def open_dashboard_socket(host_port: str | None) -> socket.socket:

@@ -92,7 +92,7 @@ def _working(failure: str) -> Iterator["Counter"]:
     display, events = Display(stderr=True), EventLog(None)
     events.subscribe(lambda event: display.show_activity("", event))
     try:
-        with cleaning_up_on_stop(), display.progress:
+        with cleaning_up_on_stop(), display.live():
             yield events.counter
     except PatchError as error:
         raise UserError(f"{failure}: {error}.") from None

@@ -17,6 +17,8 @@ from pulse_swarm.errors import DamageError, UserError
 
 Result = TypeVar("Result")
 
+VARIABLE_PREFIX = "PULSE_"
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _EXPLAINABLE = (UserError, DamageError, OSError)  # the last: a full disk, a missing permission
 
@@ -37,7 +39,7 @@ def run_command(module: str) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have letters that the locale lacks
     gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch's world
     try:
-        import_module(module).app()
+        command_of(module)()
     except ExceptionGroup as group:  # from a task group
         if group.split(_EXPLAINABLE)[1] is not None:
             raise
@@ -46,6 +48,21 @@ def run_command(module: str) -> None:
         _fail(error)
     except StopRequested as stop:
         sys.exit(stop.status)
+
+
+def command_of(module: str) -> Any:
+    """Every flag gets an environment variable, which is the same for all commands: --max-disk has PULSE_MAX_DISK."""
+    from typer.main import get_command
+
+    def bind(command: Any) -> None:
+        for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
+            flag = max(option.opts, key=len)
+            option.envvar, option.show_envvar = VARIABLE_PREFIX + flag.lstrip("-").replace("-", "_").upper(), True
+        for subcommand in getattr(command, "commands", {}).values():
+            bind(subcommand)
+
+    bind(command := get_command(import_module(module).app))
+    return command
 
 
 @contextmanager

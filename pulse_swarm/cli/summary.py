@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pulse_swarm.cli.console import counted
 from pulse_swarm.cli.status import CHANNEL_NAMES, saving
+from pulse_swarm.cli.wording import counted
 from pulse_swarm.events import Event
 
 Logs = Mapping[str, Sequence[Event]]
@@ -12,7 +12,6 @@ Logs = Mapping[str, Sequence[Event]]
 
 def summary(logs: Logs, seconds: float) -> str:
     evaluations = sorted(_of_kind(logs, "eval"), key=lambda event: event["round"])
-    before, after = evaluations[0], evaluations[-1]
     last_sync = [
         max(_of_kind({name: events}, "synced"), key=lambda event: event["time"]) for name, events in logs.items()
     ]
@@ -21,12 +20,9 @@ def summary(logs: Logs, seconds: float) -> str:
         received.update(event["received_bytes"])
         dense.update(event["dense_bytes"])
 
-    lines = ["", f"{counted(after['round'], 'round')} in {seconds // 60:.0f} min {seconds % 60:02.0f} s", ""]
-    lines.append(f"Held-out score: {before['score']:.2f} before, {after['score']:.2f} after")
-    lines.append(f"  (the mean reward of sampled answers to {after['prompts']} prompts that no trainer trained on)")
-    lines += ["", "Sample answers:"]
-    for old, new in zip(before["examples"], after["examples"], strict=True):
-        lines += [f"  {old['prompt']}", f"    before: {_marked(old)}", f"    after:  {_marked(new)}"]
+    lines = ["", f"{counted(last_sync[0]['round'], 'round')} in {seconds // 60:.0f} min {seconds % 60:02.0f} s"]
+    if evaluations:
+        lines += _progress(evaluations[0], evaluations[-1])
     lines += ["", "Bytes received by all nodes:"]
     lines += [
         f"  {name + ':':<18}{saving(received[channel], dense[channel])}" for channel, name in CHANNEL_NAMES.items()
@@ -47,6 +43,17 @@ def disagreements(logs: Logs) -> list[int]:
     held = [{e["round"]: e["weights_hash"] for e in events if e["event"] == "synced"} for events in logs.values()]
     rounds = sorted(set().union(*held))
     return [n for n in rounds if len({node.get(n) for node in held if n in node or n == rounds[-1]}) > 1]
+
+
+def _progress(before: Event, after: Event) -> list[str]:
+    lines = ["", f"Held-out score: {before['score']:.2f} before, {after['score']:.2f} after"]
+    lines.append(f"  (the mean reward of sampled answers to {after['prompts']} prompts that no trainer trained on)")
+    lines += ["", "Sample answers:"]
+    earlier = {example["prompt"]: example for example in before["examples"]}
+    for new in after["examples"]:
+        if old := earlier.get(new["prompt"]):
+            lines += [f"  {old['prompt']}", f"    before: {_marked(old)}", f"    after:  {_marked(new)}"]
+    return lines
 
 
 def _of_kind(logs: Logs, kind: str) -> list[Event]:

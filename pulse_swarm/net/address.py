@@ -95,6 +95,8 @@ class Reach:
     entry_points: Sequence[PeerAddress]
     listen: Endpoint | None
     announce: Sequence[Endpoint] = ()
+    max_upload: int | None = None
+    """In bytes a second."""
 
 
 def endpoints_in(addresses: Iterable[str]) -> list[Endpoint]:

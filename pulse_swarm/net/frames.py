@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from pulse_swarm.changes import now
 from pulse_swarm.errors import PeerError
+from pulse_swarm.net.uplink import Uplink
 
 STALL_SECONDS = 15.0
 # A message drips if it has come in this many pieces and, after a head start, more slowly than this.
@@ -23,9 +24,13 @@ class StallError(TimeoutError):
     """A message began, and then nothing more came."""
 
 
-async def write_frame(writer: asyncio.StreamWriter, payload: bytes) -> None:
-    writer.write(len(payload).to_bytes(_LENGTH_BYTES, "big") + payload)
-    await writer.drain()
+async def write_frame(writer: asyncio.StreamWriter, payload: bytes, uplink: Uplink | None = None) -> None:
+    frame = len(payload).to_bytes(_LENGTH_BYTES, "big") + payload
+    if uplink:
+        await uplink.send(writer, frame)
+    else:
+        writer.write(frame)
+        await writer.drain()
 
 
 async def read_frame(

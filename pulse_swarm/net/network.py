@@ -20,6 +20,7 @@ from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.net.rpc import Rpc
 from pulse_swarm.net.steward import Steward
 from pulse_swarm.net.transport import Door, Handler
+from pulse_swarm.net.uplink import Uplink
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.limits import Limits
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
@@ -57,6 +58,7 @@ class Network:
         self._events = events
         self._limit = limit
         self._limits = Limits()
+        self._uplink = Uplink(reach.max_upload) if reach.max_upload else None
         self._book = AddressBook(reach.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
         self._life: _Life | None = None
@@ -93,6 +95,13 @@ class Network:
     async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
         return await self._life.directory.look_up(run, role) if self._life else {}
 
+    async def clock_offset(self, peer: str) -> float:
+        """How many seconds a connected peer's clock is ahead of this machine's."""
+        return await self._current().directory.follow_clock(peer)
+
+    async def reserve_at(self, relay: str) -> RelayLimit:
+        return await reserve(self._current().p2p, relay)
+
     async def keep_up(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> NoReturn:
         while True:
             try:
@@ -127,7 +136,7 @@ class Network:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
                 directory = await Directory.start(p2p, identity, Steward(self._limits, self), stores=routes)
-                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self), directory)
+                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink), directory)
                 await self._read_addresses(life)
                 for method, handler in self._handlers:
                     await life.rpc.serve(method, handler)

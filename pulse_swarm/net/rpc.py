@@ -16,6 +16,7 @@ from pulse_swarm.net.dialer import Dialer
 from pulse_swarm.net.frames import STALL_SECONDS, CutShortError, StallError, read_frame, write_frame
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
+from pulse_swarm.net.uplink import Uplink
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 from pulse_swarm.protocol.limits import MAX_STREAMS, Limits, Rates
 from pulse_swarm.protocol.methods import Method, Reply, Request
@@ -30,11 +31,12 @@ _OK, _REFUSED = b"\x00", b"\x01"
 
 
 class Rpc:
-    def __init__(self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport) -> None:
+    def __init__(self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport, uplink: Uplink | None) -> None:
         self._p2p = p2p
         self._dialer = dialer
         self._limits = limits
         self._owner = owner
+        self._uplink = uplink
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
         self._own_rates = Rates()
         self._turnstile = asyncio.Lock()
@@ -49,7 +51,7 @@ class Rpc:
                 await self._dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
                 async with asking_daemon(self._p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
-                    await write_frame(writer, encode(request))
+                    await write_frame(writer, encode(request), self._uplink)
                     frame = await read_frame(reader, method.max_reply_bytes, method.stall_seconds)
             if frame.startswith(_REFUSED):
                 raise RefusedError(frame[1:].decode(errors="replace")[:MAX_REFUSAL_CHARACTERS])
@@ -99,13 +101,15 @@ class Rpc:
                     await asyncio.sleep(0)
             reply = _OK + encode(await handler(peer, decode(method.request, request)))
             hold(len(reply))
-            await write_frame(writer, reply)
+            if self._uplink and self._uplink.is_overloaded_by(len(reply)):
+                raise RefusedError("too busy")
+            await write_frame(writer, reply, self._uplink)
             await reader.read(1)
 
     async def _refuse(self, reason: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._lingering.locked():
             async with self._lingering, asyncio.timeout(REFUSAL_SECONDS):
-                await write_frame(writer, _REFUSED + reason[:MAX_REFUSAL_CHARACTERS].encode())
+                await write_frame(writer, _REFUSED + reason[:MAX_REFUSAL_CHARACTERS].encode(), self._uplink)
                 while await reader.read(1 << 16):  # the request, if it was refused unread
                     pass
 

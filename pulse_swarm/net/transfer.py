@@ -97,6 +97,7 @@ class Download:
         arrival = await asyncio.to_thread(Arrival, blobs.path(self._blob), self._blob, index)
         blobs.arriving[self._blob.hash] = arrival
         try:
+            blobs.require_room(0)  # it counts at its full size from now on
             await self._fill(arrival)
             await asyncio.to_thread(arrival.finish)
         finally:

@@ -1,11 +1,12 @@
 """One commit's place in the tree of commits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from sys import intern
 from typing import Self
 
 from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, authors, total_steps
+from pulse_swarm.protocol.scoreboard import Scoreboard
 from pulse_swarm.protocol.wire import Signed
 
 
@@ -40,7 +41,7 @@ class Figures:
 class Link:
     """The root is round 0: the base model, with the run's id and no commit. Links are compared by identity."""
 
-    __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "weights_hash", "work")
+    __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "scoreboard", "weights_hash", "work")
 
     def __init__(self, id: str, weights_hash: str, parent: "Link | None" = None, commit: Signed[Commit] | None = None):
         self.id = id
@@ -51,6 +52,7 @@ class Link:
         self.figures = Figures.of(commit.body) if commit else Figures()
         self.work: int = parent.work + self.figures.steps if parent else 0
         """Inner steps contributed since the root."""
+        self.scoreboard: Scoreboard = parent._scoreboard_after(self.figures.evaluations) if parent else Scoreboard()
         self._commit = commit
         self._load: Callable[[str], Signed[Commit]] | None = None
 
@@ -80,3 +82,14 @@ class Link:
     def release(self, load: Callable[[str], Signed[Commit]]) -> None:
         """Frees the commit, which takes about 10 kB for each contributor. `load` gets it back by its id."""
         self._commit, self._load = None, load
+
+    def _scoreboard_after(self, evaluations: Sequence[Evaluation]) -> Scoreboard:
+        """Each round of this history counts once, and in order."""
+        board = self.scoreboard
+        for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.round):
+            link = self
+            while link.parent and link.round > evaluation.round > board.latest_round:
+                link = link.parent
+            if evaluation.round > board.latest_round and (link.round, link.id) == (evaluation.round, evaluation.commit):
+                board = board.after(evaluation)
+        return board

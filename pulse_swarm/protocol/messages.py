@@ -1,8 +1,10 @@
 """The messages that peers sign."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
+from blake3 import blake3
 from pydantic import Field, model_validator
 
 from pulse_swarm.protocol.identity import PeerId
@@ -14,6 +16,8 @@ MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
 MAX_ATTEMPT = 2**32
 WEIGHTS_FILE = "model.safetensors"
+CODE_FILE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
+MAX_CODE_BYTES = 16 << 20
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
@@ -43,9 +47,27 @@ class Manifest(Frozen):
     data: BlobRef
     guarded: bool = False
     """True in every new run. In one that was stored without it, anyone may train and commits need no witnesses."""
+    code_files: dict[Annotated[str, Field(pattern=CODE_FILE_PATTERN)], BlobRef] = Field(default_factory=dict)
+
+    @property
+    def trainer_files(self) -> list[BlobRef]:
+        """What only those who may train get."""
+        return [self.data, *self.code_files.values()]
+
+    @property
+    def code_hash(self) -> str | None:
+        """What a volunteer consents to: the functions that are called, and every file that comes with them."""
+        if not (functions := self.settings.task.custom_rewards):
+            return None
+        covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
+        return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
 
     @model_validator(mode="after")
-    def _has_weights(self) -> Self:
+    def _has_its_files(self) -> Self:
+        if set(self.settings.task.code_files) != set(self.code_files):
+            raise ValueError("its reward files are not those that its settings name")
+        if any(blob.size > MAX_CODE_BYTES for blob in self.code_files.values()):
+            raise ValueError("a reward file is too large")
         if WEIGHTS_FILE not in self.model_files:
             raise ValueError(f"a run needs {WEIGHTS_FILE}")
         return self
@@ -83,6 +105,12 @@ class Evaluation(Frozen):
     score: Figure
     prompts: Count
     examples: Annotated[Many[Example], Field(max_length=8)]
+
+
+class BestRound(Frozen):
+    evaluation: Evaluation
+    patches: Annotated[tuple[BlobRef, ...], Field(fail_fast=True)] | None
+    """That lead there from the base model. None if one had been pruned before the score was known."""
 
 
 class Contribution(Frozen):

@@ -8,6 +8,7 @@ from pydantic import Field
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.messages import (
     Addresses,
+    BestRound,
     BlobRef,
     Commit,
     Contribution,
@@ -60,6 +61,7 @@ class Description(Frozen):
     run: Signed[Manifest]
     head: Hash
     snapshots: Snapshots = ()
+    best: BestRound | None = None
 
 
 class Greeting(Frozen):

@@ -1,6 +1,7 @@
 """The GRPO objective, and its gradient for a batch of groups."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,14 +9,12 @@ from torch import Tensor
 
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
-from pulse_swarm.rl.scoring import Scores, micro_batches, score
+from pulse_swarm.rl.scoring import Scores, Transcript, score
 from pulse_swarm.run.settings import GrpoSettings
 
 ADVANTAGE_EPSILON = 1e-4
-# Where the advantage is negative the clipped objective is unbounded, and one false log-prob would rule the step.
-MAX_RATIO = 3.0
 
-Screen = Callable[[Mapping[int, Group], Scores], None]
+Screen = Callable[[Transcript], AbstractContextManager[Callable[[Scores], None]]]
 """Is shown the forward pass of some groups, which are under their places in the batch."""
 
 
@@ -27,15 +26,18 @@ class Loss:
 
 
 def advantages(rewards: Sequence[float]) -> Tensor:
-    scores = torch.tensor(rewards)
-    return (scores - scores.mean()) / (scores.std() + ADVANTAGE_EPSILON)
+    """A completion without a reward has none, and no part in the others'."""
+    scores = torch.tensor(rewards, dtype=torch.float64)
+    known = scores[~scores.isnan()]
+    return ((scores - known.mean()) / (known.std() + ADVANTAGE_EPSILON)).nan_to_num(0).float()
 
 
 def token_losses(log_ratio: Tensor, advantage: Tensor, settings: GrpoSettings) -> Tensor:
     """The clipped objective for each token. All tensors are [tokens]."""
-    ratio = log_ratio.clamp(max=20).exp()  # far past both caps; keeps infinity out of the gradient
+    ratio = log_ratio.clamp(max=20).exp()  # keeps infinity out of the gradient
     clipped_up = ratio.clamp(max=1 + settings.epsilon_high)
-    clipped_down = ratio.clamp(min=1 - settings.epsilon, max=MAX_RATIO)
+    # Without `delta` this side is unbounded, and one false log-prob would rule the step.
+    clipped_down = ratio.clamp(min=1 - settings.epsilon, max=max(settings.delta, 1 + settings.epsilon_high))
     return -advantage * torch.where(advantage > 0, clipped_up, clipped_down)
 
 
@@ -46,24 +48,30 @@ def backward(
     check_in: Callable[[], None] = lambda: None,
     screen: Screen | None = None,
 ) -> Loss:
-    """Accumulates the gradient of the mean token loss in the policy. `check_in` may raise to stop the work."""
-    all_tokens = sum(len(completion.tokens) for group in groups for completion in group.completions)
-    loss, ratios = 0.0, []
+    """Leaves the gradient of the mean token loss in the policy. `check_in` may raise to stop the work."""
     # A group whose rewards are all equal has no advantage, so it adds to the token count and to nothing else.
-    for batch in micro_batches({number: group for number, group in enumerate(groups) if len(set(group.rewards)) > 1}):
-        check_in()
-        completions = [completion for group in batch.values() for completion in group.completions]
-        lengths = torch.tensor([len(completion.tokens) for completion in completions])
-        advantage = torch.cat([advantages(group.rewards) for group in batch.values()]).repeat_interleave(lengths)
-        sampled = torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
+    all_tokens = sum(len(completion.tokens) for group in groups for completion in group.completions)
+    telling = {number: group for number, group in enumerate(groups) if group.has_signal}
+    if not telling:
+        return Loss(0.0, 1.0)
+    transcript = Transcript(telling, policy.device)
+    lengths = torch.tensor([len(completion.tokens) for group in telling.values() for completion in group.completions])
+    advantage = torch.cat([advantages(group.rewards) for group in telling.values()]).repeat_interleave(lengths)
+    advantage = advantage.to(policy.device)
+    losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
 
-        scores = score(policy, list(batch.values()), settings.temperature)
-        if screen:
-            screen(batch, scores)
-        log_ratio = scores.log_probs - sampled.to(policy.device)
-        del scores  # or its table would outlive the backward pass
-        batch_loss = token_losses(log_ratio, advantage.to(policy.device), settings).sum() / all_tokens
-        batch_loss.backward()
-        loss += batch_loss.item()
-        ratios.append(log_ratio.detach().exp())
-    return Loss(loss, torch.cat(ratios).mean().item() if ratios else 1.0)
+    with screen(transcript) if screen else nullcontext(lambda _: None) as show:
+
+        def learn(scores: Scores) -> None:
+            show(scores)
+            log_ratio = scores.log_probs - transcript.claimed[scores.at]
+            own = token_losses(log_ratio, advantage[scores.at], settings) / all_tokens
+            own.sum().backward()
+            losses[scores.at], ratios[scores.at] = own.detach(), log_ratio.detach().exp()
+
+        def attempt() -> None:
+            policy.model.zero_grad(set_to_none=True)
+            score(policy, transcript, settings.temperature, learn, check_in)
+
+        policy.budget.scoring(attempt)
+    return Loss(losses.sum().item(), ratios.mean().item())

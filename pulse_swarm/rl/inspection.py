@@ -5,18 +5,17 @@ pass, at no cost but with weights that have moved on since. So the screen only p
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-import torch
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.replay import replay
+from pulse_swarm.rl.replay import Replay, replay
 from pulse_swarm.rl.samples import Completion, Group, SamplingJob
-from pulse_swarm.rl.scoring import Scores, micro_batches, score
+from pulse_swarm.rl.scoring import Scores, Transcript
 from pulse_swarm.sync.tensors import State
 
 SCREENED_RIVALS = 16
@@ -45,27 +44,30 @@ class Inspection:
     seconds: float = 0.0
     """Spent on both."""
 
-    def screen(self, groups: Mapping[int, Group], scores: Scores) -> None:
-        began = time.perf_counter()
-        for number, deviation in replay(self.job, groups, scores, SCREENED_RIVALS).items():
+    @contextmanager
+    def screen(self, transcript: Transcript) -> Iterator[Callable[[Scores], None]]:
+        found = Replay(self.job, transcript, SCREENED_RIVALS)
+
+        def see(scores: Scores) -> None:
+            began = time.perf_counter()
+            found.see(scores)
+            self.seconds += time.perf_counter() - began
+
+        yield see
+        for number, deviation in found.deviations().items():
             self.screened[number] = deviation.finding(self.job.temperature).severity
-        self.seconds += time.perf_counter() - began
 
     def due(self) -> dict[int, Group]:
         outliers = {number for number, severity in self.screened.items() if not severity <= self.outlier}
         return {number: self.groups[number] for number in sorted((self.drawn | outliers) - self.cleared.keys())}
 
-    @torch.no_grad()
     def audit(self, policy: Policy, check_in: Callable[[], None] = lambda: None) -> None:
         """The policy holds the weights that the sampler names. Raises `AuditError` if a group that is due fails."""
-        for batch in micro_batches(self.due()):
-            check_in()
-            scores = score(policy, list(batch.values()), self.job.temperature)
-            for number, deviation in replay(self.job, batch, scores).items():
-                finding = deviation.finding(self.job.temperature)
-                if finding.severity > self.tolerance:
-                    raise AuditError(f"samples with {finding.reason}")
-                self.cleared[number] = finding.severity
+        for number, deviation in replay(policy, self.job, self.due(), check_in).items():
+            finding = deviation.finding(self.job.temperature)
+            if finding.severity > self.tolerance:
+                raise AuditError(f"samples with {finding.reason}")
+            self.cleared[number] = finding.severity
 
 
 def inspected_step(

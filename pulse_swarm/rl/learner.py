@@ -17,6 +17,7 @@ class Learner:
     def __init__(self, policy: Policy, layout: Layout, settings: GrpoSettings) -> None:
         self.policy = policy
         self.master = torch.zeros(layout.size, device=policy.device)
+        self.steps = 0
         self._settings = settings
         self._is_lent = False
         self._tensors = layout.views(self.master)
@@ -28,10 +29,16 @@ class Learner:
             fused=True,
         )
 
-    def start_from(self, theta: Tensor) -> None:
-        """Adam's moments carry over from round to round."""
+    def start_from(self, theta: Tensor, steps_so_far: int = 0) -> None:
+        """Adam's moments carry over from round to round. The warm-up goes by the run's steps, not by this trainer's."""
+        self.steps = steps_so_far
         self.master.copy_(theta)
         self._load()
+
+    @property
+    def learning_rate(self) -> float:
+        """Of the latest step."""
+        return self._settings.learning_rate * min(1.0, self.steps / max(1, self._settings.warmup_steps))
 
     def step(self, groups: Sequence[Group], check_in: Callable[[], None] = lambda: None) -> grpo.Loss:
         loss, gradients = self.gradients(groups, check_in)
@@ -60,8 +67,10 @@ class Learner:
 
     def descend(self, gradients: State) -> None:
         """Takes one clipped AdamW step. Without a gradient, or with one that overflowed, nothing moves."""
+        self.steps += 1
         if not gradients:
             return
+        self._optimizer.param_groups[0]["lr"] = self.learning_rate
         for name, gradient in gradients.items():
             self._tensors[name].grad = gradient
         if torch.nn.utils.clip_grad_norm_(self._tensors.values(), self._settings.max_grad_norm).isfinite():

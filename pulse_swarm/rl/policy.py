@@ -1,38 +1,35 @@
 """A causal language model that computes with BF16-rounded weights, whatever precision it computes in."""
 
 import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.binding import bind
-from pulse_swarm.run.model import check_self_contained, quiet_transformers
+from pulse_swarm.rl.budget import Budget
+from pulse_swarm.rl.reading import CachedReading, Pick, PlainReading, Reading
+from pulse_swarm.run.model import check_self_contained, problem_with_tokens, quiet_transformers
 from pulse_swarm.sync.tensors import State
 
-
-@dataclass
-class Context:
-    """The tokens that the model has read so far, for a batch of sequences. Prompts are padded on the left."""
-
-    cache: Cache | None
-    mask: Tensor  # [rows, tokens]
-
-    def select(self, rows: Tensor) -> None:
-        """Keeps these rows, in this order. Repeating a row shares its prompt among samples, gradient included."""
-        assert self.cache is not None
-        self.cache.reorder_cache(rows)  # type: ignore[arg-type]
-        self.mask = self.mask[rows]
+_PROBE_PROMPTS = (1, 2, 3, 4), (5,)
 
 
 class Policy:
-    def __init__(self, folder: Path, device: torch.device, *, trainable: bool, bf16: bool = False) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, *, trainable: bool, bf16: bool = False, budget: Budget | None = None
+    ) -> None:
         """It computes in BF16 on a GPU that can, or if told to. On most CPUs that is several times slower than FP32."""
         quiet_transformers()
         check_self_contained(folder)
@@ -40,23 +37,19 @@ class Policy:
         dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
         self.device = device
+        self.budget = budget or Budget()
         self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
-        with safe_open(folder / WEIGHTS_FILE, "pt") as checkpoint:
-            self._bindings = bind(self.model, set(checkpoint.keys()))
+        with safe_open(folder / WEIGHTS_FILE, "pt") as stored:
+            self._bindings = bind(self.model, set(stored.keys()))
+        self._head: torch.nn.Module = self.model.get_output_embeddings()
         # transformers renamed this argument, and the output that goes with it, during its 5.x releases.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         stops = self.model.generation_config.eos_token_id
         self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
+        self.vocabulary_size: int = self.model.config.get_text_config().vocab_size
 
     def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
-        """Why the model cannot read these sequences and add `new_tokens` to each, if it cannot."""
-        config = self.model.config.get_text_config()
-        context = getattr(config, "max_position_embeddings", None)
-        if context and (longest := max(map(len, sequences))) + new_tokens > context:
-            return f"{longest} + {new_tokens} tokens, where the model's context is {context}"
-        if max(map(max, sequences)) >= config.vocab_size:
-            return "a token id that the model does not have"
-        return None
+        return problem_with_tokens(self.model.config, sequences, new_tokens)
 
     @torch.no_grad()
     def load(self, weights: State) -> None:
@@ -73,33 +66,89 @@ class Policy:
         self.model.zero_grad(set_to_none=True)
         return gradients
 
-    def read_prompts(self, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Context]:
-        """Returns the logits of each prompt's first new token, [prompts, 1, vocabulary]."""
-        width = max(map(len, prompts))
-        tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=self.device)
-        lengths = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
-        context = Context(None, (torch.arange(width, 0, -1, device=self.device) <= lengths[:, None]).long())
-        return self._forward(tokens, context, logits_wanted=1), context
+    def reading_logits(self) -> Reading:
+        forward = partial(self._forward, to_logits=True)
+        if self._cache_kinds is None:
+            return PlainReading(forward, self.device)
+        return CachedReading(forward, self.device, self._cache_name)
 
-    def extend(self, context: Context, tokens: Tensor) -> Tensor:
-        """Reads `tokens`, [rows, length], and returns the logits that follow each, [rows, length, vocabulary]."""
-        context.mask = torch.cat([context.mask, torch.ones_like(tokens)], dim=1)
-        return self._forward(tokens, context, logits_wanted=tokens.shape[1])
+    def reading_states(self) -> Reading:
+        """Stops short of the logits, which are too large to hold for every token. `logits_of` goes on from there."""
+        # Other kinds of cache are updated in place, which no gradient survives, and so is any under checkpointing.
+        is_appended_to = self._cache_kinds and self._cache_kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        if is_appended_to and not self._is_checkpointing:
+            return CachedReading(self._forward, self.device, self._cache_name)
+        return PlainReading(self._forward, self.device)
 
-    def _forward(self, tokens: Tensor, context: Context, logits_wanted: int) -> Tensor:
-        positions = (context.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16_compute):
-            output = self.model(
-                input_ids=tokens,
-                attention_mask=context.mask,
-                position_ids=positions,
-                use_cache=True,
-                logits_to_keep=logits_wanted,
-                **{self._cache_name: context.cache},
-            )
-        context.cache = output[self._cache_name]
-        logits: Tensor = output.logits[:, -logits_wanted:].float()
-        return logits
+    def logits_of(self, states: Tensor) -> Tensor:
+        """From [tokens, width] to [tokens, vocabulary]."""
+        return self._by_head(states) if self._is_head_last else self._by_model(states)
+
+    def _by_head(self, states: Tensor) -> Tensor:
+        with self._precision():
+            logits: Tensor = self._head(states)
+        return logits.float()
+
+    def _by_model(self, states: Tensor) -> Tensor:
+        inputs = {"input_ids": torch.zeros(1, 1, dtype=torch.long, device=self.device), "use_cache": False}
+        return self._forward(lambda _: states[None], inputs, to_logits=True)[0][0]
+
+    @cached_property
+    def _is_head_last(self) -> bool:
+        """Some models scale or cap what their head gives."""
+        with torch.no_grad():
+            states = 100 * PlainReading(self._forward, self.device).begin(_PROBE_PROMPTS)[0]
+            return torch.equal(self._by_head(states), self._by_model(states))
+
+    @cached_property
+    def _cache_kinds(self) -> set[type] | None:
+        """Of the cache's layers. None if reading through it goes wrong, as for a model that ignores padding."""
+
+        def probe(reading: Reading) -> Tensor:
+            reading.begin(_PROBE_PROMPTS)
+            reading.select(torch.tensor([1, 0, 1], device=self.device))
+            return reading.extend(torch.tensor([[6], [7], [8]], device=self.device)).float()
+
+        cached = CachedReading(self._forward, self.device, self._cache_name)
+        with torch.no_grad():
+            expected = probe(PlainReading(self._forward, self.device))
+            try:
+                error = (probe(cached) - expected).norm() / expected.norm()
+                kinds = {type(layer) for layer in cached.cache.layers}
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                return None
+        return kinds if error < (0.1 if self._bf16_compute else 1e-3) else None
+
+    def _forward(self, pick: Pick, inputs: dict[str, Any], *, to_logits: bool = False) -> tuple[Tensor, Any]:
+        picked: list[Tensor] = []
+
+        def intercept(_head: torch.nn.Module, given: tuple[Tensor, ...]) -> Tensor:
+            picked.append(pick(given[0]))
+            return picked[0] if to_logits else picked[0][:0]
+
+        with self._head.register_forward_pre_hook(intercept), self._precision(), self._checkpoints():
+            output = self.model(**inputs)
+        return output.logits.float() if to_logits else picked[0], output.get(self._cache_name)
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16_compute)
+
+    @property
+    def _is_checkpointing(self) -> bool:
+        return self.budget.checkpointing and torch.is_grad_enabled()
+
+    @contextmanager
+    def _checkpoints(self) -> Iterator[None]:
+        """transformers' own switch works only in training mode, which would turn dropout on."""
+        modules = self.model.modules() if self._is_checkpointing else ()
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,16 +1,17 @@
 """How far a sampler's work is from what the seed and the weights must give. See docs/security.md."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group, SamplingJob
-from pulse_swarm.rl.sampling import noise_at
-from pulse_swarm.rl.scoring import Scores
+from pulse_swarm.rl.sampling import draw, noise_at
+from pulse_swarm.rl.scoring import Scores, Transcript, score
 
 # In nats at temperature 1. They are about twice the worst that `make audits` sees of honest BF16 samplers.
 MAX_ERROR = 1.5
@@ -18,8 +19,6 @@ MAX_MARGIN = 1.0
 # A group's mean may reach the first, plus the second over the root of its number of tokens.
 MEAN_ERROR = 0.06, 0.45
 MEAN_MARGIN = 0.003, 0.03  # besides one token's MAX_MARGIN
-
-_NOISE_ELEMENTS = 1 << 19  # at a time, so that they stay in the cache
 
 
 class Finding(NamedTuple):
@@ -52,35 +51,46 @@ class Deviation:
         return Finding(float(max(errors, margins)) * scale, reason)
 
 
+class Replay:
+    """Collects the deviations of a transcript from its scores. With `rivals`, only so many likeliest tokens compete."""
+
+    def __init__(self, job: SamplingJob, transcript: Transcript, rivals: int | None = None) -> None:
+        self._job, self._transcript, self._rivals = job, transcript, rivals
+        self._samples = transcript.group_numbers * job.samples_per_prompt + transcript.offsets
+        self._errors, self._margins = torch.full((2, len(transcript.tokens)), math.inf, device=self._samples.device)
+
+    @torch.no_grad()
+    def see(self, scores: Scores) -> None:
+        seed, at, log_probs = self._job.seed, scores.at, scores.log_probs
+        samples, positions = self._samples[at], self._transcript.positions[at]
+        drawn = log_probs + noise_at(seed, samples, positions, scores.tokens[:, None])[:, 0]
+        self._margins[at] = (self._winning_scores(samples, positions, scores) - drawn).clamp(min=0)
+        self._errors[at] = (self._transcript.claimed[at] - log_probs).abs()
+
+    def deviations(self) -> dict[int, Deviation]:
+        found = {}
+        for number, group in self._transcript.groups.items():
+            own = self._transcript.group_numbers == number
+            distinct = sum(map(len, {completion.tokens for completion in group.completions}))
+            found[number] = Deviation(self._errors[own], self._margins[own], distinct)
+        return found
+
+    def _winning_scores(self, samples: Tensor, positions: Tensor, scores: Scores) -> Tensor:
+        if self._rivals and self._rivals < scores.table.shape[1]:
+            table, tokens = (part[scores.places] for part in scores.table.topk(self._rivals, sorted=False))
+            return (table + noise_at(self._job.seed, samples, positions, tokens)).amax(dim=1)
+        winners = draw(scores.table, scores.places, self._job.seed, samples, positions)
+        return (
+            scores.table[scores.places, winners] + noise_at(self._job.seed, samples, positions, winners[:, None])[:, 0]
+        )
+
+
 @torch.no_grad()
 def replay(
-    job: SamplingJob, groups: Mapping[int, Group], scores: Scores, rivals: int | None = None
+    policy: Policy, job: SamplingJob, groups: Mapping[int, Group], check_in: Callable[[], None] = lambda: None
 ) -> dict[int, Deviation]:
-    """`groups` are under their prompts' places in the job. With `rivals`, only that many likeliest tokens compete."""
-    device, log_probs = scores.table.device, scores.log_probs
-    completions = {
-        number * job.samples_per_prompt + offset: completion
-        for number, group in groups.items()
-        for offset, completion in enumerate(group.completions)
-    }
-    samples = torch.tensor([sample for sample, c in completions.items() for _ in c.tokens], device=device)
-    claimed = torch.tensor([log_prob for c in completions.values() for log_prob in c.log_probs], device=device)
-
-    drawn = log_probs + noise_at(job.seed, samples, scores.positions, scores.tokens[:, None])[:, 0]
-    margins = (_winning_scores(job.seed, samples, scores, rivals) - drawn).clamp(min=0)
-    sizes = [sum(len(completion.tokens) for completion in group.completions) for group in groups.values()]
-    parts = zip(groups.items(), (claimed - log_probs).abs().split(sizes), margins.split(sizes), strict=True)
-    return {
-        number: Deviation(errors, margins, sum(map(len, {completion.tokens for completion in group.completions})))
-        for (number, group), errors, margins in parts
-    }
-
-
-def _winning_scores(seed: int, samples: Tensor, scores: Scores, rivals: int | None) -> Tensor:
-    vocabulary = scores.table.shape[1]
-    if rivals and rivals < vocabulary:
-        table, tokens = scores.table.topk(rivals, sorted=False)
-        return (table[scores.places] + noise_at(seed, samples, scores.positions, tokens[scores.places])).amax(dim=1)
-    tokens, size = torch.arange(vocabulary, device=samples.device), max(1, _NOISE_ELEMENTS // vocabulary)
-    pieces = zip(*(column.split(size) for column in (scores.places, samples, scores.positions)), strict=True)
-    return torch.cat([(scores.table[at] + noise_at(seed, who, when, tokens)).amax(dim=1) for at, who, when in pieces])
+    """`groups` are under their prompts' places in the job."""
+    transcript = Transcript(groups, policy.device)
+    found = Replay(job, transcript)
+    policy.budget.scoring(lambda: score(policy, transcript, job.temperature, found.see, check_in))
+    return found.deviations()

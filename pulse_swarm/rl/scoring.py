@@ -1,7 +1,7 @@
-"""What a policy makes of completions that already exist."""
+"""What a policy makes of completions that already exist, worked out piece by piece within its budget."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -10,55 +10,113 @@ from torch.nn.utils.rnn import pad_sequence
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
 
-MICRO_BATCH_TOKENS = 2048
+# Of log-probs at a time. The backward pass needs about four such tables, at 4 bytes an element.
+TABLE_ELEMENTS = 1 << 25
+# Each completion has its own copy of its prompt's keys and values, which is about this share of reading it.
+PROMPT_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A completion is computed once, however often its group has it."""
+
+    prompt: tuple[int, ...]
+    tokens: tuple[int, ...]
+    starts: list[int] = field(default_factory=list, compare=False)
+
+
+class Transcript:
+    """The completions of some groups, end to end. Each tensor has an entry for each of their tokens."""
+
+    def __init__(self, groups: Mapping[int, Group], device: torch.device) -> None:
+        self.groups = groups
+        self.rows: list[_Row] = []
+        entries: list[tuple[int, int, int, int]] = []
+        claimed: list[float] = []
+        for number, group in groups.items():
+            rows: dict[tuple[int, ...], _Row] = {}
+            for offset, completion in enumerate(group.completions):
+                rows.setdefault(completion.tokens, _Row(group.prompt, completion.tokens)).starts.append(len(entries))
+                entries += [(number, offset, position, token) for position, token in enumerate(completion.tokens)]
+                claimed += completion.log_probs
+            self.rows += sorted(rows.values(), key=lambda row: -len(row.tokens))
+        columns = torch.tensor(entries, dtype=torch.long, device=device).view(-1, 4).unbind(1)
+        self.group_numbers, self.offsets, self.positions, self.tokens = columns
+        self.claimed = torch.tensor(claimed, device=device)
+        """The sampler's log-probs."""
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Apart from `table`, each tensor has one entry for each completion token of some groups, end to end."""
+    """Of some of a transcript's tokens. Apart from `table`, each tensor has an entry for each of them."""
 
+    at: Tensor
+    """Where the token is in the transcript."""
+    tokens: Tensor
     table: Tensor
     """Log-probs, [places, vocabulary]."""
     places: Tensor
     """The row of `table` that the token was drawn from."""
-    tokens: Tensor
-    positions: Tensor
 
     @property
     def log_probs(self) -> Tensor:
         return self.table[self.places, self.tokens]
 
 
-def score(policy: Policy, groups: Sequence[Group], temperature: float) -> Scores:
-    """A prompt, or a repeated completion, is computed once."""
-    samples = [(number, completion.tokens) for number, group in enumerate(groups) for completion in group.completions]
-    row_of = {key: row for row, key in enumerate(dict.fromkeys(samples))}
-    prompt_of = torch.tensor([number for number, _ in row_of], device=policy.device)
-    padded = pad_sequence([torch.tensor(row) for _, row in row_of], batch_first=True).to(policy.device)
+def score(
+    policy: Policy,
+    transcript: Transcript,
+    temperature: float,
+    see: Callable[[Scores], None],
+    check_in: Callable[[], None] = lambda: None,
+) -> None:
+    """Shows `see` every token once. What it propagates back from the scores ends up in the policy's gradient."""
+    for rows in _micro_batches(transcript.rows, policy.budget.tokens):
+        check_in()
+        states, at, places = _read(policy, rows)
+        size = max(1, min(policy.budget.tokens, TABLE_ELEMENTS // policy.vocabulary_size))
+        # Each table's backward pass stops at its piece, so that no two tables are held at once.
+        pieces = [piece.requires_grad_(states.requires_grad) for piece in states.detach().split(size)]
+        for number, piece in enumerate(pieces):
+            own = places // size == number
+            table = (policy.logits_of(piece) / temperature).log_softmax(dim=-1)
+            see(Scores(at[own], transcript.tokens[at[own]], table, places[own] % size))
+            del table
+        if gradients := [piece.grad for piece in pieces if piece.grad is not None]:
+            states.backward(torch.cat(gradients))
 
-    logits, context = policy.read_prompts([group.prompt for group in groups])
-    logits = logits[prompt_of]
-    if padded.shape[1] > 1:
-        context.select(prompt_of)
-        logits = torch.cat([logits, policy.extend(context, padded[:, :-1])], dim=1)
-    cells = [(row_of[key], position) for key in samples for position in range(len(key[1]))]
-    rows, positions = torch.tensor(cells, device=policy.device).T
-    table = (logits / temperature).log_softmax(dim=-1).flatten(0, 1)
-    return Scores(table, rows * padded.shape[1] + positions, padded[rows, positions], positions)
+
+def _read(policy: Policy, rows: Sequence[_Row]) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the states that tokens were drawn from, and each token's place in the transcript and in those."""
+    prompts = {prompt: number for number, prompt in enumerate(dict.fromkeys(row.prompt for row in rows))}
+    reading = policy.reading_states()
+    states = reading.begin(list(prompts))[:, 0]
+    if longer := [row for row in rows if len(row.tokens) > 1]:
+        reading.select(torch.tensor([prompts[row.prompt] for row in longer], device=policy.device))
+        read = pad_sequence([torch.tensor(row.tokens[:-1]) for row in longer], batch_first=True, padding_value=-1)
+        read = read.to(policy.device)
+        states = torch.cat([states, reading.extend(read.clamp(min=0))[read >= 0]])
+
+    pairs: list[tuple[int, int]] = []
+    first = len(prompts)
+    for row in rows:
+        own = [prompts[row.prompt], *range(first, first + len(row.tokens) - 1)]
+        pairs += [pair for start in row.starts for pair in enumerate(own, start)]
+        first += len(row.tokens) - 1
+    at, places = torch.tensor(pairs, device=policy.device).T
+    return states, at, places
 
 
-def micro_batches(groups: dict[int, Group]) -> Iterator[dict[int, Group]]:
-    """Whole groups under their numbers: as many as keep the padded batch within the limit, and at least one."""
-    batch: dict[int, Group] = {}
-    for number, group in groups.items():
-        if batch and _padded_tokens([*batch.values(), group]) > MICRO_BATCH_TOKENS:
+def _micro_batches(rows: Sequence[_Row], most_tokens: int) -> Iterator[list[_Row]]:
+    batch: list[_Row] = []
+    prompts: set[tuple[int, ...]] = set()
+    widest = longest = 0
+    for row in rows:
+        prompts.add(row.prompt)
+        widest, longest = max(widest, len(row.prompt)), max(longest, len(row.tokens))
+        if batch and len(prompts) * widest + (len(batch) + 1) * (longest + PROMPT_SHARE * widest) > most_tokens:
             yield batch
-            batch = {}
-        batch[number] = group
+            batch, prompts, widest, longest = [], {row.prompt}, len(row.prompt), len(row.tokens)
+        batch.append(row)
     if batch:
         yield batch
-
-
-def _padded_tokens(groups: Sequence[Group]) -> int:
-    lengths = [len(completion.tokens) for group in groups for completion in group.completions]
-    return len(groups) * max(len(group.prompt) for group in groups) + len(lengths) * max(lengths)

@@ -1,15 +1,15 @@
 """The trainer's side of a task: which prompts to ask, and what the answers are worth."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
-from pulse_swarm.rewards import BUILT_IN
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
-from pulse_swarm.run.data import Row, split_rows
+from pulse_swarm.data.rows import Row, split_rows
+from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.rl.prompts import Prompter
+from pulse_swarm.rl.samples import Completion, Group, SamplingJob, scored
 from pulse_swarm.run.settings import Settings
 
 
@@ -22,11 +22,19 @@ class Share:
 
 
 class Task:
-    def __init__(self, model_folder: Path, rows: Sequence[Row], settings: Settings, stops: frozenset[int]) -> None:
+    def __init__(
+        self,
+        model_folder: Path,
+        rows: Sequence[Row],
+        settings: Settings,
+        stops: frozenset[int],
+        grader: Grader | None = None,
+    ) -> None:
+        self.prompter = Prompter(model_folder, settings.task)
+        self.grader = grader or Grader(settings.task)
+        self.training, self.held_out = split_rows(rows, settings.task.held_out, settings.seed)
         self._settings = settings
         self._stops = stops
-        self._tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=False)
-        self.training, self.held_out = split_rows(rows, settings.task.held_out, settings.seed)
         self._order: tuple[tuple[int, Share], list[Row]] | None = None
 
     def draw(self, share: Share, batch: int) -> list[Row]:
@@ -41,38 +49,51 @@ class Task:
 
     def held_out_job(self) -> SamplingJob:
         """Sampled as in training, so the score estimates the reward being optimised. The noise never changes."""
-        return self._job(self.held_out, self._settings.task.eval_samples, self._settings.seed)
+        return self._job(self.held_out, self._settings.task.num_generations_eval, self._settings.seed)
 
-    def score(self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion]) -> list[Group]:
+    def score(
+        self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion], step: int = 0
+    ) -> list[Group]:
+        """`step` counts the run's inner steps so far. Raises `RewardError` if the batch cannot be scored."""
         size = job.samples_per_prompt
-        rewards = BUILT_IN[self._settings.task.reward](
-            prompts=[row.prompt for row in rows for _ in range(size)],
-            completions=[self.text(completion) for completion in completions],
-            completion_ids=[list(completion.tokens) for completion in completions],
-            answer=[row.answer for row in rows for _ in range(size)],
-        )
-        if self._settings.task.require_stop:
-            rewards = [reward * (c.tokens[-1] in self._stops) for reward, c in zip(rewards, completions, strict=True)]
+        parts = self._grade([row for row in rows for _ in range(size)], completions, step)
+        rewards = [
+            self._total(completion, each) for completion, *each in zip(completions, *parts.values(), strict=True)
+        ]
+        if not scored(rewards):
+            raise RewardError("Every reward function returned None for every completion of a batch.")
+        spans = [slice(start, start + size) for start in range(0, len(completions), size)]
         return [
-            Group(prompt, tuple(completions[start : start + size]), tuple(rewards[start : start + size]))
-            for prompt, start in zip(job.prompts, range(0, len(completions), size), strict=True)
+            Group(prompt, tuple(completions[at]), tuple(rewards[at]), {n: tuple(part[at]) for n, part in parts.items()})
+            for prompt, at in zip(job.prompts, spans, strict=True)
         ]
 
-    def text(self, completion: Completion) -> str:
-        return str(self._tokenizer.decode(list(completion.tokens), skip_special_tokens=True))
+    def is_truncated(self, completion: Completion) -> bool:
+        return completion.tokens[-1] not in self._stops
 
-    def tokens(self, row: Row) -> tuple[int, ...]:
-        if self._tokenizer.chat_template is None:
-            return tuple(self._tokenizer.encode(row.prompt))
-        system = self._settings.task.system_prompt
-        messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": row.prompt})
-        text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return tuple(self._tokenizer.encode(str(text), add_special_tokens=False))
+    def _grade(self, rows: Sequence[Row], completions: Sequence[Completion], step: int) -> dict[str, list[float]]:
+        settings, ids = self._settings, [completion.tokens for completion in completions]
+        arguments = {name: [row.columns.get(name) for row in rows] for name in rows[0].columns if name != "completion"}
+        arguments["prompts"] = list(map(self.prompter.prompt, rows))
+        arguments["completions"] = list(map(self.prompter.completion, rows, ids))
+        arguments["completion_ids"] = list(ids)
+        state = {
+            "global_step": step,
+            "max_steps": settings.rounds * settings.swarm.inner_steps,
+            "epoch": step * settings.grpo.prompts_per_step / len(self.training),
+        }
+        return self.grader.grade(arguments, state)
+
+    def _total(self, completion: Completion, rewards: Sequence[float]) -> float:
+        task = self._settings.task
+        weights = task.reward_weights or [1.0] * len(rewards)
+        if not (terms := scored(weight * reward for weight, reward in zip(weights, rewards, strict=True))):
+            return math.nan
+        return min(sum(terms), 0.0) if task.require_stop and self.is_truncated(completion) else sum(terms)
 
     def _job(self, rows: Sequence[Row], samples: int, seed: int) -> SamplingJob:
         return SamplingJob(
-            prompts=tuple(self.tokens(row) for row in rows),
+            prompts=tuple(map(self.prompter.tokens, rows)),
             samples_per_prompt=samples,
             max_tokens=self._settings.grpo.max_completion_length,
             temperature=self._settings.grpo.temperature,

@@ -1,17 +1,36 @@
 """Writing a new run's folder."""
 
 import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from pulse_swarm.data.columns import Columns
+from pulse_swarm.data.rows import Row, format_rows
+from pulse_swarm.data.sources import is_hub_id
 from pulse_swarm.errors import UserError
+from pulse_swarm.grading.answers import is_numeric
+from pulse_swarm.grading.names import RewardName
+from pulse_swarm.rewards import NEED_ANSWERS
 from pulse_swarm.run import presets
-from pulse_swarm.run.data import format_rows, read_rows
+from pulse_swarm.run.draft import Draft, load_table, locate, read_code
 from pulse_swarm.run.runfile import RunFile
 from pulse_swarm.run.settings import Settings, TaskSettings
 
 RUN_FILE = "run.toml"
 _DATA_FILE = "prompts.jsonl"
 _TINY_MODEL_FOLDER = "tiny-model"
+_READS_MESSAGES = re.compile(rb"""\]\[["']content["']\]""")
+
+
+@dataclass(frozen=True)
+class OwnData:
+    source: str
+    columns: Columns = field(default_factory=Columns)
+    config: str | None = None
+    split: str = "train"
 
 
 def create_run(
@@ -19,11 +38,13 @@ def create_run(
     *,
     tiny: bool = False,
     model: str | None = None,
-    data: Path | None = None,
+    data: OwnData | None = None,
+    rewards: Sequence[str] = (),
     is_open: bool = False,
     private: bool = False,
     rounds: int | None = None,
     min_trainers: int = 1,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Path:
     """Without `data`, the run is a preset with its own task and recipe. With it, the run has the paper's settings."""
     if tiny and model:
@@ -35,22 +56,19 @@ def create_run(
             raise UserError(f"{folder / name} already exists. Choose another folder, or remove it first.")
 
     preset = presets.successor() if tiny else presets.sums()
-    settings = preset.settings
-    if data is not None:
-        held_out = min(TaskSettings().held_out, len({row.prompt for row in read_rows(data)}) // 5)
-        settings = settings if tiny else Settings(name=data.stem[:80])
-        settings = settings.model_copy(update={"task": settings.task.model_copy(update={"held_out": held_out})})
-    if model and Path(model).exists():
-        model = _relative(Path(model), folder)
-    changes = {
-        "model": _TINY_MODEL_FOLDER if tiny else model or presets.DEMO_MODEL,
-        "data": _DATA_FILE if data is None else _relative(data, folder),
-        "open": is_open,
-        "private": private,
-        "rounds": rounds or settings.rounds,
-        "swarm": settings.swarm.model_dump() | {"min_trainers": min_trainers},
-    }
-    run_file = RunFile.model_validate(settings.model_dump() | changes)
+    table = (
+        Settings(name=Path(data.source).stem[:80] or "pulse") if data and not tiny else preset.settings
+    ).model_dump()
+    table |= {"model": _TINY_MODEL_FOLDER if tiny else _moved(model or presets.DEMO_MODEL, Path(), folder)}
+    table |= {"data": _DATA_FILE, "open": is_open, "private": private, "rounds": rounds or table["rounds"]}
+    table["swarm"]["min_trainers"] = min_trainers
+    if rewards:
+        table["task"] |= _reward_settings(
+            RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward"), folder
+        )
+    if data:
+        _fit_to_data(table, data, folder, rewards, say)
+    run_file = RunFile.checked(table, RUN_FILE)
 
     folder.mkdir(parents=True, exist_ok=True)
     if tiny:
@@ -63,5 +81,60 @@ def create_run(
     return folder / RUN_FILE
 
 
-def _relative(path: Path, folder: Path) -> str:
-    return os.path.relpath(path.resolve(), folder.resolve())
+def copy_run(draft: Draft, folder: Path, *, rounds: int | None, min_trainers: int) -> Path:
+    """For a rehearsal. The copy names the same model, data and code."""
+    file, home = draft.file, draft.path.parent
+    table: dict[str, Any] = file.model_dump() | {
+        "model": _moved(file.model, home, folder),
+        "data": _moved(file.data, home, folder),
+    }
+    table["rounds"], table["swarm"]["min_trainers"] = rounds or file.rounds, min_trainers
+    table["task"]["reward_funcs"] = _moved_functions(file, home, folder)
+    table["task"]["reward_files"] = [_moved(path, home, folder) for path in file.task.reward_files]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / RUN_FILE).write_text(RunFile.model_validate(table).to_toml(), encoding="utf-8")
+    return folder / RUN_FILE
+
+
+def _reward_settings(file: RunFile, folder: Path) -> dict[str, Any]:
+    """A function that was written for messages cannot read text."""
+    reads_messages = any(map(_READS_MESSAGES.search, read_code(file, Path()).values()))
+    reads_messages |= any(name.startswith("trl.") for name in file.task.reward_funcs)
+    form = "conversational" if reads_messages else "auto"
+    return {"reward_funcs": _moved_functions(file, Path(), folder), "prompt_form": form}
+
+
+def _fit_to_data(
+    table: dict[str, Any], data: OwnData, folder: Path, rewards: Sequence[str], say: Callable[[str], None]
+) -> None:
+    found = load_table(data.source, Path(), data.columns, data.config, data.split)
+    columns = data.columns.found_in(found)
+    rows = columns.rows(found, need_answers=not NEED_ANSWERS.isdisjoint(rewards) if rewards else bool(columns.answer))
+    table["data"] = data.source if is_hub_id(data.source, Path()) else _moved(data.source, Path(), folder)
+    table |= {"dataset_config": data.config, "dataset_train_split": data.split, "prompt_template": columns.template}
+    table |= {"prompt_column": columns.prompt, "answer_column": columns.answer}
+    held_out = min(TaskSettings().held_out, len({row.key for row in rows}) // 5)
+    table["task"] |= {"held_out": held_out, "require_stop": False}
+    for note in [*found.notes, f"Read {len(rows):,} rows from {data.source}, of which {held_out} are held out."]:
+        say(note)
+    if not rewards:
+        table["task"]["reward_funcs"] = [_fitting_reward(rows) if columns.answer else "format_check"]
+        reason = "" if columns.answer else ", since no column is named answer or solution"
+        say(f"The reward is {table['task']['reward_funcs'][0]}{reason}. For your own, see task.reward_funcs.")
+
+
+def _fitting_reward(rows: Sequence[Row]) -> str:
+    numeric = sum(is_numeric(str(row.columns["answer"])) for row in rows)
+    return "math_answer" if numeric >= len(rows) / 2 else "exact_match"
+
+
+def _moved_functions(file: RunFile, home: Path, folder: Path) -> list[str]:
+    names = map(RewardName.parse, file.task.reward_funcs)
+    return [str(name._replace(source=_moved(name.source, home, folder)) if name.is_file else name) for name in names]
+
+
+def _moved(name: str, home: Path, folder: Path) -> str:
+    """A path that is relative to `home`, as it is from `folder`. An id of the Hub stays."""
+    path = locate(name, home)
+    # The last part stays, though it may be a link: the Hub's cache has links to files that are named by hash.
+    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve()) if path.exists() else name

@@ -1,14 +1,14 @@
 """Turns a model from the Hub or a folder into the one form that a swarm shares: BF16, in a single file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils import logging
 
 from pulse_swarm.errors import UserError
@@ -49,11 +49,21 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
         raise UserError(
             f"The model {source!r} lacks {min(loading['missing_keys'])!r}, so it is not a whole causal language model."
         )
-    if model.generation_config.eos_token_id is None:
-        model.generation_config.eos_token_id = tokenizer.eos_token_id
+    _mend(model.generation_config, tokenizer.eos_token_id)
     model.bfloat16().save_pretrained(folder, max_shard_size=2**60)
     tokenizer.save_pretrained(folder)
     check_self_contained(folder)
+
+
+def problem_with_tokens(config: PreTrainedConfig, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+    """Why the model cannot read these sequences and add `new_tokens` to each, if it cannot."""
+    config = config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or 0
+    if 0 < context < (longest := max(map(len, sequences))) + new_tokens:
+        return f"{longest} + {new_tokens} tokens, where the model's context is {context}"
+    if max(map(max, sequences)) >= config.vocab_size:
+        return "a token id that the model does not have"
+    return None
 
 
 def check_self_contained(folder: Path) -> None:
@@ -71,6 +81,18 @@ def check_self_contained(folder: Path) -> None:
                     f"The {path.name} of the run's model has {name!r}, which could load files or code from elsewhere. "
                     "Its organiser must remove it."
                 )
+
+
+def _mend(generation: GenerationConfig, end_token: int | None) -> None:
+    """A chat model's turn ends at the tokenizer's end token, which the config may lack."""
+    stops = generation.eos_token_id
+    stops = [stops] if isinstance(stops, int) else list(stops or ())
+    if end_token is not None and end_token not in stops:
+        generation.eos_token_id = [*stops, end_token] if stops else end_token
+    try:
+        generation.validate(strict=True)
+    except ValueError:  # many have a temperature without sampling, which transformers loads but will not save
+        generation.do_sample = True
 
 
 def _settings_in(config: object) -> Iterator[tuple[str, object]]:

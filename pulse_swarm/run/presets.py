@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import product
 
-from pulse_swarm.run.data import Row
+from pulse_swarm.data.rows import Row
 from pulse_swarm.run.settings import GrpoSettings, Settings, SwarmSettings, TaskSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +25,7 @@ def sums() -> Preset:
         grpo=GrpoSettings(learning_rate=2e-5, prompts_per_step=4, max_completion_length=9),
         swarm=SwarmSettings(inner_steps=2),
     )
-    return Preset(settings, [Row(f"What is {a}+{b}?", str(a + b)) for a, b in product(range(10), repeat=2)])
+    return Preset(settings, [Row(f"What is {a}+{b}?", {"answer": str(a + b)}) for a, b in product(range(10), repeat=2)])
 
 
 def successor() -> Preset:
@@ -37,5 +37,5 @@ def successor() -> Preset:
         grpo=GrpoSettings(learning_rate=1e-3, prompts_per_step=16, num_generations=32, max_completion_length=1),
         swarm=SwarmSettings(inner_steps=4, shards=4, grace_seconds=10.0),
     )
-    rows = [Row(f"{a} {b} {c}", str((c + 1) % 10)) for a, b, c in product(range(10), repeat=3)]
+    rows = [Row(f"{a} {b} {c}", {"answer": str((c + 1) % 10)}) for a, b, c in product(range(10), repeat=3)]
     return Preset(settings, rows)

@@ -1,13 +1,18 @@
 """The settings of a run. Names follow TRL's where it has one, and defaults follow the PULSE paper."""
 
-from typing import Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, Strict, field_validator, model_validator
 
-from pulse_swarm.rewards import BUILT_IN
-from pulse_swarm.schema import Frozen
+from pulse_swarm.grading.names import RewardName
+from pulse_swarm.schema import Frozen, Many
 
 Exchange = Literal["packed", "exact", "dense"]
+PromptForm = Literal["auto", "standard", "conversational"]
+Names = Annotated[Many[str], Strict(False), Field(max_length=32)]
+
+_RENAMED = {"reward": "reward_funcs", "eval_samples": "num_generations_eval"}
 
 
 class Section(Frozen):
@@ -17,29 +22,80 @@ class Section(Frozen):
 
 
 class TaskSettings(Section):
+    reward_funcs: Annotated[Names, Field(min_length=1)] = Field(
+        default=("last_number",), description='built in, or your own as "rewards.py:my_reward"'
+    )
+    reward_weights: Annotated[Many[Annotated[float, Field(ge=-1e6, le=1e6)]], Strict(False)] = ()
+    reward_files: Names = ()
+    reward_timeout_seconds: float = Field(default=120.0, gt=0, le=86400)
+    format_pattern: str = ""
     system_prompt: str = Field(default="", description="put before every prompt, if the model has a chat template")
-    reward: str = Field(default="last_number", description=" or ".join(BUILT_IN))
-    require_stop: bool = Field(default=True, description="a completion that runs into max_completion_length scores 0")
+    prompt_form: PromptForm = Field(default="auto", description='"conversational" gives reward functions messages')
+    chat_template_kwargs: dict[str, str | bool | int | float] = Field(default={})
+    require_stop: bool = Field(default=True, description="whether a truncated completion scores at most 0")
     held_out: int = Field(default=32, ge=0, description="prompts kept out of training, to score the model on")
-    eval_samples: int = Field(default=4, ge=1, le=1024, description="samples for each held-out prompt")
+    num_generations_eval: int = Field(default=4, ge=1, le=1024)
     eval_every: int = Field(default=10, ge=1, description="rounds between held-out scores")
+    target_score: float | None = None
+    early_stopping_patience: int | None = Field(default=None, ge=1)
 
-    @field_validator("reward")
+    @property
+    def custom_rewards(self) -> list[RewardName]:
+        return [name for name in map(RewardName.parse, self.reward_funcs) if name.source]
+
+    @property
+    def code_files(self) -> list[str]:
+        return list(dict.fromkeys([*(name.source for name in self.custom_rewards if name.is_file), *self.reward_files]))
+
+    @model_validator(mode="before")
     @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in BUILT_IN:
-            raise ValueError(f"there is no reward {name!r}; use {' or '.join(BUILT_IN)}")
-        return name
+    def _from_other_spellings(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        table = dict(table)
+        for old, new in _RENAMED.items():
+            if old in table and new in table:
+                raise ValueError(f"{old} is another name for {new}; remove one")
+            table |= {new: table.pop(old)} if old in table else {}
+        return table | {
+            name: [table[name]] for name in ("reward_funcs", "reward_files") if type(table.get(name)) is str
+        }
+
+    @field_validator("reward_funcs")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len({RewardName.parse(name) for name in names}) < len(names):
+            raise ValueError("a function is listed twice; use reward_weights")
+        return names
+
+    @field_validator("format_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"it is not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.reward_weights) not in (0, len(self.reward_funcs)):
+            raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs")
+        if not self.held_out and (self.target_score is not None or self.early_stopping_patience):
+            raise ValueError("target_score and early_stopping_patience need held-out prompts")
+        return self
 
 
 class GrpoSettings(Section):
     learning_rate: float = Field(default=1e-6, ge=1e-12, le=1, description="of the inner AdamW")
+    warmup_steps: int = Field(default=0, ge=0, description="inner steps over which it rises to that")
     prompts_per_step: int = Field(default=8, ge=1, le=1024, description="for each trainer")
     num_generations: int = Field(default=8, ge=2, le=1024, description="samples for each prompt")
     max_completion_length: int = Field(default=256, ge=1, le=32768, description="in tokens")
     temperature: float = Field(default=1.0, ge=0.01, le=10, description="of sampling")
     epsilon: float = Field(default=0.2, gt=0, lt=1)
     epsilon_high: float = Field(default=0.28, gt=0)
+    delta: float = Field(default=3.0, gt=1, allow_inf_nan=True)
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     adam_beta2: float = Field(default=0.95, ge=0, lt=1)
     max_grad_norm: float = Field(default=1.0, gt=0)
@@ -50,7 +106,7 @@ class SwarmSettings(Section):
     inner_steps: int = Field(default=8, ge=1, description="steps that each trainer takes in a round")
     outer_learning_rate: float = Field(default=0.7, gt=0, le=10)
     outer_momentum: float = Field(default=0.9, ge=0, lt=1)
-    max_staleness: int = Field(default=1, ge=0, description="how many rounds old a sample's weights may be")
+    max_staleness: int = Field(default=1, ge=0)
     min_trainers: int = Field(default=1, ge=1, le=255, description="the first round waits for this many")
     shards: int = Field(default=8, ge=1, le=256)
     grace_seconds: float = Field(default=30.0, gt=0)

@@ -25,7 +25,7 @@ def write_tiny_model(folder: Path) -> None:
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        max_position_embeddings=64,
+        max_position_embeddings=2048,
         bos_token_id=None,
         eos_token_id=_VOCABULARY.index("<end>"),
         tie_word_embeddings=False,

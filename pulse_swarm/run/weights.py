@@ -1,7 +1,7 @@
-"""A run's weights on disk: the base model's, and an export of the latest round's."""
+"""A run's weights on disk: the base model's, and an export of a later round's."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -12,12 +12,12 @@ from torch import Tensor
 from pulse_swarm.errors import DamageError, PatchError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import WEIGHTS_FILE, Manifest
-from pulse_swarm.protocol.route import round_blobs
+from pulse_swarm.protocol.messages import WEIGHTS_FILE, BestRound, BlobRef, Manifest, Snapshot
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.atomic import staged_folder
+from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import leading_to, load_snapshots
+from pulse_swarm.store.snapshots import load_snapshots, patches_to
 from pulse_swarm.sync.hashing import weights_hash
 from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.replica import Replica
@@ -42,14 +42,14 @@ def write_weights(folder: StateFolder, manifest: Manifest, weights: State, file:
     write_patch(InMemory(load_base(folder, manifest)), manifest.weights_hash, InMemory(weights), "compact", file.write)
 
 
-def export(folder: StateFolder, out: Path, on_progress: Callable[[int, int], None]) -> Link:
-    """Writes the folder's latest round as a model for `from_pretrained`, and returns that round."""
+def export(folder: StateFolder, out: Path, on_progress: Callable[[int, int], None], *, best: bool = False) -> Link:
+    """Writes the folder's latest or best round as a model for `from_pretrained`, and returns that round."""
     run = folder.run()
     if run is None or not all(blob in folder.blobs for blob in run.body.model_files.values()):
         raise UserError(f"{folder.path} holds no model yet. Let its process join a run and download one first.")
     for tries_left in reversed(range(EXPORT_TRIES)):
         try:
-            head, weights = _latest_weights(folder, run, on_progress)
+            head, weights = _weights_of(folder, run, on_progress, best)
             break
         except (DamageError, PatchError) as error:
             if not tries_left:
@@ -63,19 +63,37 @@ def export(folder: StateFolder, out: Path, on_progress: Callable[[int, int], Non
     return head
 
 
-def _latest_weights(
-    folder: StateFolder, run: Signed[Manifest], on_progress: Callable[[int, int], None]
+def _weights_of(
+    folder: StateFolder, run: Signed[Manifest], on_progress: Callable[[int, int], None], best: bool
 ) -> tuple[Link, dict[str, Tensor]]:
     weights, chain = load_base(folder, run.body), Chain(run)
     head = folder.load_head(chain)
-    snapshots = leading_to(head, chain, load_snapshots(folder))[:1]
-    links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, head)
-    blobs = [snapshot.weights for snapshot in snapshots] + [b for link in links for b in round_blobs("rollout", link)]
+    known = find_best(folder, chain, head, load_best(folder)) if best else None
+    link, blobs = way_to_export(chain, head, load_snapshots(folder), known, best=best)
+    if best and not all(blob in folder.blobs for blob in blobs):
+        raise _pruned(link)
     patches = list(map(folder.blobs.read, blobs))  # all at once, before the folder's process prunes any
     replica = Replica(weights)
     for done, patch in enumerate(patches):
         on_progress(done, len(patches))
         replica.apply(patch)
-    if replica.hash != head.weights_hash:
-        raise DamageError(f"its patches do not lead to the weights of round {head.round}")
-    return head, weights
+    if replica.hash != link.weights_hash:
+        raise DamageError(f"its patches do not lead to the weights of round {link.round}")
+    return link, weights
+
+
+def way_to_export(
+    chain: Chain, head: Link, snapshots: Sequence[Snapshot], known: BestRound | None, *, best: bool
+) -> tuple[Link, tuple[BlobRef, ...]]:
+    """The round, and the patches that lead there from the base model."""
+    if not best:
+        return head, patches_to(head, snapshots) or ()
+    if known is None or known.evaluation.commit not in chain:
+        raise UserError("No round of this run has a held-out score yet. Leave out --best to export the latest.")
+    if known.patches is None:
+        raise _pruned(chain[known.evaluation.commit])
+    return chain[known.evaluation.commit], known.patches
+
+
+def _pruned(link: Link) -> UserError:
+    return UserError(f"The best round, {link.round}, has been pruned here. Export it from the run's first bootstrap.")

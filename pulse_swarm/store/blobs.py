@@ -1,5 +1,6 @@
 """Content-addressed files. A blob's hash covers the hashes of its chunks, so each chunk can be checked by itself."""
 
+import errno
 import io
 import mmap
 import os
@@ -8,8 +9,9 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from math import inf
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from blake3 import blake3
 
@@ -51,11 +53,28 @@ def is_chunk(index: bytes, number: int, data: bytes) -> bool:
     return blake3(data).digest() == index[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
 
 
+def _require(size: int, room: float) -> None:
+    """As a full disk would, which every writer is ready for."""
+    if size > room:
+        raise OSError(errno.EFBIG, "This run has outgrown --max-disk. Nothing is lost: raise it, and run this again.")
+
+
+class _Bounded(io.BufferedRandom):
+    def __init__(self, raw: io.FileIO, room: float) -> None:
+        super().__init__(raw)
+        self._room = room
+
+    def write(self, data: Any) -> int:
+        _require(self.tell() + memoryview(data).nbytes, self._room)
+        return super().write(data)
+
+
 class Arrival:
     """A blob on its way in. The chunks that have come are kept when a download or the process ends early."""
 
     def __init__(self, path: Path, blob: BlobRef, index: bytes) -> None:
         self.index = index
+        self.size = blob.size
         self.path = path.with_suffix(_ARRIVING)
         self._target = path
         self.path.touch(0o600)
@@ -78,11 +97,15 @@ class Arrival:
 class Blobs:
     """Whatever is read is checked. A blob that fails is dropped and reported, and `DamageError` is raised."""
 
-    def __init__(self, folder: Path, on_damage: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(
+        self, folder: Path, on_damage: Callable[[str], None] = lambda _: None, room: Callable[[], float] = lambda: inf
+    ) -> None:
+        """`room` says how many more bytes may be stored."""
         self.arriving: dict[str, Arrival] = {}
         """Downloads under way, by hash. Their chunks are served on as they come."""
         self._folder = folder
         self._on_damage = on_damage
+        self._room = room
         self._checked_index = lru_cache(CACHED_INDEXES)(self._check)
 
     def __contains__(self, blob: BlobRef) -> bool:
@@ -91,9 +114,13 @@ class Blobs:
     def path(self, blob: BlobRef) -> Path:
         return self._folder / blob.hash
 
+    def require_room(self, size: int) -> None:
+        _require(size, self._room())
+
     def put(self, content: bytes) -> BlobRef:
         blob = reference_to(content)
         if blob not in self:
+            self.require_room(blob.size)
             write_file(self.path(blob), content)
         return blob
 
@@ -106,7 +133,7 @@ class Blobs:
         with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self._folder) as scratch:
             staged = Path(scratch, "blob")
             staged.touch(0o600)
-            with staged.open("rb+") as file:
+            with _Bounded(io.FileIO(staged, "r+"), self._room()) as file:
                 write(file)
                 size = file.tell()
                 file.seek(0)

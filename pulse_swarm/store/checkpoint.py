@@ -21,6 +21,7 @@ from pulse_swarm.store.atomic import staged_file
 from pulse_swarm.sync.hashing import weights_hash
 
 FORMAT = "1"
+BYTES_PER_PARAMETER = 20
 _ADAM = "adam/"
 
 

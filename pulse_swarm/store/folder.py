@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +25,11 @@ from pulse_swarm.store.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.store.blobs import Blobs
 
 FORMAT = 1
+CODE_FOLDER = "code"
+
+
+class FolderInUseError(UserError):
+    pass
 
 
 class StateFolder:
@@ -33,7 +39,11 @@ class StateFolder:
         self.path = path
         self.damage: deque[str] = deque()
         """The files that were found damaged and have not been reported yet. Any thread may add to it."""
-        self.blobs = Blobs(path / "blobs", self.damage.append)
+        self.blobs = Blobs(path / "blobs", self.damage.append, self._room)
+        self.max_bytes: int | None = None
+        """No blob is stored beyond it."""
+        self.checkpoint_bytes = 0
+        """To leave room for, before there is one."""
         self._unreadable_orders: set[str] = set()
         self.events_file = path / "events.jsonl"
         self.rewards_log = path / "rewards.log"
@@ -60,7 +70,7 @@ class StateFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(
+                raise FolderInUseError(
                     f"The state folder {path} is in use by process {(path / 'lock').read_text()}. "
                     "Stop that one, or give this one its own --state-dir."
                 ) from None
@@ -196,7 +206,7 @@ class StateFolder:
 
     def code_folder(self, manifest: Manifest) -> Path:
         """The run's reward files, made anew from their blobs. They are copies, since code may change its own files."""
-        folder = self.path / "code"
+        folder = self.path / CODE_FOLDER
         shutil.rmtree(folder, ignore_errors=True)
         with staged_folder(folder) as staged:
             for name, blob in manifest.code_files.items():
@@ -205,15 +215,18 @@ class StateFolder:
 
     def bytes_besides_blobs(self) -> int:
         """The checkpoint counts twice, since the next is written before this one goes."""
-        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), *self.path.glob("code/*"), self.checkpoint_file]
-        total = 0
-        for file in files:
-            with suppress(FileNotFoundError):
-                total += file.stat().st_size
-        return total
+        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), *self.path.glob(f"{CODE_FOLDER}/*")]
+        checkpoint = _size_of(self.checkpoint_file)
+        return sum(map(_size_of, files)) - checkpoint + 2 * max(checkpoint, self.checkpoint_bytes)
 
     def damaged(self, what: str) -> UserError:
         return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
+
+    def _room(self) -> float:
+        if self.max_bytes is None:
+            return inf
+        blobs = [*self.blobs.sizes().values(), *(arrival.size for arrival in list(self.blobs.arriving.values()))]
+        return self.max_bytes - self.bytes_besides_blobs() - sum(blobs)
 
     @cached_property
     def _own_key(self) -> Identity:
@@ -240,3 +253,10 @@ class StateFolder:
 
     def _names_in(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.path / folder).glob("[!.]*"))
+
+
+def _size_of(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:
+        return 0

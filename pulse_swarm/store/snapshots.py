@@ -1,10 +1,11 @@
 """The list of the snapshots that a state folder holds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Snapshot
+from pulse_swarm.protocol.messages import BlobRef, Snapshot
+from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.folder import StateFolder
 
@@ -26,3 +27,17 @@ def leading_to(head: Link, chain: Chain, snapshots: Iterable[Snapshot]) -> list[
     """Those on the history of `head`, the newest first."""
     found = [snapshot for snapshot in dict.fromkeys(snapshots) if chain.leads_to(snapshot.commit, head)]
     return sorted(found, key=lambda snapshot: -chain[snapshot.commit].round)
+
+
+def patches_to(
+    link: Link, snapshots: Iterable[Snapshot], is_held: Callable[[BlobRef], bool] = lambda _: True
+) -> tuple[BlobRef, ...] | None:
+    """From the base model, by way of the latest snapshot. None unless all are held."""
+    starts = {snapshot.commit: snapshot.weights for snapshot in snapshots if is_held(snapshot.weights)}
+    patches: list[BlobRef] = []
+    while link.parent and link.id not in starts:
+        patches += round_blobs("rollout", link)
+        if not is_held(patches[-1]):
+            return None
+        link = link.parent
+    return (*([starts[link.id]] if link.parent else []), *reversed(patches))

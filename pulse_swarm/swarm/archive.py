@@ -1,4 +1,7 @@
-"""Keeps on disk what it takes to reach a node's head, and little else: a snapshot, and the rounds since."""
+"""Keeps on disk what it takes to reach a node's head, and little else: a snapshot, and the rounds since.
+
+It also keeps the way to the round with the best held-out score.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,6 +18,7 @@ from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot
 from pulse_swarm.protocol.retention import Kept, plan_retention
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
+from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, load_snapshots, save_snapshots
 from pulse_swarm.swarm.fetching import LINE_ROUNDS, Fetcher
@@ -23,6 +27,7 @@ from pulse_swarm.swarm.presence import Presence
 OFFERED_SNAPSHOTS = 4
 RESTOCK_SECONDS = 5.0
 COMMITS_IN_MEMORY = 64
+RESERVED_ROUNDS = 4  # room under --max-disk for what arrives before the next tidying
 TIDYINGS_BEFORE_WARNING = 3  # what has just arrived is always kept for one more
 
 
@@ -41,8 +46,8 @@ class Archive:
         self._folder = folder
         self._presence = presence
         self._role = presence.own.role
-        self._run_files = (*manifest.model_files.values(), manifest.data)
-        self._data = manifest.data
+        self._run_files = (*manifest.model_files.values(), *manifest.trainer_files)
+        self._model_files = tuple(manifest.model_files.values())
         self._fetcher = fetcher
         self._events = events
         self._max_disk = max_disk
@@ -52,6 +57,8 @@ class Archive:
         self._bad: set[Snapshot] = set()
         self._times_over_limit = 0
         self._has_warned = False
+        self.best = load_best(folder)
+        self._scores_weighed: object = None
         self._snapshots = load_snapshots(folder)
         self._offer()
 
@@ -71,13 +78,25 @@ class Archive:
         self._record([other for other in self._snapshots if other.weights != snapshot.weights])
         return [peer for peer, status in self._presence.live().items() if snapshot in status.snapshots]
 
+    def note_best(self, head: Link) -> None:
+        heard = [score for score in (self._presence.own.evaluation, *self._presence.scores.values()) if score]
+        if self._scores_weighed != (head, heard):
+            self._scores_weighed = head, heard
+            if (best := find_best(self._folder, self._chain, head, self.best, heard)) and best != self.best:
+                self._folder.set_record("best", best)
+            self.best = best
+
     def tidy(self, head: Link, in_use: Iterable[BlobRef]) -> None:
         """Call between rounds. A blob that is new since the last call may belong to a round still under way."""
+        self.note_best(head)
         if head is self._head or self._folder.orders(self._chain.run, besides=self._chain.orders.log):
             return  # an order that has not been carried out yet may be a rollback
         sizes, own = self._folder.blobs.sizes(), leading_to(head, self._chain, self._snapshots)
         # The next snapshot is written before the last one goes.
         reserved = sum(blob.size for snapshot in own[:1] for blob in snapshot_blobs(self._role, snapshot))
+        reserved += RESERVED_ROUNDS * _size(round_blobs(self._role, head) if head.parent else ())
+        keeps_best = self._role == "bootstrap" or not self._max_disk
+        best = self.best.patches or () if self.best and keeps_best else ()
         room = self._max_disk - self._folder.bytes_besides_blobs() - reserved if self._max_disk else inf
         kept = plan_retention(
             self._chain,
@@ -86,7 +105,7 @@ class Archive:
             role=self._role,
             sizes=sizes,
             pinned=[
-                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use)),
+                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use, *best)),
                 *(sizes.keys() - self._seen),
             ],
             being_read=self._being_read(head),
@@ -156,9 +175,8 @@ class Archive:
             if self._role != "rollout":
                 await self._fetcher.sums(link)
         has_data = self._role != "rollout" and self._chain.orders.may_train(self._presence.me)
-        for blob in self._run_files:
-            if has_data or blob != self._data:
-                await self._fetcher.file(blob)
+        for blob in self._run_files if has_data else self._model_files:
+            await self._fetcher.file(blob)
 
     def _is_worth_fetching(self, snapshot: Snapshot, base: Link) -> bool:
         """A bootstrap cannot make snapshots. Ones smaller than the rounds they replace at most double its traffic."""

@@ -1,7 +1,7 @@
 """Getting into a run: learning which it is from an entry point, and waiting for the organiser's approval."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pulse_swarm.errors import BannedError, UnavailableError, UserError, WrongPeerError
 from pulse_swarm.events import EventLog
@@ -30,11 +30,19 @@ class Entry:
         self._events = events
         self._standing: str | None = None
 
-    async def gain(self) -> Signed[Manifest]:
-        """It needs no entry point if the folder knows the run, and that this node is welcome."""
-        while not (run := self._folder.run()) or (self._standing != "admitted" and self._needs_approval(run)):
-            await (self._apply() if run else self._knock())
-            if not self._folder.run() or (run and self._standing != "admitted"):
+    async def gain(self, on_run: Callable[[Manifest], None]) -> Signed[Manifest]:
+        """It needs no entry point if the folder knows the run, and that this node is welcome.
+
+        `on_run` is called as soon as the run is known, which is before any wait for approval unless it is private.
+        """
+        while not (run := self._folder.run()):
+            await self._knock()
+            if not self._folder.run():
+                await asyncio.sleep(RETRY_SECONDS)
+        on_run(run.body)
+        while self._standing != "admitted" and self._needs_approval(run):
+            await self._apply()
+            if self._standing != "admitted":
                 await asyncio.sleep(RETRY_SECONDS)
         return run
 

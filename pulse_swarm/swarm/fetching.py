@@ -48,6 +48,8 @@ class Fetcher:
         """What the same fetches would have taken as FP32 shards and whole BF16 checkpoints."""
         self.total_bytes = 0
         self._manifest = manifest
+        public = {blob.hash for blob in manifest.model_files.values()}
+        self._restricted = {blob.hash for blob in manifest.trainer_files} - public
         self._blobs = blobs
         self._transport = transport
         self._presence = presence
@@ -124,7 +126,7 @@ class Fetcher:
         return [p for place, (p, s) in enumerate(found) if place < MAX_HOLDERS or s.role == "bootstrap" or p in sure]
 
     def _check_access(self, peer: str, blob: BlobRef) -> None:
-        if blob.hash == self._manifest.data.hash and (objection := self._transport.door.objection(peer, "trainers")):
+        if blob.hash in self._restricted and (objection := self._transport.door.objection(peer, "trainers")):
             raise PeerError(f"a request for the run's data from {objection}")
 
     def _count(self, channel: Channel, blob: BlobRef, dense_bytes: int) -> None:

@@ -76,7 +76,16 @@ class Follower:
 
     @property
     def finished(self) -> bool:
-        return self.head.round >= self._settings.rounds or self.chain.orders.state == "stopped"
+        return self.ending is not None
+
+    @property
+    def ending(self) -> str | None:
+        """Why the run is over, if it is."""
+        if self.chain.orders.state == "stopped":
+            return "the organiser has stopped it"
+        if self.head.round >= self._settings.rounds:
+            return "its rounds are done"
+        return self.head.scoreboard.reason_to_stop(self._settings.task)
 
     def target(self) -> Link:
         self._set_aside = {commit: until for commit, until in self._set_aside.items() if until > now()}

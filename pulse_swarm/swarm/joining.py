@@ -1,6 +1,6 @@
 """Joining a run over libp2p."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from random import SystemRandom
@@ -10,13 +10,20 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import Endpoint, PeerAddress, Reach, bind, endpoints_in
 from pulse_swarm.net.network import open_network
 from pulse_swarm.net.transport import Transport
+from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.member import Member, take_part
 from pulse_swarm.swarm.presence import Profile
 
 
 @asynccontextmanager
-async def join(profile: Profile, reach: Reach, folder: StateFolder, events: EventLog) -> AsyncIterator[Member]:
+async def join(
+    profile: Profile,
+    reach: Reach,
+    folder: StateFolder,
+    events: EventLog,
+    on_run: Callable[[Manifest], None] = lambda _: None,
+) -> AsyncIterator[Member]:
     reach = replace(reach, listen=reach.listen and _usual_port(reach.listen, folder))
     async with open_network(profile.identity, profile.role, reach, events) as network:
         address = own_address(profile, network)
@@ -26,7 +33,7 @@ async def join(profile: Profile, reach: Reach, folder: StateFolder, events: Even
         if reach.entry_points:
             events.emit("listening", **listening)
         entry_points = list(dict.fromkeys(entry.peer_id for entry in reach.entry_points))
-        async with take_part(profile, entry_points, network, folder, events, SystemRandom()) as member:
+        async with take_part(profile, entry_points, network, folder, events, SystemRandom(), on_run) as member:
             if not reach.entry_points:  # others dial a run's first address as soon as they see it
                 events.emit("listening", **listening)
             run, settings = member.run, member.settings

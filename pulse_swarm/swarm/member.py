@@ -1,7 +1,7 @@
 """Taking part in a run: the parts that every role needs, started in order and stopped together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from random import Random
@@ -58,7 +58,7 @@ class Member:
         follower = Follower(chain, stored, folder, transport, presence, history, fetcher, archive, events, changes)
         self.follower = follower
         self.obedience = Obedience(chain, folder, transport, door, presence, follower, events, changes)
-        self.reception = Reception(transport, presence, follower, changes)
+        self.reception = Reception(transport, presence, follower, archive, changes)
         self._group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
@@ -92,6 +92,7 @@ class Member:
                     task.cancel()
                 await self.presence.say_goodbye()
                 self.discovery.remember()
+                self._archive.note_best(self.follower.stored)
 
 
 @asynccontextmanager
@@ -102,13 +103,14 @@ async def take_part(
     folder: StateFolder,
     events: EventLog,
     random: Random,
+    on_run: Callable[[Manifest], None] = lambda _: None,
 ) -> AsyncIterator[Member]:
     """Waits for an entry point or, in a run that the folder knows, for any trainer or bootstrap that it remembers.
 
     Without entry points, the folder must hold the run already.
     """
     entry = Entry(profile, entry_points, transport, folder, events)
-    member = Member(profile, await entry.gain(), entry_points, transport, folder, events, random)
+    member = Member(profile, await entry.gain(on_run), entry_points, transport, folder, events, random)
 
     def has_company() -> bool:
         return not entry_points or bool(member.presence.live("trainer", "bootstrap"))

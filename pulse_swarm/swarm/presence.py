@@ -13,15 +13,17 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.contacts import Contacts
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Manifest, Role, Status
+from pulse_swarm.protocol.messages import Evaluation, Manifest, Role, Status
 from pulse_swarm.protocol.methods import GREET, Greeting
 from pulse_swarm.protocol.roster import Roster, Standing, silence_allowed
 from pulse_swarm.protocol.wire import Signed, sign
+from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.door import RunDoor
 
 HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
 MAX_NAMES = 5
+REMEMBERED_SCORES = 16
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Presence:
         self.own = Status(
             run=run.id, serial=0, role=profile.role, name=profile.name, device=profile.device, head=None, activity=""
         )
+        self.scores = Recent[str, Evaluation](REMEMBERED_SCORES)
+        """That other trainers have reported, by commit. The last round's is in no commit."""
         self._identity = profile.identity
         self.me = profile.identity.peer_id
         self._transport = transport
@@ -159,6 +163,9 @@ class Presence:
         if status.author != peer or status.body.run != self.own.run:
             raise PeerError("a status of another peer or another run")
         self._door.vet(peer, status.body)
+        if (score := status.body.evaluation) and status.body.role == "trainer" and score.commit not in self.scores:
+            self.scores[score.commit] = score
+            self._changes.notify()
         before, is_trusted = self.roster.status_of(peer), self._door.trusts(peer)
         self.roster.note(status, now(), is_guest=status.body.role == "bootstrap" and not is_trusted)
         after = self.roster.status_of(peer)

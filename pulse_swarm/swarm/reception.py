@@ -7,6 +7,7 @@ from pulse_swarm.changes import Changes
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Description, Nothing, Verdict
+from pulse_swarm.swarm.archive import Archive
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.presence import Presence
 
@@ -14,12 +15,15 @@ ORDER_SECONDS = 5.0
 
 
 class Reception:
-    def __init__(self, transport: Transport, presence: Presence, follower: Follower, changes: Changes) -> None:
+    def __init__(
+        self, transport: Transport, presence: Presence, follower: Follower, archive: Archive, changes: Changes
+    ) -> None:
         self.decide: Callable[[Application], Verdict] | None = None
         """Set on the organiser's bootstrap. Any other member passes applications on to the bootstraps."""
         self._transport = transport
         self._presence = presence
         self._follower = follower
+        self._archive = archive
         self._changes = changes
 
     async def serve(self) -> None:
@@ -31,7 +35,8 @@ class Reception:
         run, orders = self._follower.chain.run, self._follower.chain.orders
         if orders.is_private and self._transport.door.objection(peer, "members"):
             raise RefusedError(PRIVATE_RUN)
-        return Description(run=run, head=self._follower.stored.id, snapshots=self._presence.own.snapshots)
+        snapshots = self._presence.own.snapshots
+        return Description(run=run, head=self._follower.stored.id, snapshots=snapshots, best=self._archive.best)
 
     async def _on_application(self, caller: str, application: Application) -> Verdict:
         orders = self._follower.chain.orders

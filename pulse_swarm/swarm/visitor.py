@@ -12,7 +12,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, STATE, Nothing
-from pulse_swarm.protocol.route import round_blobs
+from pulse_swarm.run.weights import way_to_export
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, save_snapshots
 from pulse_swarm.swarm.history import fetch_history
@@ -27,32 +27,32 @@ async def read_state(address: PeerAddress) -> bytes:
         return (await transport.call(address.peer_id, STATE, Nothing())).data
 
 
-async def copy_latest_weights(address: PeerAddress, folder: StateFolder, events: EventLog) -> None:
+async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, *, best: bool) -> None:
     """Fills a state folder with what an export needs: the base model, a snapshot, the commits and the patches since."""
     async with _visit(address) as transport:
         for _ in range(MAX_COPY_TRIES - 1):
             with suppress(RefusedError):  # the run has moved on and pruned something: ask where it is now
-                return await _copy(transport, address.peer_id, folder, events)
-        return await _copy(transport, address.peer_id, folder, events)
+                return await _copy(transport, address.peer_id, folder, events, best)
+        return await _copy(transport, address.peer_id, folder, events, best)
 
 
-async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog) -> None:
+async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog, best: bool) -> None:
     description = await transport.call(peer, DESCRIBE, Nothing())
     manifest, chain = description.run.body, Chain(description.run)
     folder.pin(description.run)
     await fetch_history(transport, peer, chain, description.head, manifest.settings.rounds)
     head = chain[description.head]
     snapshots = leading_to(head, chain, description.snapshots)[:1]
-    links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, head)
-    blobs = [snapshot.weights for snapshot in snapshots]
-    blobs += [blob for link in links for blob in round_blobs("rollout", link)]
-    blobs += manifest.model_files.values()  # last, as it alone is never pruned
+    _, patches = way_to_export(chain, head, snapshots, description.best, best=best)
+    blobs = [*patches, *manifest.model_files.values()]  # the model last, as it alone is never pruned
     advance = events.counter("downloading the model", sum(blob.size for blob in blobs if blob not in folder.blobs))
     for blob in blobs:
         if blob not in folder.blobs:
             await Download(transport, blob, [peer], lambda _, size: advance(size)).into(folder.blobs)
     folder.save_commits(*chain.commits())
     save_snapshots(folder, snapshots)
+    if description.best:
+        folder.set_record("best", description.best)
     folder.set_note("head", description.head)
 
 

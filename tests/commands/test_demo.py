@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pulse_swarm import weights_hash
 from pulse_swarm.cli.demo import Swarm, check_memory
+from pulse_swarm.data.rows import split_rows
 from pulse_swarm.errors import UserError
-from pulse_swarm.run.data import read_rows, split_rows
+from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.runfile import RunFile
 from support.processes import events_in, hashes_in, run, wait_until
 
@@ -64,7 +65,7 @@ def test_the_export_has_the_last_hash_and_answers_held_out_prompts(demo, tmp_pat
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
-    _, held_out = split_rows(read_rows(out / settings.data), settings.task.held_out, settings.seed)
+    _, held_out = split_rows(Draft.read(out / "run.toml").rows, settings.task.held_out, settings.seed)
     right = 0
     for row in held_out:
         chat = [{"role": "system", "content": settings.task.system_prompt}, {"role": "user", "content": row.prompt}]
@@ -73,9 +74,8 @@ def test_the_export_has_the_last_hash_and_answers_held_out_prompts(demo, tmp_pat
         )
         prompt = tokenizer(text or row.prompt, return_tensors="pt")["input_ids"]
         answer = model.generate(prompt, max_new_tokens=settings.grpo.max_completion_length, do_sample=False)
-        right += (
-            tokenizer.decode(answer[0, prompt.shape[1] :], skip_special_tokens=True).rstrip(".").endswith(row.answer)
-        )
+        said = tokenizer.decode(answer[0, prompt.shape[1] :], skip_special_tokens=True)
+        right += said.rstrip(".").endswith(row.columns["answer"])
     assert right / len(held_out) > 0.6
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pulse_bootstrap.founding import Draft, found_run
+from pulse_bootstrap.founding import found_run
 from pulse_swarm import Replica, weights_hash
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.loco.honesty import mark_of
@@ -21,6 +21,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.protocol.wire import decode
+from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.weights import export
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.rl import grpo, scoring
+from pulse_swarm.rl import grpo
+from pulse_swarm.rl.budget import Budget
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.samples import Completion
 from pulse_swarm.run.settings import GrpoSettings
-from support.groups import sampled_groups
+from support.groups import log_probs_of, sampled_groups
 from support.tensors import same_state
 
 SETTINGS = GrpoSettings(temperature=0.6, learning_rate=1e-4)
@@ -41,9 +42,9 @@ def off_policy(group):
     return replace(group, completions=tuple(map(shifted, group.completions)))
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [scoring.MICRO_BATCH_TOKENS, 1])
-def test_loss_and_gradient_match_a_naive_implementation(policy, monkeypatch, micro_batch_tokens):
-    monkeypatch.setattr(scoring, "MICRO_BATCH_TOKENS", micro_batch_tokens)
+@pytest.mark.parametrize("budget", [Budget(), Budget(tokens=20), Budget(tokens=1), Budget(checkpointing=True)])
+def test_loss_and_gradient_match_a_naive_implementation(policy, budget):
+    policy.budget = budget
     groups = sampled_groups(policy, temperature=0.6, samples_per_prompt=10)
     groups.append(replace(groups[0], rewards=(1.0,) * 10))
     groups.append(replace(groups[1], completions=groups[1].completions[:5] * 2))
@@ -63,8 +64,8 @@ def test_loss_and_gradient_match_a_naive_implementation(policy, monkeypatch, mic
 def test_the_ratio_is_one_on_fresh_samples_at_temperature_point_six(policy):
     groups = sampled_groups(policy, temperature=0.6)
     sampled = torch.tensor([p for group in groups for c in group.completions for p in c.log_probs])
-    assert ((scoring.score(policy, groups, 0.6).log_probs - sampled).exp() - 1).abs().max() < 1e-4
-    assert ((scoring.score(policy, groups, 1.0).log_probs - sampled).exp() - 1).abs().max() > 0.1
+    assert ((log_probs_of(policy, groups, 0.6) - sampled).exp() - 1).abs().max() < 1e-4
+    assert ((log_probs_of(policy, groups, 1.0) - sampled).exp() - 1).abs().max() > 0.1
     assert grpo.backward(policy, groups, SETTINGS).mean_ratio == pytest.approx(1, abs=1e-5)
 
 

@@ -1,23 +1,26 @@
 import pytest
 import torch
 
-from pulse_swarm.rl import sampling
-from pulse_swarm.rl.sampling import gumbel_noise, sample
+from pulse_swarm.rl.sampling import noise_at, sample
 from support.groups import job
+
+
+def gumbel_noise(seed, number, position, vocabulary_size):
+    return noise_at(seed, torch.tensor([number]), torch.tensor([position]), torch.arange(vocabulary_size))[0]
 
 
 def naive_sample(policy, request, number):
     prompt, tokens = request.prompts[number // request.samples_per_prompt], ()
     while len(tokens) < request.max_tokens and not policy.stop_tokens.intersection(tokens):
         logits = policy.model(torch.tensor([prompt + tokens])).logits[0, -1] / request.temperature
-        noise = gumbel_noise(request.seed, torch.tensor([number]), len(tokens), len(logits))[0]
+        noise = gumbel_noise(request.seed, number, len(tokens), len(logits))
         tokens += (int((logits + noise).argmax()),)
     return tokens
 
 
-@pytest.mark.parametrize("batch_rows", [sampling.MAX_BATCH_ROWS, 1])
-def test_batched_cached_sampling_can_be_replayed_one_token_at_a_time(policy, monkeypatch, batch_rows):
-    monkeypatch.setattr(sampling, "MAX_BATCH_ROWS", batch_rows)
+@pytest.mark.parametrize("batch_rows", [256, 5, 1])
+def test_batched_cached_sampling_can_be_replayed_one_token_at_a_time(policy, batch_rows):
+    policy.budget.samples = batch_rows
     request = job(temperature=0.8, seed=2**63 - 1, samples_per_prompt=8)
     tokens = [completion.tokens for completion in sample(policy, request)]
     assert tokens == [naive_sample(policy, request, number) for number in range(24)]
@@ -39,7 +42,7 @@ def test_the_noise_is_splitmix64_as_documented():
         return state ^ state >> 31
 
     uniform = torch.tensor([(fold(fold(fold(99, 5), 3), token) % 2**23 + 0.5) / 2**23 for token in range(50)])
-    torch.testing.assert_close(gumbel_noise(99, torch.tensor([5]), 3, 50)[0], -(-uniform.log()).log())
+    torch.testing.assert_close(gumbel_noise(99, 5, 3, 50), -(-uniform.log()).log())
 
 
 def test_a_job_can_be_abandoned(policy):
@@ -51,6 +54,6 @@ def test_a_job_can_be_abandoned(policy):
 
 
 def test_sequences_that_the_model_cannot_read_are_named(policy):
-    assert policy.problem_with([(1, 11)], 62) is None
-    assert "context is 64" in policy.problem_with([(1, 11)], 63)
+    assert policy.problem_with([(1, 11)], 2046) is None
+    assert "context is 2048" in policy.problem_with([(1, 11)], 2047)
     assert "token id" in policy.problem_with([(1,), (12,)], 1)

@@ -1,10 +1,10 @@
 import pytest
 
+from pulse_swarm.data.rows import Row
 from pulse_swarm.rewards import exact_match, last_number
 from pulse_swarm.rl.samples import Completion
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.run.data import Row
 from support.runs import settings_with
 
 END = 10

@@ -58,7 +58,6 @@ class Toy:
     task = SimpleNamespace(
         draw=lambda share, batch: [],
         training_job=lambda rows, seed: JOB,
-        score=lambda rows, job, completions: [Group((1,), tuple(completions), (1.0,))],
     )
 
     def __init__(self):
@@ -103,7 +102,13 @@ class ToyLearning(Toy):
     def weights_hash(self):
         return hash_of(self.theta, self.momentum)
 
-    def start_round(self):
+    def close(self):
+        pass
+
+    def score(self, rows, job, completions):
+        return [Group((1,), tuple(completions), (1.0,))]
+
+    def start_round(self, rounds_done=0):
         self.progress = Counter()
 
     def step(self, groups, inspection):

@@ -1,10 +1,8 @@
 """What a rollout node could return in place of honest samples. Each takes the right policy and the job."""
 
-import torch
-
 from pulse_swarm.rl.samples import Completion, Group
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.scoring import score
+from support.groups import log_probs_of
 
 
 def groups_of(job, completions, rewards=None):
@@ -15,10 +13,9 @@ def groups_of(job, completions, rewards=None):
     ]
 
 
-@torch.no_grad()
 def with_true_log_probs(policy, job, texts):
     blank = [Completion(tokens=tokens, log_probs=[0.0] * len(tokens)) for tokens in texts]
-    log_probs = score(policy, groups_of(job, blank), job.temperature).log_probs.split(list(map(len, texts)))
+    log_probs = log_probs_of(policy, groups_of(job, blank), job.temperature).split(list(map(len, texts)))
     return [Completion(tokens=t, log_probs=found.tolist()) for t, found in zip(texts, log_probs, strict=True)]
 
 

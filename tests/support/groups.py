@@ -1,7 +1,10 @@
 import random
 
+import torch
+
 from pulse_swarm.rl.samples import Group, SamplingJob
 from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.scoring import Transcript, score
 
 PROMPTS = ((1, 2, 3, 4, 5), (7,), (3, 3, 9))
 
@@ -9,6 +12,14 @@ PROMPTS = ((1, 2, 3, 4, 5), (7,), (3, 3, 9))
 def job(**changes):
     fields = {"prompts": PROMPTS, "samples_per_prompt": 6, "max_tokens": 7, "temperature": 1.0, "seed": 0}
     return SamplingJob(**fields | changes)
+
+
+@torch.no_grad()
+def log_probs_of(policy, groups, temperature):
+    transcript = Transcript(dict(enumerate(groups)), policy.device)
+    found = torch.full_like(transcript.claimed, torch.nan)
+    score(policy, transcript, temperature, lambda scores: found.index_copy_(0, scores.at, scores.log_probs))
+    return found
 
 
 def sampled_groups(policy, **changes):

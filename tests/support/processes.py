@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from pulse_swarm.data.rows import format_rows
 from pulse_swarm.events import EventReader
 from pulse_swarm.run import presets
-from pulse_swarm.run.data import format_rows
 from pulse_swarm.run.runfile import RunFile
 from support.runs import settings_with
 

@@ -1,0 +1,44 @@
+"""Code that arrives with a run is run only once the volunteer has agreed to that very code."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.swarm.member import Member
+
+
+@dataclass(frozen=True)
+class Consent:
+    trusted: Collection[str] = ()
+    """Hashes, from the command line."""
+    ask: Callable[[str], Awaitable[str]] | None = None
+    """None where nobody is there to answer."""
+
+    async def obtain(self, member: Member) -> None:
+        """Puts the code where it can be read. An answer of yes is remembered, for that hash."""
+        manifest, folder = member.run.body, member.folder
+        if (code := manifest.code_hash) is None:
+            return
+        await member.fetcher.files("the reward code", list(manifest.code_files.values()))
+        place = await asyncio.to_thread(folder.code_folder, manifest)
+        if code in (*self.trusted, folder.note("consent")):
+            return
+        functions = ", ".join(map(str, manifest.settings.task.custom_rewards))
+        lines = [
+            f"This run has reward code of its own: {functions}. It would run here with all of your user's rights.",
+            *(f"  read it first: {place / name}" for name in manifest.code_files),
+            f"  its hash{', which is not the one that --trust-code names' * bool(self.trusted)}: {code}",
+        ]
+        member.events.emit("consent", code_hash=code, functions=functions, folder=str(place))
+        if self.ask and not self.trusted:
+            member.events.waiting("your consent to the reward code")
+            if (await self.ask("\n".join([*lines, "Run it? [y/N] "]))).strip().lower() in ("y", "yes"):
+                folder.set_note("consent", code)
+                return
+            lines = ["The reward code has not been run."]
+        fix = f"To agree to it, add --trust-code {code}. A node with --role rollout runs no code of the run."
+        raise UserError("\n".join([*lines, fix]))
+
+
+NO_CONSENT = Consent()

@@ -1,0 +1,107 @@
+"""`pulse-swarm check`: what a run would do, before anyone is invited."""
+
+import gc
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.machine import size
+from pulse_swarm.cli.options import Device, Json, new_app
+from pulse_swarm.cli.process import cleaning_up_on_stop, printable
+from pulse_swarm.cli.wording import counted, parameters
+from pulse_swarm.events import EventLog
+from pulse_swarm.run.draft import Draft
+
+SHOWN_CHARACTERS = 300
+
+_COSTS = {
+    "memory_bytes": "memory on a CPU",
+    "gpu_memory_bytes": "or on a GPU, at least",
+    "disk_bytes": "disk, at least",
+    "download_bytes": "download on joining",
+    "round_down_bytes": "download a round",
+    "round_up_bytes": "upload a round, up to",
+}
+
+app = new_app()
+
+
+@app.command()
+def check(
+    run_file: Annotated[Path, typer.Argument(metavar="run.toml")],
+    prompts: Annotated[int, typer.Option(min=1, help="How many prompts to sample a group for.")] = 8,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Sample a first batch, run the reward code on it, and say whether the run can learn and what it takes."""
+    draft, events = Draft.read(run_file), EventLog(None)
+    with showing(events, stderr=as_json):
+        events.working("loading PyTorch")
+        from pulse_swarm.rl.policy import choose_device
+        from pulse_swarm.run.trial import try_run
+
+        gc.freeze()
+        gc.enable()
+        with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch:
+            report = try_run(draft, prompts, choose_device(device), Path(scratch), events.working)
+    print(json.dumps(report, indent=2)) if as_json else print_report(report)
+
+
+def print_report(report: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+
+    def say(*lines: str, style: str | None = None) -> None:
+        console.print("\n".join(map(printable, lines)), style=style, soft_wrap=True)
+
+    say("", f"{report['name']}: {report['model']}, {parameters(report['parameters'])}", style="bold")
+    say(
+        f"{counted(report['prompts'], 'row')}: {report['training']:,} to train on, {report['held_out']:,} held out",
+        *report["notes"],
+    )
+    if report["code_files"]:
+        say(f"Trainers get these files: {', '.join(report['code_files'])}")
+    for example in report["examples"]:
+        say("", _short(example["prompt"]), style="bold")
+        if example["answer"] is not None:
+            say(f"  answer: {_short(example['answer'])}", style="dim")
+        say(*(f"  reward {each['reward']:g}: {_short(each['text'])}" for each in example["completions"]))
+
+    say("", f"{counted(report['samples'], 'completion')} in {counted(report['groups'], 'group')}", style="bold")
+    spreads = {"reward": report["reward"]} | {f"  {name}": spread for name, spread in report["rewards"].items()}
+    rows = [(name, *(f"{figure:.2f}" for figure in spread.values())) for name, spread in spreads.items()]
+    console.print(_table(["", *report["reward"]], rows))
+    say(f"groups with no signal: {report['no_signal']:.0%}")
+    say(f"truncated: {report['truncated']:.0%}, with {report['completion_tokens']:.0f} tokens to a completion")
+    if report["unscored"]:
+        say(f"without any reward: {report['unscored']:.0%}")
+
+    say("", "What it takes, by estimate", style="bold")
+    roles = report["roles"]
+    console.print(
+        _table(["", *roles], [(label, *(size(role[key]) for role in roles.values())) for key, label in _COSTS.items()])
+    )
+    for warning in report["warnings"]:
+        say("", f"Warning: {warning}", style="yellow")
+    if not report["warnings"]:
+        say("", "The rewards differ within groups, so the run has something to learn from.", style="green")
+
+
+def _table(header: list[str], rows: list[tuple[str, ...]]) -> Table:
+    table = Table(*header, box=None, pad_edge=False, header_style="dim")
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
+def _short(text: str) -> str:
+    """The end stays, since that is where the answer is."""
+    text, half = " ".join(text.split()), SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,0 +1,1 @@
+"""A run's prompts: from the files that people have to the rows that trainers share."""

@@ -1,0 +1,1 @@
+"""Running reward functions, in a process of their own."""

@@ -1,0 +1,42 @@
+"""Keeping what a process sends under a rate."""
+
+import asyncio
+
+from pulse_swarm.changes import now
+
+MIN_BYTES_PER_SECOND = 20_000  # or a chunk would not get through before its request times out
+PIECES_PER_SECOND = 50
+MAX_BACKLOG_SECONDS = 60.0
+# What libp2p and TCP add: a share of every piece, and the opening of a stream.
+OVERHEAD, MESSAGE_BYTES = 1.06, 600
+SHORT_MESSAGE_BYTES = 16 << 10
+
+
+class Uplink:
+    """Streams take turns, a piece each. Short messages have their own queue, so no transfer holds up a greeting."""
+
+    def __init__(self, bytes_per_second: int) -> None:
+        self._rate = bytes_per_second
+        self._queues = {is_short: asyncio.Lock() for is_short in (True, False)}
+        self._free_at = 0.0
+        self._backlog = 0
+
+    def is_overloaded_by(self, size: int) -> bool:
+        """Past this point every transfer would time out, and waste what it had been given."""
+        return size > SHORT_MESSAGE_BYTES and 0 < self._backlog > MAX_BACKLOG_SECONDS * self._rate - size
+
+    async def send(self, writer: asyncio.StreamWriter, data: bytes) -> None:
+        size, queue = self._rate // PIECES_PER_SECOND, self._queues[len(data) <= SHORT_MESSAGE_BYTES]
+        self._backlog += len(data)
+        try:
+            for start in range(0, len(data), size):
+                piece = data[start : start + size]
+                async with queue:
+                    # Making up for a late wake-up keeps the rate, and lets at most one more piece through at once.
+                    begins = max(self._free_at, now() - 1 / PIECES_PER_SECOND)
+                    self._free_at = begins + (OVERHEAD * len(piece) + MESSAGE_BYTES * (start == 0)) / self._rate
+                    await asyncio.sleep(begins - now())
+                writer.write(piece)
+                await writer.drain()
+        finally:
+            self._backlog -= len(data)

@@ -1,0 +1,139 @@
+"""A first batch of a run on its base model, and what it says about the run's prospects."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from math import ceil, isnan
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from pulse_swarm.data.rows import Row, parse_rows
+from pulse_swarm.protocol.messages import WEIGHTS_FILE
+from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.samples import Group, parts_in, rewards_in
+from pulse_swarm.rl.sampling import sample
+from pulse_swarm.rl.task import Task
+from pulse_swarm.run.draft import Draft
+from pulse_swarm.run.needs import Needs, Traffic
+from pulse_swarm.run.staging import stage_model, staged_grader
+
+Json = dict[str, Any]
+
+EXAMPLE_PROMPTS = 3
+MOST_WITHOUT_SIGNAL = 0.75
+MOST_TRUNCATED = 0.5
+# Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
+MOST_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+
+
+def try_run(draft: Draft, prompts: int, device: torch.device, scratch: Path, say: Callable[..., None]) -> Json:
+    """Returns what `check --json` prints. `say` gets a task, and how much is done of how much."""
+    settings, folder = draft.file.settings(), scratch / "model"
+    say("loading the reward functions")
+    with staged_grader(draft, scratch / "code") as grader:
+        say(f"loading {draft.model_name}")
+        stage_model(draft, folder)
+        policy = Policy(folder, device, trainable=False)
+        task = Task(folder, parse_rows(draft.data), settings, policy.stop_tokens, grader)
+        rows = random.Random(settings.seed).sample(task.training, min(prompts, len(task.training)))
+        job, positions = task.training_job(rows, settings.seed), count()
+        total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.budget.samples)
+        completions = sample(policy, job, lambda: say("sampling", next(positions), total))
+        say("scoring")
+        groups = task.score(rows, job, completions)
+
+    parameters = sum(tensor.numel() for tensor in load_file(folder / WEIGHTS_FILE).values())
+    trainer, traffic = Needs("trainer", parameters, settings), Traffic.of(parameters, settings)
+    download = sum(path.stat().st_size for path in folder.iterdir())
+    report = {
+        "name": settings.name,
+        "model": draft.model_name,
+        "parameters": parameters,
+        "prompts": len(draft.rows),
+        "training": len(task.training),
+        "held_out": len(task.held_out),
+        "notes": draft.table.notes,
+        "code_files": list(draft.code),
+        **_Batch(task, rows, groups).figures(),
+        "roles": {
+            "trainer": _costs(trainer, download + len(draft.data), traffic.trainer, traffic.trainer),
+            "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),
+        },
+    }
+    has_template = task.prompter.tokenizer.chat_template is not None
+    return report | {"can_learn": report["no_signal"] < 1, "warnings": list(_warnings(report, draft, has_template))}
+
+
+@dataclass(frozen=True)
+class _Batch:
+    task: Task
+    rows: Sequence[Row]
+    groups: Sequence[Group]
+
+    def figures(self) -> Json:
+        completions = [completion for group in self.groups for completion in group.completions]
+        telling_first = sorted(zip(self.rows, self.groups, strict=True), key=lambda pair: not pair[1].has_signal)
+        return {
+            "groups": len(self.groups),
+            "samples": len(completions),
+            "reward": _spread(rewards_in(self.groups)),
+            "rewards": {name: _spread(rewards) for name, rewards in parts_in(self.groups).items()},
+            "unscored": 1 - len(rewards_in(self.groups)) / len(completions),
+            "no_signal": fmean(not group.has_signal for group in self.groups),
+            "truncated": fmean(map(self.task.is_truncated, completions)),
+            "completion_tokens": fmean(len(completion.tokens) for completion in completions),
+            "examples": [self._example(*pair) for pair in telling_first[:EXAMPLE_PROMPTS]],
+        }
+
+    def _example(self, row: Row, group: Group) -> Json:
+        """With the group's best completion and its worst."""
+        text = self.task.prompter.text
+        pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
+        pairs.sort(key=lambda pair: -pair[0])
+        shown = [
+            {"text": text(completion.tokens), "reward": reward} for reward, completion in pairs[:1] + pairs[1:][-1:]
+        ]
+        answer = row.columns.get("answer")
+        return {"prompt": row.question, "answer": None if answer is None else str(answer), "completions": shown}
+
+
+def _spread(rewards: Sequence[float]) -> Json:
+    return {"mean": fmean(rewards), "std": pstdev(rewards), "min": min(rewards), "max": max(rewards)}
+
+
+def _costs(needs: Needs, download: int, down: int, up: int) -> Json:
+    return {
+        "memory_bytes": needs.memory,
+        "gpu_memory_bytes": needs.least_gpu_memory,
+        "disk_bytes": needs.least_disk,
+        "download_bytes": download,
+        "round_down_bytes": down,
+        "round_up_bytes": up,
+    }
+
+
+def _warnings(report: Json, draft: Draft, has_template: bool) -> Iterator[str]:
+    task, grpo = draft.file.task, draft.file.grpo
+    remedy = "Try easier prompts, a stronger model, or a reward that gives partial credit."
+    if report["no_signal"] == 1:
+        yield f"The run cannot learn from samples like these: no group has two different rewards. {remedy}"
+    elif report["no_signal"] > MOST_WITHOUT_SIGNAL:
+        yield f"The run will learn slowly: {report['no_signal']:.0%} of groups have no signal. {remedy}"
+    if report["truncated"] > MOST_TRUNCATED and (task.require_stop or grpo.max_completion_length > 1):
+        yield (
+            f"{report['truncated']:.0%} of completions were cut off{', and so score at most 0' * task.require_stop}. "
+            "Raise grpo.max_completion_length, or ask for short answers."
+        )
+    if len(report["rewards"]) < len(task.reward_funcs):
+        yield "A reward function returned None for every completion, and is missing above."
+    if grpo.learning_rate > MOST_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
+        yield f"A learning rate of {grpo.learning_rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
+    if not has_template and task.system_prompt:
+        yield "The model has no chat template, so it may never see task.system_prompt. Use prompt_template."
+    if not task.held_out:
+        yield "No prompts are held out, so nothing will show whether the model improves."
