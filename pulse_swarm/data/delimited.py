@@ -36,7 +36,7 @@ def read_delimited(text: str, source: str, known_columns: Collection[str]) -> Ta
             table.notes.append(f"{place} repeats the header, and is passed over.")
         elif any(cells[len(names) :]) or any(header[len(cells) :]):
             raise UserError(
-                f"{place} has {len(cells)} cells, and the header has {len(names)}. "
+                f"{place} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {len(names)}. "
                 f"Give it one for each column, and put quotes around any with {delimiter!r} or a line break in it."
             )
         else:

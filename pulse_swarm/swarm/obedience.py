@@ -84,9 +84,9 @@ class Obedience:
 
         async with asyncio.TaskGroup() as tasks:
             while True:
-                if self._chain.lacks_anchor:  # lost to damage
+                if self._chain.lacks_anchor:  # lost to damage; a peer that is behind in orders may have it too
                     statuses = self._presence.live("trainer", "bootstrap").items()
-                    door.leads.update({peer: None for peer, s in statuses if s.orders == self._chain.orders.digest})
+                    door.leads.update({peer: None for peer, status in statuses if status.orders})
                 for peer, digest in list(door.leads.items()):
                     if digest and door.has_heard(peer, digest):
                         del door.leads[peer]

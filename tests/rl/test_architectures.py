@@ -1,57 +1,116 @@
-"""Models that transformers stores one way and holds another: tied, renamed or with fused experts."""
+"""Families of models, however they are stored, through a whole round and an export."""
 
-import shutil
+import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from pulse_bootstrap.founding import found_run
+from pulse_node.sampler import Sampler
 from pulse_swarm import weights_hash
-from pulse_swarm.loco.layout import Layout
-from pulse_swarm.rl.learner import Learner
+from pulse_swarm.events import EventLog
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.messages import Commit
+from pulse_swarm.protocol.wire import sign
+from pulse_swarm.rl import grpo
 from pulse_swarm.rl.policy import Policy, choose_device
+from pulse_swarm.rl.reading import CachedReading
+from pulse_swarm.rl.task import Share
+from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.model import write_base_model
 from pulse_swarm.run.settings import GrpoSettings
-from support.architectures import CONFIGS
-from support.groups import sampled_groups
+from pulse_swarm.run.weights import export
+from pulse_swarm.store.folder import StateFolder
+from support.architectures import CONFIGS, UNUSUAL_CONFIGS
+from support.engines import engine_of
+from support.groups import log_probs_of, sampled_groups
+from support.processes import Swarm
 from support.tensors import same_state
 
-
-@pytest.fixture(params=CONFIGS)
-def base(request, tmp_path, tiny_model):
-    """Stored in FP32 and in several files, then brought to the swarm's form."""
-    config = AutoConfig.for_model(request.param, **CONFIGS[request.param], initializer_range=0.2)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source", max_shard_size="8KB")
-    for file in tiny_model.glob("tokenizer*"):
-        shutil.copy(file, tmp_path / "source")
-    write_base_model(str(tmp_path / "source"), None, tmp_path / "base")
-    return tmp_path / "base"
+ALL = CONFIGS | UNUSUAL_CONFIGS
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+TEMPLATE = "{% for m in messages %}8 {{ m.content }} {% endfor %}9"
 
 
-def train_one_step(base, device):
-    weights = load_file(base / "model.safetensors")
-    layout, policy = Layout(weights, 1), Policy(base, device, trainable=True)
-    learner = Learner(policy, layout, GrpoSettings(learning_rate=1e-2))
-    learner.start_from(layout.flatten(weights).float())
-    loss = learner.step(sampled_groups(policy))
-    trained = layout.views(learner.master.bfloat16().cpu())
-    assert not any(torch.equal(trained[name], weights[name]) for name in weights if weights[name].dim() == 2)
-    return policy, loss, trained
+@pytest.fixture(params=ALL)
+def source(request, tmp_path, tiny_model):
+    """Precision, sharding and chat template take turns."""
+    turn, folder = list(ALL).index(request.param), tmp_path / "source"
+    config = AutoConfig.for_model(request.param, **ALL[request.param], initializer_range=0.2)
+    model = AutoModelForCausalLM.from_config(config).to(DTYPES[turn % 3])
+    model.save_pretrained(folder, max_shard_size="4KB" if turn % 2 else "1GB")
+    # As many on the Hub have it: a temperature without sampling, and another end token than the tokenizer's.
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "eos_token_id": 11}))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    tokenizer.chat_template = TEMPLATE if turn % 4 < 2 else None
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
-def test_a_step_trains_the_checkpoint_that_from_pretrained_reads(base, tmp_path):
-    policy, loss, trained = train_one_step(base, torch.device("cpu"))
-    assert loss.mean_ratio == pytest.approx(1, abs=1e-4)
+def test_a_round_and_an_export(source, tmp_path):
+    changes = {"inner_steps": 1, "learning_rate": 1e-2, "prompts_per_step": 6, "max_completion_length": 3}
+    draft = Draft.read(Swarm(tmp_path, source).write_run(**changes))
+    with StateFolder.claim(tmp_path / "state") as folder:
+        found_run(draft, folder, EventLog(None))
+        run, engine = folder.run(), engine_of(folder)
+        learning, sampler = engine.learning, Sampler(run.body, folder, folder.path / "model", "cpu", lambda: None)
+        engine.open_round(chain := Chain(run))
+        job = learning.task.training_job(rows := learning.task.draw(Share(0, 1), 0), seed=0)
+        loss = engine.step(learning.score(rows, job, sampler.sample(job)), began=0)
+        assert loss.value and loss.mean_ratio == pytest.approx(1, abs=1e-4)
 
-    save_file({name: weight.clone() for name, weight in trained.items()}, base / "model.safetensors", {"format": "pt"})
-    reloaded = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    assert same_state(reloaded.state_dict(), policy.model.state_dict())
+        sent = engine.contribute(None)
+        outcome = engine.preview(sent.body.shards, 1)
+        fields = {"run": run.id, "parent": run.id, "epoch": 0, "round": 1, "sums": sent.body.shards}
+        commit = sign(folder.key(), Commit(**fields, contributions=[sent], outcome=outcome))
+        engine.verify(commit.body)
+        engine.adopt(commit)
+        sampler.apply(folder.blobs.read(outcome.patch), outcome.weights_hash)
+        folder.save_commits(commit)
+        folder.set_note("head", chain.add(commit).id)
+        engine.open_round(chain)
+        theirs, ours = ([p for c in node.sample(job) for p in c.log_probs] for node in (sampler, learning))
+        assert theirs == pytest.approx(ours, abs=1e-5)
+        export(folder, out := tmp_path / "export", lambda *_: None)
+        learning.close()
+
+    base, trained = (load_file(path / "model.safetensors") for path in (folder.path / "model", out))
+    assert not any(torch.equal(trained[name], base[name]) for name in base if base[name].dim() == 2)
+    reloaded = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    assert same_state(reloaded.state_dict(), learning._policy.model.state_dict())
     reloaded.bfloat16().save_pretrained(tmp_path / "saved")
-    assert weights_hash(load_file(tmp_path / "saved" / "model.safetensors")) == weights_hash(trained)
+    assert weights_hash(load_file(tmp_path / "saved" / "model.safetensors")) == outcome.weights_hash
+    generation = GenerationConfig.from_pretrained(out)
+    assert (generation.temperature, generation.eos_token_id) == (0.6, [11, 10])
+    assert AutoTokenizer.from_pretrained(out).chat_template == AutoTokenizer.from_pretrained(source).chat_template
+
+
+def test_log_probs_are_the_models_own_and_checkpointing_keeps_the_gradient(source, tmp_path):
+    write_base_model(str(source), None, tmp_path / "base")
+    policy = Policy(tmp_path / "base", torch.device("cpu"), trainable=True)
+    groups = sampled_groups(policy, samples_per_prompt=3)
+    plain = [
+        policy.model(torch.tensor([group.prompt + c.tokens]))
+        .logits[0, len(group.prompt) - 1 : -1]
+        .log_softmax(1)[range(len(c.tokens)), c.tokens]
+        for group in groups
+        for c in group.completions
+    ]
+    torch.testing.assert_close(log_probs_of(policy, groups, 1.0), torch.cat(plain), rtol=0, atol=1e-4)
+    assert isinstance(policy.reading_states(), CachedReading) or policy.model.config.model_type not in CONFIGS
+
+    gradients = []
+    for policy.budget.checkpointing in (False, True):
+        grpo.backward(policy, groups, GrpoSettings())
+        gradients.append(policy.take_gradients())
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_step_on_cuda(base):
-    _, loss, _ = train_one_step(base, choose_device("auto"))
-    assert loss.mean_ratio == pytest.approx(1, abs=0.05)
+def test_a_gradient_on_cuda(source, tmp_path):
+    write_base_model(str(source), None, tmp_path / "base")
+    policy = Policy(tmp_path / "base", choose_device("auto"), trainable=True)
+    assert grpo.backward(policy, sampled_groups(policy), GrpoSettings()).mean_ratio == pytest.approx(1, abs=0.05)
+    assert all(gradient.isfinite().all() for gradient in policy.take_gradients().values())

@@ -99,6 +99,16 @@ def test_no_signal_or_an_overflow_moves_nothing(learner, tiny_weights):
     assert torch.equal(learner.master, before)
 
 
+def test_the_warm_up_goes_by_the_steps_of_the_run(policy, tiny_weights):
+    layout, moved = Layout(tiny_weights, 1), []
+    for steps_so_far in (0, 1, 3, 100):
+        learner = Learner(policy, layout, GrpoSettings(learning_rate=1e-3, warmup_steps=4))
+        learner.start_from(torch.zeros(layout.size), steps_so_far)
+        learner.descend({name: torch.ones(weight.shape) for name, weight in tiny_weights.items()})
+        moved.append(-learner.master.mean().item())
+    assert moved == pytest.approx([0.25e-3, 0.5e-3, 1e-3, 1e-3], rel=1e-3)
+
+
 def test_restored_adam_state_gives_the_same_next_step(learner, tiny_weights):
     groups = sampled_groups(learner.policy, temperature=0.6)
     learner.step(groups)

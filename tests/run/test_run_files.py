@@ -1,15 +1,20 @@
+import math
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.grading.grader import Grader
+from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.run import presets
-from pulse_swarm.run.creation import create_run
-from pulse_swarm.run.data import Row, parse_rows, read_rows, split_rows
+from pulse_swarm.run.creation import OwnData, create_run
+from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.runfile import RunFile
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.run.settings import GrpoSettings, Settings
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = '{"prompt": "caf\u00e9\u2028?", "answer": 4}\n\n{"prompt": "b", "answer": "x", "extra": 1}'
 
 
@@ -17,7 +22,7 @@ def test_init_writes_a_run_that_loads_and_never_overwrites_one(tmp_path):
     path = create_run(tmp_path, rounds=7, is_open=True)
     loaded = RunFile.load(path)
     assert loaded.settings() == presets.sums().settings.model_copy(update={"rounds": 7, "open": True})
-    assert read_rows(tmp_path / loaded.data) == presets.sums().rows
+    assert Draft.read(path).rows == presets.sums().rows
     with pytest.raises(UserError, match="already exists"):
         create_run(tmp_path)
 
@@ -26,7 +31,7 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_model, "my model")
     Path('a "b".jsonl').write_text(ROWS)
-    loaded = RunFile.load(create_run(Path("run"), model="my model", data=Path('a "b".jsonl')))
+    loaded = RunFile.load(create_run(Path("run"), model="my model", data=OwnData('a "b".jsonl')))
     assert (loaded.model, loaded.data, loaded.grpo) == ("../my model", '../a "b".jsonl', GrpoSettings())
 
 
@@ -43,7 +48,14 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
         ("model =", "modle =", "Did you mean 'model'"),
         ("rounds =", "zzz =", "Remove it"),
         ('"packed"', '"packd"', "swarm.exchange: .*'packed', 'exact' or 'dense'"),
-        ('"last_number"', '"last"', "task.reward: .*exact_match or last_number"),
+        ('"last_number"', '"last"', "task.reward_funcs: .*math_answer, exact_match.*FILE.py:FUNCTION"),
+        ("[task]", "[task]\nreward_weights = [1, 2]", "one weight for each of the 1 reward_funcs"),
+        ("[task]", "[task]\nformat_pattern = '('", "format_pattern: it is not a regular expression"),
+        ("held_out = 24", "held_out = 0\ntarget_score = 1", "need held-out prompts"),
+        ("[grpo]", "[grpo]\nmax_steps = 9", "`rounds` times"),
+        ("[grpo]", "[grpo]\nreward_weights = [1]", r"Did you mean 'reward_weights' under \[task\]"),
+        ('"sums"', "\u201csums\u201d", "line 5.*curly quotes"),
+        ('"prompts.jsonl"', r'"C:\Users\a.csv"', "line 4.*single quotes"),
         ("inner_steps = 2", "inner_steps = 0", "swarm.inner_steps: .*greater than or equal to 1"),
         ("inner_steps = 2", "inner_steps = true", "swarm.inner_steps: .*integer"),
         ("temperature = 1.0", "temperature = nan", "grpo.temperature"),
@@ -59,33 +71,56 @@ def test_a_mistake_in_the_run_file_is_named(tmp_path, old, new, message):
         RunFile.load(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_data_reads_the_same_however_it_was_saved(encoding, newline):
-    content = ROWS.replace("\n", newline).encode(encoding)
-    assert parse_rows(content, "data") == [Row("caf\u00e9\u2028?", "4"), Row("b", "x")]
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_the_run_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    expected = RunFile.load(path := create_run(tmp_path))
+    path.write_bytes(path.read_text().replace("\n", newline).encode(encoding))
+    assert RunFile.load(path) == expected
+
+
+def test_every_kind_of_setting_is_written_as_it_is_read(tmp_path):
+    task = {"reward_funcs": ["exact_match", "a b/r.py:f"], "reward_weights": [1, 0.5], "target_score": 0.9}
+    task |= {"chat_template_kwargs": {"enable_thinking": False}, "format_pattern": r"\d+\n"}
+    file = RunFile.model_validate({"model": "m", "data": "d", "task": task, "grpo": {"delta": math.inf}})
+    (tmp_path / "run.toml").write_text(file.to_toml())
+    assert RunFile.load(tmp_path / "run.toml") == file
+    assert decode(Settings, encode(file.settings())).task.reward_funcs == ("exact_match", "r.py:f")
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("content", "reward"),
     [
-        (b"prompt,answer", "line 2 is not JSON"),
-        (b"[1]", "line 2 is not a JSON object"),
-        (b'{"question": "a", "answer": "b"}', "line 2 needs some text under \"prompt\".*'question'"),
-        (b'{"prompt": "a"}', 'line 2 needs .* "answer"'),
-        (b'{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
-        (b"", "no rows"),
+        ("Problem,Answer\na,5\n", "math_answer"),
+        ("prompt,solution\na,Paris\n", "exact_match"),
+        ("prompt\na\n", "format_check"),
     ],
 )
-def test_a_bad_row_is_named(line, message):
-    with pytest.raises(UserError, match=message):
-        parse_rows(b"\n" + line, "data")
+def test_init_picks_a_reward_that_fits_the_answers(tmp_path, content, reward):
+    (tmp_path / "a.csv").write_text(content)
+    draft = Draft.read(create_run(tmp_path / "run", data=OwnData(str(tmp_path / "a.csv"))))
+    assert (draft.file.task.reward_funcs, draft.rows[0].prompt) == ((reward,), "a")
 
 
-def test_a_repeated_prompt_is_never_on_both_sides_of_the_split():
-    rows = [Row(str(number % 10), str(number)) for number in range(40)]
-    training, held_out = split_rows(rows, held_out=3, seed=1)
-    assert (len(training), len(held_out)) == (28, 12)
-    assert {row.prompt for row in training}.isdisjoint(row.prompt for row in held_out)
-    with pytest.raises(UserError, match="none to train on"):
-        split_rows(rows, held_out=10, seed=1)
+def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("r.py").write_text(
+        'raise SystemExit\ndef mine(completions, **_): return [c[0]["content"] for c in completions]'
+    )
+    task = RunFile.load(create_run(Path("run"), rewards=["r.py:mine", "math_answer"])).task
+    assert (task.reward_funcs, task.prompt_form) == (("../r.py:mine", "math_answer"), "conversational")
+    Path("bad.py").write_text("\ndef f(:")
+    for name, message in (("r.py:min", "does not define 'min'.*: mine"), ("bad.py:f", "line 2"), ("no.py:f", "no.py")):
+        with pytest.raises(UserError, match=message):
+            create_run(Path("other"), rewards=[name])
+    assert not Path("other").exists()
+
+
+def test_the_examples_are_whole():
+    assert RunFile.load(EXAMPLES / "gsm8k" / "run.toml").task.reward_funcs[0] == "math_answer"
+    draft = Draft.read(EXAMPLES / "custom-reward" / "run.toml")
+    row, reply = draft.rows[0], [{"role": "assistant", "content": "An apple fell down."}]
+    assert row.prompt == "Write a sentence of 5 words with the word 'apple' in it."
+    with closing(Grader(draft.file.settings().task, EXAMPLES / "custom-reward")) as grader:
+        columns = {name: [value] for name, value in row.columns.items()}
+        found = grader.grade({"prompts": [""], "completions": [reply], **columns}, {})
+    assert found == {"uses_the_word": [1], "has_the_length": [0.5]}

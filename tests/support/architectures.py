@@ -11,3 +11,8 @@ CONFIGS = {
     "mixtral": GROUPED | {"num_local_experts": 3},
     "qwen3_moe": GROUPED | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
 }
+UNUSUAL_CONFIGS = {
+    "gemma2": GROUPED | {"final_logit_softcapping": 1.0},  # caps its logits
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},  # half convolution
+    "mamba": SMALL | {"state_size": 4},  # no attention at all
+}

@@ -1,0 +1,62 @@
+"""Held-out scores end a run for everyone at once, and the best round outlives pruning."""
+
+import pytest
+
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.messages import Evaluation
+from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
+from pulse_swarm.store.best import load_best
+from simulator.toys import BASE_HASH, ToyLearning
+from simulator.world import World
+from support.runs import commit, contribution, digest, identity, manifest
+
+
+def scoring(monkeypatch, score_of):
+    def evaluate(_self, head):
+        return Evaluation(round=head.round, commit=head.id, score=score_of(head.round), prompts=1, examples=())
+
+    monkeypatch.setattr(ToyLearning, "evaluate", evaluate, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("condition", "last_scored", "reason"),
+    [({"target_score": 4.0}, 4, "round 4 reached the target"), ({"early_stopping_patience": 2}, 10, "since round 6")],
+)
+def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, condition, last_scored, reason):
+    scoring(monkeypatch, lambda number: min(number, 6))
+    with World(held_out=1, eval_every=2, **condition) as world:
+        world.start(world.bootstrap)
+        nodes = [*world.add("trainer"), *world.add("trainer"), *world.add("rollout")]
+        world.reach(2)
+        followers = [node.process.member.follower for node in nodes]
+        world.kill(world.bootstrap)
+        assert world.run_until(lambda: not world.running(), 600)
+        assert {follower.head.round for follower in followers} == {last_scored + 1}
+        assert all(reason in follower.ending for follower in followers)
+
+
+def test_the_bootstrap_keeps_the_way_to_the_best_round_however_tight_its_disk(monkeypatch):
+    best_round = SNAPSHOT_ROUNDS + 4
+    scoring(monkeypatch, lambda number: -abs(number - best_round))
+    with World(held_out=1, eval_every=2) as world:
+        world.bootstrap.max_disk = 1
+        world.start(world.bootstrap)
+        world.add("trainer")
+        world.reach(4 * SNAPSHOT_ROUNDS + 5, seconds=2000)
+        member = world.bootstrap.process.member
+        best, blobs = load_best(member.folder), member.folder.blobs
+        link = member.chain[best.evaluation.commit]
+        assert link.round == best_round
+        assert member.chain.ancestor_at(member.follower.head, best_round + 1).commit.body.outcome.patch not in blobs
+        steps = [blobs.read(patch).decode().split(">") for patch in best.patches]
+        assert [BASE_HASH, *(after for _, after in steps)] == [*(before for before, _ in steps), link.weights_hash]
+
+
+def test_a_score_counts_once_and_only_for_a_round_of_its_own_history():
+    run, author = manifest(), identity("a")
+    chain = Chain(run)
+    head = first = chain.add(commit(run, author, chain.root))
+    for number, scored, score in ((1, digest("elsewhere"), 9), (7, first.id, 9), (1, first.id, 1), (1, first.id, 9)):
+        evaluation = Evaluation(round=number, commit=scored, score=score, prompts=1, examples=())
+        head = chain.add(commit(run, author, head, [contribution(run, author, head, evaluation=evaluation)]))
+    assert (head.scoreboard.best.score, head.scoreboard.since_best) == (1, 0)

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from pulse_swarm.cli.check import print_report
+from pulse_swarm.errors import UserError
+from pulse_swarm.run.draft import Draft
+from pulse_swarm.run.trial import try_run
+
+
+def report_on(path):
+    (scratch := path.with_name("scratch")).mkdir()
+    return try_run(Draft.read(path), 4, torch.device("cpu"), scratch, lambda *_: None)
+
+
+def test_a_run_that_cannot_learn_is_told_why(swarm, capsys):
+    path = swarm.write_run(require_stop=True, held_out=0)
+    path.with_name("prompts.jsonl").write_text('{"prompt": "1 [red]\\u001b[2J", "answer": "2"}\n' * 4)
+    report = report_on(path)
+    assert (report["can_learn"], report["no_signal"], report["reward"]["std"]) == (False, 1, 0)
+    assert 0.8 < report["truncated"] < 1
+    print_report(report)
+    printed = capsys.readouterr().out
+    for phrase in ("cannot learn", "max_completion_length", "No prompts are held out", "1 [red]\\x1b[2J", "memory on"):
+        assert phrase in printed
+
+
+def test_a_prompt_that_is_too_long_is_named_before_anyone_is_invited(swarm):
+    path = swarm.write_run()
+    with path.with_name("prompts.jsonl").open("a") as data:
+        data.write(f'{{"prompt": "{"1 " * 2048}", "answer": "2"}}')
+    with pytest.raises(UserError, match=r"prompts.jsonl, line 1001 has 2048 \+ 1 tokens"):
+        report_on(path)
