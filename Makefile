@@ -35,8 +35,8 @@ audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real 
 	@cd tests && ../$(BIN)/python -m audits
 
 bench: $(FRESH) ## Every benchmark but the demo's. The first time, it trains for ten minutes to make its data.
-	$(PIP_INSTALL) --editable '.[bench]'
-	set -e; for name in patches updates passes scaling; do $(BIN)/python benchmarks/$$name.py; done
+	$(PIP_INSTALL) --editable '.[bench,dev]'
+	set -e; for name in patches updates passes scaling memory beside_trl; do $(BIN)/python benchmarks/$$name.py; done
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))

@@ -34,5 +34,12 @@ class DamageError(UnavailableError):
     """Something that was stored is missing or altered. It has been dropped, so that it can be fetched again."""
 
 
+class DiskLimitError(OSError):
+    """Like a full disk, which every writer is ready for."""
+
+    def __init__(self) -> None:
+        super().__init__("This run has outgrown --max-disk. Nothing is lost: raise it, and run this again.")
+
+
 class PatchError(ValueError):
     """A patch cannot be made from, or applied to, these weights."""

@@ -61,6 +61,7 @@ class Feed:
         self._resting: dict[str, float] = {}
         self._delivery_seconds: deque[float] = deque(maxlen=TIMED_DELIVERIES)
         self._drawn = 0
+        self._scoring = asyncio.Lock()
 
     async def take(self, steps_left: int) -> Batch | None:
         """`steps_left` counts the steps still to come in this round, the one that this batch is for included.
@@ -135,7 +136,8 @@ class Feed:
     ) -> list[Group] | None:
         """Off the worker, so that slow reward functions overlap with training."""
         try:
-            return await asyncio.to_thread(self._learning.score, rows, job, completions)
+            async with self._scoring:  # or batches that wait their turn would use up the threads
+                return await asyncio.to_thread(self._learning.score, rows, job, completions)
         except RewardError as error:
             self._member.events.emit("unscored", reason=str(error), sampler=sampler)
         except StoppingError:

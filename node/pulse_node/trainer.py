@@ -13,7 +13,7 @@ from pulse_node.learning import Learning
 from pulse_node.tuning import UNTUNED, Tuning
 from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now
-from pulse_swarm.errors import PeerError
+from pulse_swarm.errors import DiskLimitError, PeerError
 from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
@@ -24,7 +24,7 @@ from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import AuditError
 from pulse_swarm.rl.samples import parts_in, rewards_in
 from pulse_swarm.swarm.member import Member
-from pulse_swarm.swarm.worker import Worker
+from pulse_swarm.swarm.worker import StoppingError, Worker
 
 HANDOVER_SECONDS = 120.0
 
@@ -49,7 +49,7 @@ async def train(
         start = await keeper.restore()
         try:
             await Trainer(member, worker, engine, keeper).run(start)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, DiskLimitError):
             worker.stop_long_jobs()
             await keeper.save()
             raise
@@ -137,12 +137,18 @@ class Trainer:
         await self._worker.run(self._engine.open_round, member.chain)
         member.presence.update(pace_seconds=self._engine.pace_seconds)
         if self._should_evaluate(head):
-            member.events.working(f"scoring round {head.round} on held-out prompts")
-            try:
-                evaluation = await self._worker.run(self._engine.learning.evaluate, head)
-            except RewardError as error:
-                member.events.emit("unscored", reason=str(error), sampler=member.presence.me)
-                return
+            await asyncio.shield(member.spawn(self._evaluate(head)))  # the others may close the round meanwhile
+
+    async def _evaluate(self, head: Link) -> None:
+        member = self._member
+        member.events.working(f"scoring round {head.round} on held-out prompts")
+        try:
+            evaluation = await self._worker.run(self._engine.learning.evaluate, head)
+        except RewardError as error:
+            member.events.emit("unscored", reason=str(error), sampler=member.presence.me)
+        except StoppingError:
+            pass
+        else:
             member.events.emit("eval", **evaluation.model_dump())
             member.presence.announce(evaluation=evaluation)
 

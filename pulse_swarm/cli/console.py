@@ -43,12 +43,7 @@ class Display:
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis")),
             console=self.console,
         )
-        self._live = Live(
-            console=self.console,
-            get_renderable=lambda: self.standing.around(self._progress),
-            transient=True,
-            redirect_stderr=False,
-        )
+        self._live = self._new_live()
         self._bars: dict[str, TaskID] = {}
 
     @contextmanager
@@ -80,8 +75,17 @@ class Display:
         finally:
             loop.remove_reader(0)
         answer = sys.stdin.readline()
+        self._live = self._new_live()  # the old one would draw over the question
         self._live.start()
         return answer
+
+    def _new_live(self) -> Live:
+        return Live(
+            console=self.console,
+            get_renderable=lambda: self.standing.around(self._progress),
+            transient=True,
+            redirect_stderr=False,
+        )
 
     def say(self, text: str, style: str | None = None) -> None:
         self.console.print(printable(text, keep="\n"), style=style, soft_wrap=True)

@@ -29,8 +29,8 @@ class Standing:
     def note(self, event: Event) -> None:
         rows, work = self._rows, self._work
         match event:
-            case {"event": "joined", "name": name, "model": model, "rounds": self._rounds}:
-                self._title = f"{name}: {model}"
+            case {"event": "joined", "name": name, "model": model, "rounds": rounds}:
+                self._title, self._rounds = f"{name}: {model}", rounds
             case {"event": "dashboard", "url": url}:
                 rows["dashboard"] = url
             case {"event": "synced" | "mirrored", "round": number, "weights_hash": digest}:

@@ -1,6 +1,5 @@
 """Content-addressed files. A blob's hash covers the hashes of its chunks, so each chunk can be checked by itself."""
 
-import errno
 import io
 import mmap
 import os
@@ -15,7 +14,7 @@ from typing import IO, Any, cast
 
 from blake3 import blake3
 
-from pulse_swarm.errors import DamageError
+from pulse_swarm.errors import DamageError, DiskLimitError
 from pulse_swarm.protocol.messages import BlobRef
 from pulse_swarm.store.atomic import PARTIAL_PREFIX, settle, write_file
 
@@ -54,9 +53,8 @@ def is_chunk(index: bytes, number: int, data: bytes) -> bool:
 
 
 def _require(size: int, room: float) -> None:
-    """As a full disk would, which every writer is ready for."""
     if size > room:
-        raise OSError(errno.EFBIG, "This run has outgrown --max-disk. Nothing is lost: raise it, and run this again.")
+        raise DiskLimitError
 
 
 class _Bounded(io.BufferedRandom):

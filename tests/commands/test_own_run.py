@@ -1,5 +1,6 @@
 """A researcher's own data and reward code, from `init` to an export, and what a volunteer meets on the way."""
 
+import asyncio
 import json
 import os
 import pty
@@ -12,7 +13,10 @@ import pytest
 from safetensors.torch import load_file
 
 from pulse_swarm import weights_hash
+from pulse_swarm.errors import RefusedError
+from pulse_swarm.protocol.methods import BLOB_CHUNK, ChunkRequest
 from pulse_swarm.store.folder import StateFolder
+from support.hostile import puppet_among
 from support.processes import command_line, events_in, hashes_in, run, wait_until
 
 REWARDS = """
@@ -78,6 +82,13 @@ def on_a_terminal(*arguments, variables):
         os.close(terminal)
 
 
+async def ask_as_a_stranger(bootstrap):
+    async with puppet_among(bootstrap) as stranger:
+        for blob in stranger.run.body.code_files.values():
+            with pytest.raises(RefusedError, match="not admitted"):
+                await stranger.network.call(bootstrap.peer_id, BLOB_CHUNK, ChunkRequest(blob=blob, chunk=0))
+
+
 @pytest.mark.filterwarnings("ignore:.*forkpty")
 def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
     folder = swarm.folder
@@ -91,6 +102,7 @@ def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
             f"{usual}-2", "pulse-node", "--role", "rollout", "--max-upload", "8Mbit", variables=variables
         )
         unattended = swarm.node("trainer-1", address, "--invite", bootstrap.invite, "--trust-code", "0" * 64)
+        asyncio.run(ask_as_a_stranger(bootstrap))
         unattended.finish(status=1)
         assert f"add --trust-code {code}" in unattended.output
         briefing = rollout.expect("briefing")

@@ -1,6 +1,5 @@
 """What a volunteer's flags promise, and what a node tells them of their machine."""
 
-import errno
 import subprocess
 import sys
 
@@ -72,9 +71,8 @@ def test_nothing_is_stored_beyond_max_disk(tmp_path):
             lambda: folder.blobs.put(bytes(1_500)),
             lambda: folder.blobs.put_written(lambda f: f.write(bytes(1_500))),
         ):
-            with pytest.raises(OSError, match="--max-disk") as raised:
+            with pytest.raises(OSError, match="--max-disk"):
                 write()
-            assert raised.value.errno == errno.EFBIG
         assert [path.name for path in (tmp_path / "blobs").iterdir()] == [kept.hash]
         assert folder.blobs.put(bytes(900)) in folder.blobs
 

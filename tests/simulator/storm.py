@@ -9,6 +9,7 @@ from simulator.world import World
 STORM_SECONDS = 100
 FAULTS = (3, 10)
 OUTAGE_SECONDS = (0.5, 40)
+TRAILING_SECONDS = 30
 HEALING_SECONDS = 240
 
 
@@ -68,9 +69,17 @@ class _Storm:
             lately = (event for time, event in world.bootstrap.synced if time > since)
             return trainers.difference(*(event["contributors"] for event in lately))
 
-        world.reach(max(world.rounds()) + 2, seconds=HEALING_SECONDS)
+        self._agree_beyond(max(world.rounds()) + 2)
         if not world.run_until(lambda: not absent(), HEALING_SECONDS):
             raise InvariantError(f"no progress: seed {world.seed} leaves out {absent()}")
+
+    def _agree_beyond(self, goal):
+        """A slow node may trail by a round for ever. Once the run is paused, it must be where the rest are."""
+        world = self._world
+        if not world.run_until(lambda: min(world.rounds()) >= goal and world.agree(), HEALING_SECONDS):
+            world.order("pause")
+            world.reach(max(goal, *world.rounds()), seconds=TRAILING_SECONDS)
+            world.order("resume")
 
     def _victim(self, role=None):
         return self._random.choice([host for host in self._world.hosts if role in (None, host.role)])

@@ -7,12 +7,16 @@ from pulse_swarm.protocol.checks import challenge_of
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.rl.samples import Completion
 from support.groups import job
-from support.runs import blob, commit, contribution, digest, identity, manifest
+from support.runs import blob, commit, contribution, digest, identity, manifest, settings_with
 
 ALICE, BOB, ORGANISER = map(identity, ["alice", "bob", "organiser"])
 AUTHORS = {key.peer_id: key for key in (ALICE, BOB, ORGANISER)}
 
-_RUN = sign(ORGANISER, manifest(private=True).body.model_copy(update={"guarded": True}))
+_OWN_CODE = {
+    "settings": settings_with(private=True, shards=3, inner_steps=4, reward_funcs=["r.py:f"]),
+    "code_files": {"r.py": blob("code")},
+}
+_RUN = sign(ORGANISER, manifest().body.model_copy(update={"guarded": True, **_OWN_CODE}))
 _ROOT, _SUMS, _ADDRESSES = Chain(_RUN).root, [blob(shard) for shard in range(3)], ["/ip4/127.0.0.1/tcp/1"]
 _OF_ROUND = {"run": _RUN.id, "parent": _RUN.id}
 _SCORE = m.Evaluation(
@@ -57,7 +61,13 @@ EXCHANGES = [
         to.Application(peer=BOB.peer_id, role="trainer", name="bob", proof=digest()),
         to.Verdict(standing="waiting"),
     ),
-    (to.DESCRIBE, to.Nothing(), to.Description(run=_RUN, head=_COMMIT.id, snapshots=_SNAPSHOTS)),
+    (
+        to.DESCRIBE,
+        to.Nothing(),
+        to.Description(
+            run=_RUN, head=_COMMIT.id, snapshots=_SNAPSHOTS, best=m.BestRound(evaluation=_SCORE, patches=[blob()])
+        ),
+    ),
     (to.GREET, to.Greeting(status=_STATUS), to.Greeting(status=_STATUS)),
     (to.ORDERS, to.OrdersRequest(after=digest()), to.OrdersPage(orders=_ORDERS, more_after=digest())),
     (to.CENSUS, to.CensusRequest(roles=["trainer"]), to.Census(peers=[to.Heard(status=_STATUS, seconds_ago=1.5)])),
