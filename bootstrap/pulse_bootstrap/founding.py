@@ -23,7 +23,7 @@ def found_run(draft: Draft, folder: StateFolder, events: EventLog) -> None:
     if run := folder.run():
         _resume(draft, run.body, folder, events)
         return
-    for note in draft.table.notes:
+    for note in draft.notes:
         events.warn(note)
     folder.pin(sign(folder.key("organiser"), _store(draft, folder, events)))
 

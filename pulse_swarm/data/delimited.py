@@ -14,7 +14,8 @@ MAX_CELL_CHARACTERS = 1 << 30
 
 _DELIMITERS = ",\t;|"
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9])?", re.ASCII)  # only what is written back the same
-_DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,(\d+)", re.ASCII)
+_LOCAL_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}([.\xa0\u202f]\d{3})+)(,\d+)?", re.ASCII)
+_EITHER_WAY = re.compile(r"-?[1-9]\d{0,2},\d{3}", re.ASCII)
 
 
 def read_delimited(text: str, source: str, known_columns: Collection[str]) -> Table:
@@ -40,9 +41,10 @@ def read_delimited(text: str, source: str, known_columns: Collection[str]) -> Ta
                 f"Give it one for each column, and put quotes around any with {delimiter!r} or a line break in it."
             )
         else:
-            cells = [_with_decimal_point(cell, place) for cell in cells] if delimiter == ";" else cells
             fields = {name: cell for name, title, cell in zip(names, header, cells, strict=False) if title or cell}
             table.records.append(Record(place, fields))
+    if delimiter == ";":
+        _read_decimal_commas(table)
     _read_numbers(table)
     return table
 
@@ -85,13 +87,17 @@ def _rows(lines: list[str], first: int, delimiter: str, source: str) -> list[tup
     return list(read(quoted=delimiter != "\t"))
 
 
-def _with_decimal_point(cell: str, place: str) -> str:
-    """Spreadsheets use semicolons where the comma is the decimal mark."""
-    number = _DECIMAL_COMMA.fullmatch(cell)
-    if number and len(number[2]) == 3 and not number[1]:
-        whole, fraction = cell.replace(",", ""), cell.replace(",", ".")
-        raise UserError(f"{place} has {cell}, which may be {whole} or {fraction}. Write it as one of those.")
-    return cell.replace(".", "").replace(",", ".") if number else cell
+def _read_decimal_commas(table: Table) -> None:
+    """Spreadsheets use semicolons where the comma is the decimal mark. Points and spaces then mark thousands."""
+    cells = [(record, name, cell) for record in table.records for name, cell in record.fields.items()]
+    numbers = [(record, name, cell) for record, name, cell in cells if _LOCAL_NUMBER.fullmatch(cell)]
+    is_certain = any("," in cell and not _EITHER_WAY.fullmatch(cell) for _, _, cell in numbers)
+    for record, name, cell in numbers:
+        if _EITHER_WAY.fullmatch(cell) and not is_certain:
+            whole, fraction = cell.replace(",", ""), cell.replace(",", ".")
+            raise UserError(f"{record.place} has {cell}, which may be {whole} or {fraction}. Write it as one of those.")
+        if is_certain:
+            record.fields[name] = re.sub(r"[.\s]", "", cell).replace(",", ".")
 
 
 def _read_numbers(table: Table) -> None:

@@ -19,7 +19,7 @@ _SPELLINGS = [
     (re.compile(r"\\frac ?\{(-?[\d.]+)\} ?\{([\d.]+)\}"), r" \1/\2"),
     (re.compile(r"\\frac ?(\d)(\d)"), r" \1/\2"),
     (re.compile(r"(?<!\S)- (?=[\d.]+/)"), "-"),
-    (re.compile(r"\{,\}"), ","),
+    (re.compile(r"\{,\}|(?<=\d)[\xa0\u202f](?=\d{3})"), ","),
     (re.compile(r"\\%"), "%"),
     (re.compile(r"\^\{?\\circ\}?"), "°"),
     (re.compile("\u2212"), "-"),

@@ -13,6 +13,7 @@ from pulse_swarm.data.sources import is_hub_id, read_data_set, read_table
 from pulse_swarm.data.table import Table
 from pulse_swarm.data.text import read_file
 from pulse_swarm.errors import UserError
+from pulse_swarm.grading.answers import is_numeric
 from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
 from pulse_swarm.rewards import NEED_ANSWERS
 from pulse_swarm.run.runfile import RunFile
@@ -35,6 +36,16 @@ class Draft:
         rows = file.columns.found_in(table).rows(table, need_answers=need_answers)
         split_rows(rows, file.task.held_out, file.seed)
         return cls(path, file, table, rows, read_code(file, path.parent))
+
+    @property
+    def notes(self) -> list[str]:
+        """What the organiser should know of the data, though it is no error."""
+        is_maths = "math_answer" in self.file.task.reward_funcs
+        odd = [row for row in self.rows if is_maths and not is_numeric(str(row.columns["answer"]))]
+        if not odd:
+            return self.table.notes
+        first = f"{odd[0].place} has {str(odd[0].columns['answer'])[:40]!r}"
+        return [*self.table.notes, f"{len(odd):,} of the answers are neither a number nor marked as final: {first}."]
 
     @property
     def data(self) -> bytes:

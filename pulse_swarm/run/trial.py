@@ -57,7 +57,7 @@ def try_run(draft: Draft, prompts: int, device: torch.device, scratch: Path, say
         "prompts": len(draft.rows),
         "training": len(task.training),
         "held_out": len(task.held_out),
-        "notes": draft.table.notes,
+        "notes": draft.notes,
         "code_files": list(draft.code),
         **_Batch(task, rows, groups).figures(),
         "roles": {

@@ -63,7 +63,7 @@ TEXTS = {
     "no suffix": lines(CLEAN),
     "plain.csv": sheet(),
     "QUOTED.CSV": sheet(quoting=csv.QUOTE_ALL),
-    "semicolons.csv": sheet(delimiter=";").replace("0.5", "0,5"),
+    "semicolons.csv": sheet(delimiter=";").replace("0.5", "0,5").replace("1234", "1.234"),
     "tabs.tsv": sheet(delimiter="\t"),
     "tabs.txt": sheet(delimiter="\t"),
     "titled.csv": "Questions, for the run,,\n,,\n" + sheet(),

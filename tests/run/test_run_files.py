@@ -101,6 +101,12 @@ def test_init_picks_a_reward_that_fits_the_answers(tmp_path, content, reward):
     assert (draft.file.task.reward_funcs, draft.rows[0].prompt) == ((reward,), "a")
 
 
+def test_an_answer_that_math_answer_may_misread_gets_a_note(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,answer\na,5\nb,1\u00a0000\nc,7-\n")
+    (note,) = Draft.read(create_run(tmp_path / "run", data=OwnData(str(tmp_path / "a.csv")))).notes
+    assert note.startswith("1 of the answers") and note.endswith("line 4 has '7-'.")
+
+
 def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("r.py").write_text(
