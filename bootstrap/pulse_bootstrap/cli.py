@@ -67,8 +67,8 @@ def bootstrap(
         events = EventLog(folder.events_file)
         with showing(events):
             if draft:
-                hand_back_freed_memory()
                 found_run(draft, folder, events)
+                hand_back_freed_memory()
             events.working("starting libp2p")
             from pulse_bootstrap.host import host
             from pulse_swarm.swarm.presence import Profile

@@ -8,7 +8,6 @@ import typer
 
 from pulse_node.cores import limit_libraries
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
     Device,
@@ -87,7 +86,6 @@ def node(
             if not state_dir:
                 display.log(f"its key and data are in {folder.path}")
             events.working("loading PyTorch")
-            hand_back_freed_memory()
             if threads:
                 limit_libraries(threads)
             import torch

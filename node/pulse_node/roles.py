@@ -14,6 +14,7 @@ from pulse_node.cores import keep_sharing
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_node.tuning import Tuning
+from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import Reach
@@ -42,7 +43,7 @@ async def work(profile: Profile, reach: Reach, folder: StateFolder, events: Even
 
     tuning = replace(wishes.tuning, warn=warn)
     on_run = partial(brief, profile=profile, folder=folder, events=events, is_strict=not wishes.skips_checks)
-    with closing(Worker()) as worker:
+    with closing(Worker(hand_back_freed_memory)) as worker:
         async with join(profile, reach, folder, events, on_run) as member:
             if wishes.dashboard:
                 await serve_dashboard(member, wishes.dashboard)

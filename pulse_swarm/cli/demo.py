@@ -31,6 +31,8 @@ from pulse_swarm.swarm.organiser import Organiser
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0
 SHOWN_ERROR_LINES = 20
+# A whole swarm on one machine is short of memory first. With this, glibc returns each freed tensor at once.
+FRUGAL_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class _Stage:
         self._rounds = 0
         # Flags from the environment are meant for this command, and would have all the processes collide.
         self._variables = {name: value for name, value in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
+        self._variables |= FRUGAL_MALLOC
 
     async def play(self) -> dict[str, list[Event]]:
         """Returns the events of each node."""

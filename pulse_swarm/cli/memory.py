@@ -1,14 +1,12 @@
 """How much memory the machine has to give, and not holding more of it than is in use."""
 
 import ctypes
-import platform
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_M_MMAP_THRESHOLD = -3
-OWN_MAPPING_BYTES = 256 << 10
+_LIBC = ctypes.CDLL(None)
 
 
 def available_memory() -> float:
@@ -27,7 +25,7 @@ def own_memory() -> int:
 def hand_back_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB in its heap: for the demo's trainer, 0.9 GB between steps.
 
-    With a mapping of their own they go back to the system at once. The page faults cost about a tenth of a step.
+    Within a step that is wanted, since fresh pages would slow it by a third.
     """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

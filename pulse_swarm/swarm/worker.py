@@ -2,9 +2,12 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
+
+LONG_JOB_SECONDS = 0.2
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -17,12 +20,21 @@ class StoppingError(Exception):
 class Worker:
     """Jobs run one at a time, in order. A job that has started runs on even if its caller is cancelled."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_long_job: Callable[[], None] = lambda: None) -> None:
+        self._after_long_job = after_long_job
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
         self._stopping = threading.Event()
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, job, *arguments)
+        def work() -> Result:
+            began = time.monotonic()
+            try:
+                return job(*arguments)
+            finally:
+                if time.monotonic() - began > LONG_JOB_SECONDS:
+                    self._after_long_job()
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def check_in(self) -> None:
         """Long jobs call this where they can be abandoned safely."""
