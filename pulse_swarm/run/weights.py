@@ -18,7 +18,8 @@ from pulse_swarm.store.atomic import staged_folder
 from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import load_snapshots, patches_to
-from pulse_swarm.sync.hashing import weights_hash
+from pulse_swarm.sync.checkpoints import OnDisk
+from pulse_swarm.sync.hashing import hash_chunks, weights_hash
 from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.replica import Replica
 from pulse_swarm.sync.tensors import InMemory, State
@@ -38,8 +39,11 @@ def load_base(folder: StateFolder, manifest: Manifest) -> dict[str, Tensor]:
 
 
 def write_weights(folder: StateFolder, manifest: Manifest, weights: State, file: IO[bytes]) -> None:
-    """A snapshot of BF16 weights: one patch against the base model."""
-    write_patch(InMemory(load_base(folder, manifest)), manifest.weights_hash, InMemory(weights), "compact", file.write)
+    """A snapshot of BF16 weights: one patch against the base model, which is read a chunk at a time."""
+    path = folder.blobs.path(manifest.model_files[WEIGHTS_FILE])
+    if not path.exists() or hash_chunks(base := OnDisk(path)) != manifest.weights_hash:
+        raise folder.damaged("the base model does not have the run's hash")
+    write_patch(base, manifest.weights_hash, InMemory(weights), "compact", file.write)
 
 
 def export(folder: StateFolder, out: Path, on_progress: Callable[[int, int], None], *, best: bool = False) -> Link:
