@@ -30,7 +30,7 @@ def successor(completions, Last, **kwargs):
     return [float(completion[0]["content"] == following(last)) for completion, last in zip(completions, Last)]
 
 async def fragile(completions, trainer_state, **kwargs):
-    if trainer_state.global_step == 2 and not pathlib.Path("crashed").exists():
+    if trainer_state.global_step >= 2 and not pathlib.Path("crashed").exists():
         pathlib.Path("crashed").touch()
         os._exit(9)
     return [0.0] * len(completions)

@@ -150,7 +150,9 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     room = int(subprocess.check_output(["du", "-sk", kept]).split()[0]) + 400
     script = f"""mount -t tmpfs -o size={room}k none "$0" && cp -a "$0/../kept/." "$0" && "$@"
         status=$?; rm -r "$0/../kept"; cp -a "$0" "$0/../kept"; exit $status"""
-    cramped = swarm.node("trainer-1", address, wrapper=["unshare", "-Urm", "sh", "-c", script, trainer.folder])
+    cramped = swarm.node(
+        "trainer-1", address, "--skip-checks", wrapper=["unshare", "-Urm", "sh", "-c", script, trainer.folder]
+    )
     cramped.finish(status=1)
     assert "No space left on device" in cramped.output
     assert "Nothing that was stored is harmed" in cramped.output

@@ -244,9 +244,10 @@ async def test_false_blobs(honest, puppet, is_corrupt):
     await eventually(lambda: {p.events("synced")[-1]["commit"] for p in list(honest)[1:]} == {honest.head().id})
     head, run, held = honest.head(), puppet.run, StateFolder(honest.bootstrap.folder).blobs
     span = torch.zeros(run.body.parameters // run.body.settings.swarm.shards)
-    empty = encode_shard(Sparse(torch.zeros(0, dtype=torch.long), torch.zeros(0)), span, "exact")
+    entries = int(is_corrupt)  # a trainer that has solved its task has an empty shard already, and would fetch none
+    shard = encode_shard(Sparse(torch.arange(entries), torch.ones(entries)), span, "exact")
     patch = b"only the puppet has this" if is_corrupt else held.read(head.commit.body.outcome.patch)
-    blobs, shards = {reference_to(content): content for content in (empty, patch)}, [reference_to(empty)] * 4
+    blobs, shards = {reference_to(content): content for content in (shard, patch)}, [reference_to(shard)] * 4
     outcome = head.commit.body.outcome.model_copy(update={"patch": reference_to(patch)})
     parts = [contribution(run, puppet.identity, head, shards=shards)]
 
