@@ -11,6 +11,7 @@ demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass fl
 	@$(BIN)/pulse-swarm demo $(ARGS)
 
 test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
+	@$(BIN)/python -m compileall -q pulse_swarm kernels node bootstrap # for the many processes that tests start
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
@@ -34,7 +35,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes about an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(FRESH) ## Every benchmark but the demo's. The first time, it trains for ten minutes to make its data.
+bench: $(FRESH) ## Every benchmark but the demo's. It takes about an hour.
 	$(PIP_INSTALL) --editable '.[bench,dev]'
 	set -e; for name in patches updates passes scaling memory beside_trl; do $(BIN)/python benchmarks/$$name.py; done
 

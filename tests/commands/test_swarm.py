@@ -78,6 +78,7 @@ def test_a_run_resumes_after_ctrl_c_and_after_a_crash(swarm):
     assert events_in(trainer.folder, "fork") == events_in(trainer.folder, "rejected") == []
 
 
+@pytest.mark.slow
 def test_nodes_leave_a_history_for_one_with_more_work(swarm):
     """Two copies of one bootstrap stand in for the two sides of a partition."""
     swarm.write_run(rounds=ENDLESS)

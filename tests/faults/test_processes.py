@@ -50,6 +50,7 @@ def test_nodes_that_accept_no_connection_train_through_the_relay_whatever_befall
         assert process.events("rejected") == []
 
 
+@pytest.mark.slow
 def test_the_rest_go_on_past_a_frozen_trainer_a_hung_bootstrap_and_a_dead_one(swarm):
     swarm.write_run(**QUICK)
     bootstrap = swarm.bootstrap()

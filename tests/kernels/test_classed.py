@@ -94,6 +94,7 @@ def test_the_size_is_close_to_the_entropy_whatever_the_classes_mean(rate, slope)
     assert len(encoded(classes, np.flatnonzero(changed), values, ROOM)) < 1.02 * entropy_bytes + 16
 
 
+@pytest.mark.slow
 def test_no_access_is_out_of_bounds(tmp_path):
     """Numba's cache does not know of the setting, so the checked build gets one of its own."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
