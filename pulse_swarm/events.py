@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pulse_swarm.protocol.limits import Rates
+from pulse_swarm.recent import Recent
 
 Event = dict[str, Any]
 
@@ -17,6 +18,7 @@ MAX_LOG_BYTES = 16 << 20
 MAX_REASON_CHARACTERS = 300
 # All rejections are counted. Beyond these many a second, of one peer and of all, they get no event.
 PEER_REJECTIONS, ALL_REJECTIONS = 2, 20
+REMEMBERED_OFFENDERS = 4096
 
 
 class EventLog:
@@ -28,6 +30,8 @@ class EventLog:
         self._last_progress = 0.0
         self._rates = Rates()
         self.rejections = 0
+        self.refusals = Recent[str, tuple[int, str]](REMEMBERED_OFFENDERS)
+        """For each peer, how many of the rejections were its, and the last reason."""
         self.activity = "starting"
         """What the process is doing or waiting for, in a few words."""
         if path and path.exists() and path.stat().st_size:
@@ -54,8 +58,10 @@ class EventLog:
 
     def rejected(self, peer: str, reason: str, now: float) -> None:
         self.rejections += 1
+        reason = reason[:MAX_REASON_CHARACTERS]
+        self.refusals[peer] = self.refusals.get(peer, (0, ""))[0] + 1, reason
         if self._rates.allows(peer, PEER_REJECTIONS, now) and self._rates.allows(None, ALL_REJECTIONS, now):
-            self.emit("rejected", peer_id=peer, reason=reason[:MAX_REASON_CHARACTERS], total=self.rejections)
+            self.emit("rejected", peer_id=peer, reason=reason, total=self.rejections)
 
     def waiting(self, reason: str) -> None:
         """`reason` completes "waiting for"."""

@@ -6,7 +6,11 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
 Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-Label = Annotated[str, Field(max_length=200)]
+MAX_LABEL = 200
+Label = Annotated[str, Field(max_length=MAX_LABEL)]
+MAX_FIGURE = 1e100  # so any sum of figures is finite too
+Figure = Annotated[float, Field(ge=-MAX_FIGURE, le=MAX_FIGURE)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 
 Item = TypeVar("Item")
 Many = Annotated[tuple[Item, ...], FailFast()]
@@ -21,6 +25,6 @@ class Frozen(BaseModel):
 
 def first_problem(error: ValidationError) -> str:
     problem = error.errors(include_url=False, include_input=False)[0]
-    place = ".".join(map(str, problem["loc"]))[:200]
+    place = ".".join(map(str, problem["loc"]))[:MAX_LABEL]
     reason = problem["msg"].removeprefix("Value error, ")
     return f"{place}: {reason}" if place else reason

@@ -12,6 +12,7 @@ from pulse_swarm.cli.options import (
     Announce,
     Invite,
     MaxDisk,
+    ReportTo,
     check_port,
     default_state_dir,
     new_app,
@@ -46,6 +47,7 @@ def bootstrap(
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For its keys and data. Default: `bootstrap` beside run.toml.")
     ] = None,
+    report_to: ReportTo = None,
     max_disk: MaxDisk = None,
     invite: Invite = None,
 ) -> None:
@@ -76,4 +78,4 @@ def bootstrap(
             identity = folder.key()
             name = "bootstrap" if draft else f"bootstrap-{identity.peer_id[-6:]}"
             profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
-            run_until_stopped(host(profile, reach, folder, events, dashboard_socket))
+            run_until_stopped(host(profile, reach, folder, events, dashboard_socket, report_to or ()))

@@ -2,20 +2,31 @@
 
 import json
 import socket
+from collections.abc import Sequence
 
 from pulse_bootstrap.mirror import mirror
 from pulse_bootstrap.office import Office
+from pulse_swarm.dashboard.lookout import Lookout
 from pulse_swarm.dashboard.server import serve_dashboard
+from pulse_swarm.dashboard.state import swarm_state
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import PeerAddress, Reach
-from pulse_swarm.protocol.methods import STATE, Bytes, Nothing
+from pulse_swarm.protocol.methods import STATE, Bytes, StateRequest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.joining import join, own_address
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.presence import Profile
+from pulse_swarm.trackers.tracking import report_to
 
 
-async def host(profile: Profile, reach: Reach, folder: StateFolder, events: EventLog, dashboard: socket.socket) -> None:
+async def host(
+    profile: Profile,
+    reach: Reach,
+    folder: StateFolder,
+    events: EventLog,
+    dashboard: socket.socket,
+    trackers: Sequence[str],
+) -> None:
     async with join(profile, reach, folder, events) as member:
         office = Office(member) if folder.has_key("organiser") else None
         if office:
@@ -24,21 +35,23 @@ async def host(profile: Profile, reach: Reach, folder: StateFolder, events: Even
             events.warn(f"{folder.path / 'organiser.key'} is missing: restore it, or nobody can be admitted or banned")
         elif not member.chain.orders.may_train(me := profile.identity.peer_id):
             events.warn(f"only nodes that name this bootstrap use it, until the organiser runs: pulse-swarm admit {me}")
-        read_state = await serve_dashboard(member, dashboard)
+        address = own_address(profile, member.transport)
+        lookout = Lookout(member, address)
+        report_to(trackers, member, lookout)
+        await serve_dashboard(member, lookout, dashboard)
 
-        async def on_state(_peer: str, _request: Nothing) -> Bytes:
-            return Bytes(data=json.dumps(read_state()).encode())
+        async def on_state(_peer: str, request: StateRequest) -> Bytes:
+            return Bytes(data=json.dumps(swarm_state(await lookout.look(), request.last)).encode())
 
         await member.transport.serve(STATE, on_state)
-        if address := own_address(profile, member.transport):
+        if address:
             member.spawn(_keep_inviting(member, address, office))
         await mirror(member)
 
 
 async def _keep_inviting(member: Member, address: PeerAddress, office: Office | None) -> None:
     """The invite is for the terminal alone, and stays out of the event log."""
-    chain, endpoint = member.chain, address.endpoint
-    access = "open" if chain.orders.is_open else "private" if chain.orders.is_private else "approval"
+    endpoint = address.endpoint
     while True:
         member.events.emit(
             "inviting",
@@ -46,7 +59,7 @@ async def _keep_inviting(member: Member, address: PeerAddress, office: Office | 
             address=str(address),
             local=endpoint.is_loopback,
             public=endpoint.is_public,
-            access=access,
+            access=member.chain.orders.access,
             code_hash=member.run.body.code_hash,
         )
         shown = office and office.invite

@@ -13,6 +13,7 @@ from pulse_swarm.cli.options import (
     Device,
     Invite,
     MaxDisk,
+    ReportTo,
     check_port,
     claim_first_free,
     default_state_dir,
@@ -50,6 +51,7 @@ def node(
         typer.Option(min=1, help="CPU threads to compute on. Default: an equal share with the other nodes here."),
     ] = None,
     dashboard: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the dashboard here too.")] = None,
+    report_to: ReportTo = None,
     max_disk: MaxDisk = None,
     max_upload: Annotated[
         str | None, typer.Option(metavar="RATE", help="Send no faster than, say, 10Mbit or 1MB a second.")
@@ -104,5 +106,7 @@ def node(
             consent = Consent(
                 [code.strip().lower() for code in trust_code or ()], display.ask if display.can_ask else None
             )
-            wishes = Wishes(tuning, consent, dashboard_socket, shares_cores=not threads, skips_checks=skip_checks)
+            wishes = Wishes(
+                tuning, consent, dashboard_socket, report_to or (), shares_cores=not threads, skips_checks=skip_checks
+            )
             run_until_stopped(work(profile, reach, folder, events, wishes))

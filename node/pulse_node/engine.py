@@ -3,6 +3,7 @@
 Every method runs on the worker's thread, and leaves tensors and books in step.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -24,12 +25,16 @@ from pulse_swarm.protocol.messages import (
     Witness,
     total_steps,
 )
+from pulse_swarm.protocol.reports import Report, crediting
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.inspection import Inspection
+from pulse_swarm.rl.metrics import metrics_of
 from pulse_swarm.rl.samples import Group, rewards_in
 from pulse_swarm.store.checkpoint import Bookmark, Tally
 from pulse_swarm.store.folder import StateFolder
+
+MAX_REMARKS = 1024
 
 
 class Engine:
@@ -44,6 +49,8 @@ class Engine:
         self.learning = learning
         self.ledger = Ledger()
         self.tally = Tally()
+        self.remarks: deque[Report] = deque(maxlen=MAX_REMARKS)
+        """For the next contribution's report. Any thread may add to it."""
         self.pace_seconds: float | None = None
         """How long a whole round's steps take at the rate of the latest ones."""
         self._identity = identity
@@ -73,14 +80,24 @@ class Engine:
                 self.learning.add(list(map(self._blobs.read, entry.receipts)), 1 if entry.returned else -1)
                 if entry.returned:
                     self.tally = self.tally.plus_returned(entry.contribution.body, self._full_steps)
-        self.ledger = ledger
+        self.ledger, self.tally = ledger, self.tally.carried_over()
         self.learning.start_round(head.round)
 
-    def step(self, groups: Sequence[Group], began: float, inspection: Inspection | None = None) -> Loss:
-        """`began` is when the trainer started to wait for these groups."""
+    def step(
+        self, groups: Sequence[Group], began: float, inspection: Inspection | None = None, sampler: str | None = None
+    ) -> Loss:
+        """`began` is when the trainer started to wait for these groups, and `sampler` the peer that made them."""
+        ready = self._clock()
         loss = self.learning.step(groups, inspection)
         self._has_progress = True
-        self.tally = self.tally.plus_step(self._clock() - began, rewards_in(groups))
+        done, samples = self._clock(), sum(len(group.completions) for group in groups)
+        report = Report(
+            metrics=metrics_of(groups, loss=loss.value),
+            sampling_seconds=ready - began,
+            training_seconds=done - ready,
+            credits=crediting(sampler, "accepted", samples).credits if sampler else (),
+        )
+        self.tally = self.tally.plus_step(done - began, rewards_in(groups), report)
         self.pace_seconds = self.tally.pace(self._full_steps)
         return loss
 
@@ -94,6 +111,9 @@ class Engine:
         except OSError:  # a full disk, say: what cannot be sent stays in the residual
             self.learning.add(receipts, 1)
             raise
+        report = tally.report
+        while self.remarks:
+            report = report.plus(self.remarks.popleft())
         body = Contribution(
             run=self._run.id,
             parent=self._commit,
@@ -103,6 +123,7 @@ class Engine:
             samples=tally.samples,
             mean_reward=tally.reward_sum / tally.samples,
             evaluation=evaluation,
+            report=report,
         )
         contribution = sign(self._identity, body)
         self.ledger, self.tally = self.ledger.record(contribution, kept), Tally()
@@ -118,9 +139,10 @@ class Engine:
         if key not in self._previewed:
             preview = self.learning.preview(map(self._blobs.read, sums), steps, self._weights_hash)
             patch = self._blobs.put(preview.patch)
-            self._previewed = {
-                key: Outcome(weights_hash=preview.weights_hash, state_hash=preview.state_hash, patch=patch)
-            }
+            outcome = Outcome(
+                weights_hash=preview.weights_hash, state_hash=preview.state_hash, patch=patch, changed=preview.changed
+            )
+            self._previewed = {key: outcome}
         return self._previewed[key]
 
     def check_part(self, shard: int, part: BlobRef, witness: Witness) -> None:
@@ -142,6 +164,8 @@ class Engine:
             raise PeerError("its hashes differ from those that this trainer computed")
         if self._run.body.guarded and ours.patch != theirs.patch:  # rollout nodes would be left behind for good
             raise PeerError("its patch is not the one that leads to its weights")
+        if theirs.changed not in (None, ours.changed):
+            raise PeerError("its count of changed weights is wrong")
 
     def adopt(self, commit: Signed[Commit]) -> None:
         """Takes the outer step of a verified commit."""

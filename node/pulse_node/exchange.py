@@ -14,6 +14,7 @@ from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.protocol.checks import challenge_of, needs_witnesses
 from pulse_swarm.protocol.messages import BlobRef, Contribution, Witness, authors, total_steps
 from pulse_swarm.protocol.methods import ROUND, RoundPost
+from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.round_io import Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send, Source
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import Signed
@@ -112,6 +113,7 @@ class Exchange:
             wait = self.machine.waiting_for()
             source = f" from {member.presence.names(wait.whom)}" if wait.whom else ""
             member.events.waiting(f"{wait.what}{source}")
+            member.presence.pulse.await_round(self.machine.parent.id, wait.whom)
 
     async def _send(self, action: Send) -> None:
         """If it fails, the machine sends it again."""
@@ -173,6 +175,7 @@ class Exchange:
         self._member.transport.reject(peer, reason)
         if peer != self._member.presence.me:
             self._barred[peer] = now() + BARRED_SECONDS
+            self._engine.remarks.append(crediting(peer, "rejected", self.machine.samples_of(peer), reason))
             self.handle(self._look_around())
 
     async def _gather(self, wanted: Sequence[tuple[int, Source]]) -> tuple[BlobRef, ...]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
@@ -13,6 +13,9 @@ from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
+from pulse_swarm.protocol.reports import Report, crediting
+from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import Inspection
 from pulse_swarm.rl.samples import Completion, Group, SamplingJob
 from pulse_swarm.rl.task import Share
@@ -24,6 +27,9 @@ REST_AFTER_UNSCORED_SECONDS = 1.0
 OVERDUE_DELIVERIES = 2
 TIMED_DELIVERIES = 16
 
+STALE = "the weights had moved on before its turn came"
+UNSCORED = "the reward functions failed on its samples"
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -31,6 +37,10 @@ class Batch:
     sampler: str
     inspection: Inspection | None = None
     """A trainer does not inspect its own samples."""
+
+    @property
+    def samples(self) -> int:
+        return sum(len(group.completions) for group in self.groups)
 
 
 @dataclass(frozen=True)
@@ -50,15 +60,18 @@ class _Order:
 class Feed:
     """Keeps one batch for each rollout node on order or in stock: enough to overlap, and as fresh as that allows."""
 
-    def __init__(self, member: Member, worker: Worker, learning: Learning) -> None:
+    def __init__(self, member: Member, worker: Worker, learning: Learning, remark: Callable[[Report], None]) -> None:
+        """`remark` is told of the samples that arrive and are not trained on."""
         self.is_sampling = False
         """Whether the trainer is sampling for itself just now."""
         self._member = member
         self._worker = worker
         self._learning = learning
+        self._remark = remark
         self._scrutiny = Scrutiny(member.settings.swarm.audit_tolerance, member.random)
         self._orders: list[_Order] = []
         self._resting: dict[str, float] = {}
+        self._faults = Recent[str, str](MAX_PEERS)
         self._delivery_seconds: deque[float] = deque(maxlen=TIMED_DELIVERIES)
         self._drawn = 0
         self._scoring = asyncio.Lock()
@@ -86,17 +99,18 @@ class Feed:
         if batch.inspection:
             self._scrutiny.passed(batch.sampler, batch.inspection)
 
-    def reject(self, peer: str, reason: str) -> None:
+    def reject(self, peer: str, samples: int, reason: str) -> None:
         """What else the peer has delivered is dropped too."""
         self._scrutiny.caught(peer, now())
         self._member.transport.reject(peer, reason)
+        self._faults[peer] = reason
+        self._remark(crediting(peer, "rejected", samples, reason))
 
     def order_ahead(self, steps_left: int) -> None:
         member, rules, is_proven = self._member, self._member.settings.swarm, self._scrutiny.is_proven
         head = member.follower.head
         for order in [order for order in self._orders if self._is_lost(order)]:
-            order.reply.cancel()
-            self._orders.remove(order)
+            self._drop(order)
 
         later_rounds = min(rules.max_staleness, member.settings.rounds - head.round - 1)
         samplers, busy = self._samplers(), {order.peer for order in self._orders}
@@ -111,6 +125,16 @@ class Feed:
             reply = member.spawn(self._ask(peer, rows, SampleRequest(run=member.run.id, round=head.round, job=job)))
             reply.add_done_callback(lambda _: member.changes.notify())
             self._orders.append(_Order(peer, job, reply, now()))
+
+    def _drop(self, order: _Order) -> None:
+        self._orders.remove(order)
+        if order.reply.cancel() or not order.reply.result():
+            return
+        if self._is_shut_out(order.peer):
+            reason = self._faults.get(order.peer, "the organiser has banned it")
+            self._remark(crediting(order.peer, "rejected", order.job.samples, reason))
+        else:
+            self._remark(crediting(order.peer, "stale", order.job.samples, STALE))
 
     def _unpack(self, order: _Order, delivery: _Delivery) -> Batch:
         groups = delivery.groups
@@ -173,8 +197,11 @@ class Feed:
         chain, head = self._member.chain, self._member.follower.head
         return commit in chain and chain[commit].round >= oldest_round and chain.leads_to(commit, head)
 
+    def _is_shut_out(self, peer: str) -> bool:
+        return self._scrutiny.is_barred(peer, now()) or peer in self._member.chain.orders.banned
+
     def _is_lost(self, order: _Order) -> bool:
-        if self._scrutiny.is_barred(order.peer, now()) or order.peer in self._member.chain.orders.banned:
+        if self._is_shut_out(order.peer):
             return True
         if not order.reply.done():
             status = self._member.presence.live("rollout").get(order.peer)
@@ -201,10 +228,11 @@ class Feed:
             self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
             return None
         if problem := self._problem_with(request, samples):
-            self.reject(peer, f"samples with {problem}")
+            self.reject(peer, request.job.samples, f"samples with {problem}")
             return None
         if (groups := await self._score(peer, rows, request.job, samples.completions)) is None:
             self._scrutiny.let_down_by(peer, now())  # its text may have been made to upset them
+            self._remark(crediting(peer, "rejected", request.job.samples, UNSCORED))
             self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
             return None
         self._delivery_seconds.append(now() - began)

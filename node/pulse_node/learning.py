@@ -23,6 +23,7 @@ from pulse_swarm.protocol.messages import Evaluation, Example, Manifest, Mark, W
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.inspection import Inspection, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.metrics import metrics_of
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Completion, Group, SamplingJob, rewards_in, scored
 from pulse_swarm.rl.sampling import sample
@@ -107,8 +108,10 @@ class Learning:
             for row, group in spread
             for reward in scored(group.rewards[:1])
         )
-        score = fmean(rewards_in(groups))
-        return Evaluation(round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples)
+        score, metrics = fmean(rewards_in(groups)), metrics_of(groups)
+        return Evaluation(
+            round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples, metrics=metrics
+        )
 
     # The residual
 

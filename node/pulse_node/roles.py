@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_node.tuning import Tuning
 from pulse_swarm.cli.memory import hand_back_freed_memory
+from pulse_swarm.dashboard.lookout import Lookout
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import Reach
@@ -22,6 +24,7 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.joining import join
 from pulse_swarm.swarm.presence import Profile
 from pulse_swarm.swarm.worker import Worker
+from pulse_swarm.trackers.tracking import report_to
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Wishes:
     tuning: Tuning
     consent: Consent
     dashboard: socket.socket | None
+    trackers: Sequence[str]
     shares_cores: bool
     skips_checks: bool
 
@@ -45,8 +49,11 @@ async def work(profile: Profile, reach: Reach, folder: StateFolder, events: Even
     on_run = partial(brief, profile=profile, folder=folder, events=events, is_strict=not wishes.skips_checks)
     with closing(Worker(hand_back_freed_memory)) as worker:
         async with join(profile, reach, folder, events, on_run) as member:
-            if wishes.dashboard:
-                await serve_dashboard(member, wishes.dashboard)
+            if wishes.dashboard or wishes.trackers:
+                lookout = Lookout(member, reach.entry_points[0])
+                report_to(wishes.trackers, member, lookout)
+                if wishes.dashboard:
+                    await serve_dashboard(member, lookout, wishes.dashboard)
             if wishes.shares_cores:
                 member.spawn(keep_sharing(torch.get_num_threads(), worker, torch.set_num_threads))
             if profile.role == "trainer":

@@ -19,6 +19,7 @@ from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
+from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import AuditError
@@ -61,7 +62,7 @@ class Trainer:
         self._worker = worker
         self._engine = engine
         self._keeper = keeper
-        self._feed = Feed(member, worker, engine.learning)
+        self._feed = Feed(member, worker, engine.learning, engine.remarks.append)
         self._witnessing = Witnessing(member, worker, engine)
         self._barred = Recent[str, float](MAX_PEERS)
         self._exchange: Exchange | None = None
@@ -140,7 +141,7 @@ class Trainer:
             await asyncio.shield(member.spawn(self._evaluate(head)))  # the others may close the round meanwhile
 
     async def _evaluate(self, head: Link) -> None:
-        member = self._member
+        member, began = self._member, now()
         member.events.working(f"scoring round {head.round} on held-out prompts")
         try:
             evaluation = await self._worker.run(self._engine.learning.evaluate, head)
@@ -151,6 +152,7 @@ class Trainer:
         else:
             member.events.emit("eval", **evaluation.model_dump())
             member.presence.announce(evaluation=evaluation)
+            self._engine.remarks.append(Report(scoring_seconds=now() - began))
 
     def _unreported_score(self) -> Evaluation | None:
         """It goes with every contribution until a commit has it."""
@@ -181,11 +183,11 @@ class Trainer:
         if (batch := await self._feed.take(full_steps - done)) is None:
             return
         events.working(f"round {number}: training", done, full_steps)
-        inspection = batch.inspection
+        inspection, helper = batch.inspection, batch.sampler if batch.inspection else None
         try:
-            loss = await self._worker.run(self._engine.step, batch.groups, began, inspection)
+            loss = await self._worker.run(self._engine.step, batch.groups, began, inspection, helper)
         except AuditError as error:
-            self._feed.reject(batch.sampler, str(error))
+            self._feed.reject(batch.sampler, batch.samples, str(error))
             return
         self._feed.accept(batch)
         self._member.presence.update(pace_seconds=self._engine.pace_seconds)
@@ -197,6 +199,7 @@ class Trainer:
             rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
             loss=loss.value,
             ratio=loss.mean_ratio,
+            samples=batch.samples,
             sampler=batch.sampler,
             staleness=inspection.staleness if inspection else 0,
             audited=len(inspection.cleared) if inspection else 0,

@@ -1,6 +1,5 @@
 """The pulse-swarm command."""
 
-import json
 import shlex
 import tempfile
 from pathlib import Path
@@ -8,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from pulse_swarm.cli import check, doctor, orders, patch
+from pulse_swarm.cli import check, doctor, orders, patch, status
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.demo import Swarm, run_demo
 from pulse_swarm.cli.options import new_app, typed_wins
 from pulse_swarm.cli.process import cleaning_up_on_stop, printable, run_interruptibly
-from pulse_swarm.cli.status import print_status
 from pulse_swarm.cli.wording import OPEN_RISK
 from pulse_swarm.data.columns import Columns
 from pulse_swarm.data.sources import FORMATS
@@ -27,6 +25,7 @@ from pulse_swarm.store.folder import StateFolder
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
 app.add_typer(check.app)
 app.add_typer(doctor.app)
+app.add_typer(status.app)
 app.add_typer(orders.app)
 app.add_typer(patch.app, name="patch")
 
@@ -95,19 +94,6 @@ def init(
     print(f"  pulse-swarm check {quoted}\n  pulse-bootstrap --run {quoted}")
     if is_open:
         print(f"Warning: {OPEN_RISK}")
-
-
-@app.command()
-def status(
-    bootstrap: Annotated[str, typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print what /api/v1/state serves.")] = False,
-) -> None:
-    """Show a run's round, score and peers."""
-    address = PeerAddress.parse(bootstrap)
-    from pulse_swarm.swarm.visitor import read_state
-
-    state = json.loads(run_interruptibly(read_state(address)))
-    print(json.dumps(state, indent=2)) if as_json else print_status(state)
 
 
 @app.command()

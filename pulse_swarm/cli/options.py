@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from enum import StrEnum
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,13 @@ from pulse_swarm.store.folder import FolderInUseError, StateFolder
 
 USUAL_DASHBOARD_PORT = 8787
 
+
+class Tracker(StrEnum):
+    tensorboard = "tensorboard"
+    wandb = "wandb"
+
+
+ReportTo = Annotated[list[Tracker] | None, typer.Option(help="Log the run's metrics there too. May be repeated.")]
 Announce = Annotated[
     str | None, typer.Option(metavar="MADDR", help="The address that others dial, if a router forwards to this.")
 ]

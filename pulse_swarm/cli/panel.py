@@ -9,7 +9,7 @@ from rich.text import Text
 
 from pulse_swarm.cli.machine import size
 from pulse_swarm.cli.process import printable
-from pulse_swarm.cli.wording import counted
+from pulse_swarm.cli.wording import counted, work_counted
 from pulse_swarm.events import Event
 
 _ROLES = {"trainer": "trainer", "rollout": "rollout node", "bootstrap": "bootstrap"}
@@ -21,7 +21,7 @@ class Standing:
     def __init__(self) -> None:
         self._title = ""
         self._rounds = 0
-        self._rows = dict.fromkeys(("round", "held out", "peers", "this node", "received", "dashboard"), "")
+        self._rows = dict.fromkeys(("round", "held out", "peers", "this node", "counted", "received", "dashboard"), "")
         self._peers: dict[str, str] = {}
         self._work = Counter[str]()
         self._first_score: Event | None = None
@@ -35,6 +35,7 @@ class Standing:
                 rows["dashboard"] = url
             case {"event": "synced" | "mirrored", "round": number, "weights_hash": digest}:
                 rows["round"] = f"{number} of {self._rounds}, weights {digest[:12]}"
+                rows["counted"] = printable(work_counted(event["work"])) if any(event["work"].values()) else ""
                 if received := sum(event["received_bytes"].values()):
                     rows["received"] = (
                         f"{size(received)}, where dense sync takes {size(sum(event['dense_bytes'].values()))}"

@@ -1,40 +1,118 @@
-"""A run's state as a terminal shows it."""
+"""`pulse-swarm status`: a run's state as a terminal shows it."""
 
-from typing import Any
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from rich.console import Console
-from rich.filesize import decimal
-from rich.table import Table
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
 
-from pulse_swarm.cli.process import printable
+from pulse_swarm.cli.options import new_app
+from pulse_swarm.cli.process import printable, run_interruptibly, run_until_stopped
+from pulse_swarm.cli.wording import CHANNEL_NAMES, saving
+from pulse_swarm.net.address import PeerAddress
 
-CHANNEL_NAMES = {"updates": "pseudo-gradients", "patches": "weight patches"}
+State = dict[str, Any]
+
+TREND_ROUNDS = 40
+
+_BARS = "▁▂▃▄▅▆▇█"
+_COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}
+
+app = new_app()
 
 
-def print_status(state: dict[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    lines = [f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}"]
-    if state.get("state", "running") != "running":
-        lines.append(f"the organiser has {state['state']} the run")
-    lines.append(f"weights hash: {state['weights_hash']}")
-    if state["history"]:
-        lines.append(f"training reward: {state['history'][-1]['reward']:.2f}")
+@app.command()
+def status(
+    bootstrap: Annotated[str, typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print what /api/v1/state serves.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C or the run's end.")] = False,
+) -> None:
+    """Show a run's health, round, score and peers."""
+    address, console = PeerAddress.parse(bootstrap), Console(highlight=False, markup=False, emoji=False)
+    from pulse_swarm.swarm.visitor import read_state, watch_state
+
+    if watch:
+        with Live(console=console, auto_refresh=False) as live:
+            run_until_stopped(watch_state(address, TREND_ROUNDS, _Watcher(live, as_json).show))
+    else:
+        state = json.loads(run_interruptibly(read_state(address)))
+        print(json.dumps(state, indent=2)) if as_json else console.print(_report(state))
+
+
+class _Watcher:
+    """It redraws a terminal. Anything else gets the state again when the round, the health or the peers change."""
+
+    def __init__(self, live: Live, as_json: bool) -> None:
+        self._live = live
+        self._as_json = as_json
+        self._state: State | None = None
+        self._heard = 0.0
+        self._gist: object = None
+
+    def show(self, reply: bytes | None) -> bool:
+        """Returns whether there is more to come."""
+        if reply:
+            self._state, self._heard = json.loads(reply), time.monotonic()
+        if (state := self._state) is None:
+            return True
+        silence = f"The bootstrap has not answered for {time.monotonic() - self._heard:.0f} s. Trying again."
+        gist = reply and (state["commit"], state.get("health"), [peer["online"] for peer in state["peers"]])
+        if self._live.console.is_terminal and not self._as_json:
+            self._live.update(Group(*([] if reply else [Text(silence, "bold red")]), _report(state)), refresh=True)
+        elif gist != self._gist and not reply:
+            Console(stderr=True).print(silence)
+        elif gist != self._gist:
+            self._live.console.out(json.dumps(state)) if self._as_json else self._live.console.print(_report(state), "")
+        self._gist = gist
+        return not state.get("ending") or any(peer["online"] and peer["role"] == "trainer" for peer in state["peers"])
+
+
+def _report(state: State) -> RenderableType:
+    """An older bootstrap sends no health, applicants or work."""
+    lines = [(f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}", "bold")]
+    if health := state.get("health"):
+        lines.append((health["text"], _COLOURS.get(health["level"], "")))
+    lines += [(line, "") for line in _facts(state)]
+    return Group(*(Text(printable(line), style) for line, style in lines), "", _peers(state["peers"]))
+
+
+def _facts(state: State) -> list[str]:
+    lines = [f"weights hash: {state['weights_hash']}"]
+    if rewards := [entry["reward"] for entry in state["history"][-TREND_ROUNDS:]]:
+        lines.append(f"training reward: {rewards[-1]:.2f} {_trend(rewards)}")
     if scores := state["evaluations"]:
         points = [f"{score['score']:.2f} at round {score['round']}" for score in (scores[0], *scores[1:][-1:])]
-        lines.append(f"held-out score: {', '.join(points)}")
-    for channel, sizes in state["bytes"].items():
-        lines.append(f"{CHANNEL_NAMES[channel]}: {saving(sizes['sent'], sizes['dense'])}")
-    console.print("\n".join(map(printable, lines)) + "\n", soft_wrap=True)
+        lines.append(f"held-out score: {', '.join(points)} ({scores[-1]['prompts']} prompts)")
+    lines += [f"{CHANNEL_NAMES[name]}: {saving(size['sent'], size['dense'])}" for name, size in state["bytes"].items()]
+    return lines + [f"awaits admission: {each['name']}, {each['peer_id']}" for each in state.get("applicants", ())]
 
-    table = Table("name", "role", "round", "weights", "doing", box=None, pad_edge=False)
-    for peer in state["peers"]:
+
+def _trend(values: Sequence[float]) -> str:
+    low, high = min(0.0, *values), max(values)
+    return "".join(_BARS[round((len(_BARS) - 1) * (value - low) / (high - low or 1))] for value in values)
+
+
+def _peers(peers: Sequence[State]) -> Table:
+    fates = "accepted", "stale", "rejected"
+    counts = (Column(name, justify="right") for name in fates)
+    table = Table(
+        Column("name", overflow="fold"), "role", "round", "weights", *counts, "doing", box=None, pad_edge=False
+    )
+    for peer in peers:
         weights = {True: "agree", False: "DIFFER", None: "-"}[peer["agrees"]]
-        cells = peer["name"], peer["role"], "-" if peer["round"] is None else peer["round"], weights, peer["activity"]
+        work = (f"{peer['work'][fate]:,}" if "work" in peer and peer["role"] != "bootstrap" else "-" for fate in fates)
+        cells = (
+            peer["name"],
+            peer["role"],
+            "-" if peer["round"] is None else peer["round"],
+            weights,
+            *work,
+            peer["activity"],
+        )
         table.add_row(*(printable(str(cell)) for cell in cells), style=None if peer["online"] else "dim")
-    console.print(table)
-
-
-def saving(sent: int, dense: int) -> str:
-    if not sent:
-        return "none sent"
-    return f"{decimal(sent)} where dense sync takes {decimal(dense)} ({dense / sent:.1f}x)"
+    return table

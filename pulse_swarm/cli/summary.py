@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pulse_swarm.cli.status import CHANNEL_NAMES, saving
-from pulse_swarm.cli.wording import counted
+from pulse_swarm.cli.wording import CHANNEL_NAMES, counted, saving
 from pulse_swarm.events import Event
 
 Logs = Mapping[str, Sequence[Event]]

@@ -10,6 +10,8 @@ OPEN_RISK = (
     "and come back under a new identity after a ban."
 )
 
+CHANNEL_NAMES = {"updates": "pseudo-gradients", "patches": "weight patches"}
+
 _ORDERS = {
     "admit": "admitted {peer_id}",
     "ban": "banned {peer_id}",
@@ -53,7 +55,8 @@ def describe(event: Event) -> str | None:
         case {"event": "synced" | "mirrored", "round": number, "weights_hash": digest, "contributors": contributors}:
             source = counted(len(contributors), "trainer") if contributors else "the base model"
             received = size(sum(event["received_bytes"].values()))
-            return f"round {number}: weights {digest[:12]} from {source}; {received} of updates received so far"
+            own = f"; {work_counted(work)}" if any((work := event.get("work", {})).values()) else ""
+            return f"round {number}: weights {digest[:12]} from {source}; {received} of updates received so far{own}"
         case {"event": "eval", "round": number, "score": score, "prompts": prompts}:
             return f"round {number}: held-out score {score:.2f} on {counted(prompts, 'prompt')}"
         case {"event": "fork", "round": number, "lost_rounds": lost}:
@@ -76,6 +79,16 @@ def describe(event: Event) -> str | None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def saving(sent: int, dense: int) -> str:
+    return f"{size(sent)} where dense sync takes {size(dense)} ({dense / sent:.1f}x)" if sent else "none sent"
+
+
+def work_counted(work: Event) -> str:
+    """Of the `work` in a `synced` event."""
+    losses = (f", {work[fate]:,} {fate} ({reason})" for fate, reason in work["reasons"].items())
+    return f"{counted(work['accepted'], 'sample')} accepted{''.join(losses)}"
 
 
 def invitation(event: Event) -> str:

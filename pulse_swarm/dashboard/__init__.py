@@ -1,1 +1,1 @@
-"""The live page, /api/v1/state and /metrics."""
+"""What a run reports: the live page, /api/v1/state, /metrics, and experiment trackers."""

@@ -1,88 +1,96 @@
-"""The JSON behind the page and `pulse-swarm status`. See docs/dashboard.md."""
+"""The JSON of /api/v1/state and `pulse-swarm status`. See docs/dashboard.md."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.dashboard.chronicle import Chronicle
+from pulse_swarm.dashboard.health import health_of
+from pulse_swarm.dashboard.peers import link_rows, peer_rows
+from pulse_swarm.dashboard.scene import Json, Scene
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Evaluation, Manifest
-from pulse_swarm.protocol.roster import Sighting
-
-Json = dict[str, Any]
-
-_ROLE_ORDER = {"trainer": 0, "rollout": 1, "bootstrap": 2}
-_ADDRESS = re.compile(r"/(ip[46]|dns[46]?)/\S+")  # a peer may be waiting for one
+from pulse_swarm.protocol.messages import Evaluation
+from pulse_swarm.protocol.reports import reward_metric
 
 
-def swarm_state(manifest: Manifest, chain: Chain, head: Link, peers: Mapping[str, Sighting], now: float) -> Json:
-    links = chain.between(chain.root, head)
-    history = [_round(link, manifest) for link in links]
-    reported: list[Evaluation | None] = [evaluation for link in links for evaluation in link.figures.evaluations]
-    reported += [seen.status.body.evaluation for seen in peers.values() if seen.standing == "trainer"]
-    evaluations = _evaluations(reported, {link.id: link.round for link in (chain.root, *links)})
+def swarm_state(scene: Scene, last: int | None = None) -> Json:
+    """With `last`, it has only so many rounds and so many scores, besides the first score."""
+    chronicle, (contributed, awaited) = scene.chronicle, scene.under_way
+    scores = [chronicle.scores[number] for number in sorted(chronicle.scores)]
+    shown = scores if last is None else scores[:1] + scores[max(1, len(scores) - last) :]
     return {
-        "run": chain.root.id,
+        **run_facts(chronicle),
+        **standing(scene),
+        "next_round": {"contributed": contributed, "awaited": awaited},
+        "peers": peer_rows(scene),
+        "applicants": applicant_rows(scene),
+        "links": link_rows(scene),
+        "history": [round_row(chronicle, link) for link in chronicle.latest(last)],
+        "evaluations": [score_row(chronicle, score) for score in shown],
+        "examples": [example.model_dump() for latest in scores[-1:] for example in latest.examples],
+        "events": scene.news,
+    }
+
+
+def run_facts(chronicle: Chronicle) -> Json:
+    manifest = chronicle.manifest
+    return {
+        "run": chronicle.chain.root.id,
         "name": manifest.settings.name,
         "model": manifest.model_name,
         "parameters": manifest.parameters,
         "exchange": manifest.settings.swarm.exchange,
-        "round": head.round,
         "rounds": manifest.settings.rounds,
-        "commit": head.id,
-        "weights_hash": head.weights_hash,
-        "peers": sorted(
-            (_peer(seen, chain, head, now) for seen in peers.values()),
-            key=lambda peer: (_ROLE_ORDER[peer["role"]], peer["name"], peer["peer_id"]),
-        ),
-        "history": history,
-        "evaluations": [evaluation.model_dump(exclude={"examples"}) for evaluation in evaluations],
-        "examples": [example.model_dump() for latest in evaluations[-1:] for example in latest.examples],
-        "bytes": {
-            channel: {size: sum(entry["bytes"][channel][size] for entry in history) for size in ("sent", "dense")}
-            for channel in ("updates", "patches")
-        },
+        "reward_funcs": chronicle.functions,
     }
 
 
-def _round(link: Link, manifest: Manifest) -> Json:
-    """Sizes are those of the blobs that the commit names: each counted once, however many peers fetched it."""
+def standing(scene: Scene) -> Json:
+    chronicle, head = scene.chronicle, scene.chronicle.head
+    return {
+        "round": head.round,
+        "commit": head.id,
+        "weights_hash": head.weights_hash,
+        "state": chronicle.chain.orders.state,
+        "ending": scene.ending,
+        "health": health_of(scene)._asdict(),
+        "served_by": scene.me,
+        "rejected": scene.rejected,
+        "bytes": {channel: dict(sizes) for channel, sizes in chronicle.totals.items()},
+    }
+
+
+def applicant_rows(scene: Scene) -> list[Json]:
+    return [{"peer_id": each.peer, "name": each.name, "role": each.role} for each in scene.applicants]
+
+
+def round_row(chronicle: Chronicle, link: Link) -> Json:
     figures = link.figures
     return {
         "round": link.round,
         "commit": link.id,
+        "weights_hash": link.weights_hash,
         "contributors": figures.contributors,
         "steps": figures.steps,
         "samples": figures.samples,
         "reward": figures.reward,
-        "bytes": {
-            "updates": {"sent": figures.update_bytes, "dense": 4 * manifest.parameters * (len(link.contributors) + 1)},
-            "patches": {"sent": figures.patch_bytes, "dense": 2 * manifest.parameters},
-        },
+        "rewards": by_function(chronicle, figures.metrics),
+        "changed": changed_share(chronicle, link),
+        "seconds": figures.phases and {phase: round(spent, 3) for phase, spent in figures.phases._asdict().items()},
+        "bytes": chronicle.sizes_of(link),
     }
 
 
-def _evaluations(reported: Iterable[Evaluation | None], rounds: Mapping[str, int]) -> list[Evaluation]:
-    """One for each scored round of this history. A score in the chain goes before one in a status."""
-    by_round: dict[int, Evaluation] = {}
-    for evaluation in reported:
-        if evaluation and rounds.get(evaluation.commit) == evaluation.round:
-            by_round.setdefault(evaluation.round, evaluation)
-    return [by_round[number] for number in sorted(by_round)]
-
-
-def _peer(seen: Sighting, chain: Chain, head: Link, now: float) -> Json:
-    status, online = seen.status.body, seen.is_live(now)
-    at = status.head
-    comparable = at is not None and at.round <= head.round and status.role != "bootstrap"
+def score_row(chronicle: Chronicle, score: Evaluation) -> Json:
     return {
-        "peer_id": seen.status.author,
-        "name": status.name,
-        "role": status.role,
-        "device": status.device,
-        "online": online,
-        "activity": _ADDRESS.sub("an address", status.activity) if online or status.activity == "finished" else "gone",
-        "round": at and at.round,
-        "weights_hash": at and at.weights_hash,
-        "agrees": at.weights_hash == chain.ancestor_at(head, at.round).weights_hash if at and comparable else None,
+        **score.model_dump(include={"round", "commit", "score", "prompts"}),
+        "samples": score.prompts * chronicle.manifest.settings.task.num_generations_eval,
+        "rewards": by_function(chronicle, score.metrics),
     }
+
+
+def by_function(chronicle: Chronicle, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: metrics[metric] for name in chronicle.functions if (metric := reward_metric(name)) in metrics}
+
+
+def changed_share(chronicle: Chronicle, link: Link) -> float | None:
+    changed = link.figures.changed
+    return None if changed is None else changed / max(1, chronicle.manifest.parameters)

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.grading.names import RewardName
 from pulse_swarm.run.settings import TaskSettings
 
 LOAD_SECONDS = 300.0
@@ -59,10 +58,8 @@ class Grader:
         with self._turn:
             seconds = self._settings.reward_timeout_seconds
             found = self._ready_child().ask("grade", seconds, arguments=arguments, trainer_state=trainer_state)
-        short = [RewardName.parse(name).function for name in found]
-        names = short if len(set(short)) == len(short) else list(found)
         rewards = ([math.nan if reward is None else reward for reward in part] for part in found.values())
-        return dict(zip(names, rewards, strict=True))
+        return dict(zip(self._settings.reward_labels, rewards, strict=True))
 
     def close(self) -> None:
         if self._child:

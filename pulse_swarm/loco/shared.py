@@ -30,6 +30,8 @@ class Preview:
     weights_hash: str
     state_hash: str
     patch: bytes
+    changed: int
+    """BF16 weights."""
 
 
 class SharedState:
@@ -72,8 +74,11 @@ class SharedState:
                 yield theta, momentum
 
         state_hash, patch = _state_hash(stepped_shards()), BytesIO()
-        old, new = InMemory(self.weights()), InMemory(self.layout.views(weights))
-        return Preview(write_patch(old, base_hash, new, "compact", patch.write), state_hash, patch.getvalue())
+        before = self.theta.bfloat16()
+        old, new = InMemory(self.layout.views(before)), InMemory(self.layout.views(weights))
+        result_hash = write_patch(old, base_hash, new, "compact", patch.write)
+        changed = before.view(torch.int16).bitwise_xor_(weights.view(torch.int16)).count_nonzero()
+        return Preview(result_hash, state_hash, patch.getvalue(), int(changed))
 
     def step(self, sums: Iterable[bytes], total_steps: int) -> None:
         rule, replaced = outer_rule(self._settings, total_steps), []

@@ -15,6 +15,7 @@ from pulse_swarm.net.address import Reach, endpoints_in
 from pulse_swarm.net.daemon import daemon_exit, running_daemon
 from pulse_swarm.net.dialer import AddressBook, Dialer
 from pulse_swarm.net.directory import Directory
+from pulse_swarm.net.meter import Meter
 from pulse_swarm.net.relay import HOLE_PUNCHING, RelayLimit, is_circuit, reserve, running_relay
 from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.net.rpc import Rpc
@@ -25,6 +26,7 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.limits import Limits
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import Method, Reply, Request
+from pulse_swarm.protocol.vitals import Traffic
 
 CHECK_SECONDS = 1.0
 DAEMON_ANSWER_SECONDS = 5.0
@@ -59,6 +61,7 @@ class Network:
         self._limit = limit
         self._limits = Limits()
         self._uplink = Uplink(reach.max_upload) if reach.max_upload else None
+        self._meter = Meter()
         self._book = AddressBook(reach.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
         self._life: _Life | None = None
@@ -83,6 +86,9 @@ class Network:
 
     def locate(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         self._book.note(peer, addresses, relays=role == "bootstrap")
+
+    def traffic(self) -> Traffic:
+        return self._meter.traffic(self._life.dialer.relayed if self._life else {}, now())
 
     async def hang_up(self, peer: str) -> None:
         if self._life:
@@ -136,7 +142,7 @@ class Network:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
                 directory = await Directory.start(p2p, identity, Steward(self._limits, self), stores=routes)
-                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink), directory)
+                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), directory)
                 await self._read_addresses(life)
                 for method, handler in self._handlers:
                     await life.rpc.serve(method, handler)

@@ -14,6 +14,7 @@ from pulse_swarm.changes import now
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.dialer import Dialer
 from pulse_swarm.net.frames import STALL_SECONDS, CutShortError, StallError, read_frame, write_frame
+from pulse_swarm.net.meter import Meter
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
 from pulse_swarm.net.uplink import Uplink
@@ -31,12 +32,15 @@ _OK, _REFUSED = b"\x00", b"\x01"
 
 
 class Rpc:
-    def __init__(self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport, uplink: Uplink | None) -> None:
+    def __init__(
+        self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport, uplink: Uplink | None, meter: Meter
+    ) -> None:
         self._p2p = p2p
         self._dialer = dialer
         self._limits = limits
         self._owner = owner
         self._uplink = uplink
+        self._meter = meter
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
         self._own_rates = Rates()
         self._turnstile = asyncio.Lock()
@@ -51,8 +55,9 @@ class Rpc:
                 await self._dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
                 async with asking_daemon(self._p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
-                    await write_frame(writer, encode(request), self._uplink)
+                    await self._send(peer, writer, encode(request))
                     frame = await read_frame(reader, method.max_reply_bytes, method.stall_seconds)
+            self._meter.count(peer, now(), received=len(frame))
             if frame.startswith(_REFUSED):
                 raise RefusedError(frame[1:].decode(errors="replace")[:MAX_REFUSAL_CHARACTERS])
             return decode(method.reply, frame[1:] if frame.startswith(_OK) else b"")
@@ -96,6 +101,7 @@ class Rpc:
             if objection := door.objection(peer, method.callers):
                 raise PeerError(f"a {method.name} request from {objection}")
             request = await _read_request(reader, method.max_request_bytes, hold)
+            self._meter.count(peer, now(), received=len(request))
             if is_stranger:
                 async with self._turnstile:  # one to a turn of the event loop, or a crowd would make each turn long
                     await asyncio.sleep(0)
@@ -103,8 +109,12 @@ class Rpc:
             hold(len(reply))
             if self._uplink and self._uplink.is_overloaded_by(len(reply)):
                 raise RefusedError("too busy")
-            await write_frame(writer, reply, self._uplink)
+            await self._send(peer, writer, reply)
             await reader.read(1)
+
+    async def _send(self, peer: str, writer: asyncio.StreamWriter, message: bytes) -> None:
+        await write_frame(writer, message, self._uplink)
+        self._meter.count(peer, now(), sent=len(message))
 
     async def _refuse(self, reason: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._lingering.locked():

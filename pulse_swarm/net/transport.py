@@ -5,6 +5,7 @@ from typing import Protocol
 
 from pulse_swarm.protocol.messages import Role
 from pulse_swarm.protocol.methods import Callers, Method, Reply, Request
+from pulse_swarm.protocol.vitals import Traffic
 
 Handler = Callable[[str, Request], Awaitable[Reply]]
 """Gets the caller's authenticated id. It refuses by raising `PeerError` or `UnavailableError`."""
@@ -41,6 +42,8 @@ class Transport(Protocol):
 
     def locate(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         """Notes where a peer says that it listens."""
+
+    def traffic(self) -> Traffic: ...
 
     async def hang_up(self, peer: str) -> None:
         """Fails the calls to a peer that are under way. The next one dials afresh."""

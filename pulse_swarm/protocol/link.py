@@ -1,13 +1,38 @@
 """One commit's place in the tree of commits."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 from sys import intern
-from typing import Self
+from typing import NamedTuple, Self
 
 from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, authors, total_steps
+from pulse_swarm.protocol.reports import mean_metrics
 from pulse_swarm.protocol.scoreboard import Scoreboard
 from pulse_swarm.protocol.wire import Signed
+
+
+class Phases(NamedTuple):
+    """A round's seconds, as the mean over its trainers. Waiting is what the others leave."""
+
+    sampling: float
+    training: float
+    scoring: float
+    waiting: float
+    exchanging: float
+
+    @classmethod
+    def of(cls, commit: Commit) -> Self | None:
+        if commit.timing is None:
+            return None
+        reports = [contribution.body.report for contribution in commit.contributions]
+        spent = [(report.sampling_seconds, report.training_seconds, report.scoring_seconds) for report in reports]
+        room = max(0.0, commit.timing.seconds - commit.timing.exchange_seconds)
+        # Late work began before the round did, and is cut down to fit.
+        fitted = [[part * min(1.0, room / sum(parts)) if part else 0.0 for part in parts] for parts in spent]
+        sampling, training, scoring = map(fmean, zip(*fitted, strict=True))
+        waiting = max(0.0, room - sampling - training - scoring)
+        return cls(sampling, training, scoring, waiting, commit.timing.exchange_seconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +47,9 @@ class Figures:
     """Of the contributions and their sums."""
     patch_bytes: int = 0
     evaluations: tuple[Evaluation, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    changed: int | None = None
+    phases: Phases | None = None
 
     @classmethod
     def of(cls, commit: Commit) -> Self:
@@ -35,6 +63,9 @@ class Figures:
             update_bytes=sum(blob.size for blobs in (commit.sums, *(p.shards for p in parts)) for blob in blobs),
             patch_bytes=commit.outcome.patch.size,
             evaluations=tuple(part.evaluation for part in parts if part.evaluation),
+            metrics=mean_metrics((part.report.metrics, part.samples) for part in parts),
+            changed=commit.outcome.changed,
+            phases=Phases.of(commit),
         )
 
 

@@ -8,9 +8,10 @@ from blake3 import blake3
 from pydantic import Field, model_validator
 
 from pulse_swarm.protocol.identity import PeerId
+from pulse_swarm.protocol.reports import Metrics, Report
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.run.settings import Settings
-from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
+from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds
 
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
@@ -24,9 +25,6 @@ Role = Literal["bootstrap", "trainer", "rollout"]
 ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
 # Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
 Addresses = Annotated[Many[Label], Field(max_length=MAX_ADDRESSES)]
-# Finite, and so is any sum of such.
-Figure = Annotated[float, Field(ge=-1e100, le=1e100)]
-Seconds = Annotated[float, Field(ge=0, le=1e100)]
 Mark = tuple[Figure, Figure, Figure, Figure]
 """A shard's fingerprint under a challenge. That of a sum is the sum of those of its parts."""
 
@@ -105,6 +103,7 @@ class Evaluation(Frozen):
     score: Figure
     prompts: Count
     examples: Annotated[Many[Example], Field(max_length=8)]
+    metrics: Metrics = Field(default_factory=dict)
 
 
 class BestRound(Frozen):
@@ -126,6 +125,7 @@ class Contribution(Frozen):
     mean_reward: Figure
     evaluation: Evaluation | None = None
     """The trainer's latest, if no contribution has carried it yet. This is how scores enter the chain."""
+    report: Report = Report()
 
 
 Contributions = Annotated[Many[Signed[Contribution]], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
@@ -163,6 +163,16 @@ class Outcome(Frozen):
     weights_hash: Hash
     state_hash: Hash
     patch: BlobRef
+    changed: Count | None = None
+    """How many BF16 weights the patch changes."""
+
+
+class Timing(Frozen):
+    """Of a round, by its proposer's clock."""
+
+    seconds: Seconds
+    exchange_seconds: Seconds
+    """The part from the plan to the commit."""
 
 
 class Commit(Frozen):
@@ -175,6 +185,7 @@ class Commit(Frozen):
     outcome: Outcome
     witnesses: Annotated[Many[Signed[Witness]], Field(max_length=MAX_CONTRIBUTORS)] = ()
     """One for each contribution, in the same order."""
+    timing: Timing | None = None
 
 
 class Position(Frozen):
@@ -219,6 +230,8 @@ class Status(Frozen):
     """How many it is in touch with, itself included. A peer that knows fewer asks for their statuses."""
     orders: Hash | None = None
     """The digest of the orders that it obeys."""
+    version: Label = ""
+    """Of pulse-swarm."""
 
     @property
     def best(self) -> Position | None:

@@ -23,12 +23,14 @@ from pulse_swarm.protocol.messages import (
     Witness,
 )
 from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.rl.samples import Completion, SamplingJob
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
+MAX_APPLICANTS = 32
 PRIVATE_RUN = "the run is private"  # why `describe` is refused
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -66,6 +68,8 @@ class Description(Frozen):
 
 class Greeting(Frozen):
     status: Signed[Status]
+    vitals: Vitals | None = None
+    """Only bootstraps get them."""
 
 
 class CensusRequest(Frozen):
@@ -76,10 +80,23 @@ class CensusRequest(Frozen):
 class Heard(Frozen):
     status: Signed[Status]
     seconds_ago: Annotated[float, Field(ge=0)]
+    vitals: Vitals | None = None
+
+
+class Applicant(Frozen):
+    peer: PeerId
+    role: Role
+    name: Label
 
 
 class Census(Frozen):
     peers: Annotated[Many[Heard], Field(max_length=MAX_PEERS)]
+    applicants: Annotated[Many[Applicant], Field(max_length=MAX_APPLICANTS)] = ()
+
+
+class StateRequest(Frozen):
+    last: Count | None = None
+    """Of the history, only so many rounds."""
 
 
 class CommitsRequest(Frozen):
@@ -197,7 +214,7 @@ COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _M
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
 LINE_UP = Method("line-up", Place, Suppliers, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
-STATE = Method("state", Nothing, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+STATE = Method("state", StateRequest, Bytes, 2, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
 WITNESS = Method("witness", WitnessRequest, Testimony, 20, "trainers", timeout_seconds=600)
 SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)
@@ -205,5 +222,4 @@ SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_b
 
 def sampling_of(job: SamplingJob) -> Method[SampleRequest, Samples]:
     """The reply may be as large as this job can make it: a token and its log-prob take up to 14 bytes."""
-    completions = len(job.prompts) * job.samples_per_prompt
-    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + completions * (32 + 16 * job.max_tokens))
+    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + job.samples * (32 + 16 * job.max_tokens))

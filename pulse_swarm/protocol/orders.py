@@ -44,6 +44,10 @@ class Orders:
         self._lengths = {digest: length for length, digest in enumerate(self.digests)}
 
     @property
+    def access(self) -> Literal["open", "private", "approval"]:
+        return "open" if self.is_open else "private" if self.is_private else "approval"
+
+    @property
     def terms(self) -> object:
         """What a round that is under way depends on."""
         return self.state, self.epoch, self.banned

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pulse_swarm.protocol.messages import Role, Status
+from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.run.settings import SwarmSettings
 
@@ -25,13 +26,11 @@ class Sighting:
     status: Signed[Status]
     heard: float
     is_guest: bool = False
+    vitals: Vitals | None = None
 
     @property
     def standing(self) -> Standing:
         return "guest" if self.is_guest else self.status.body.role
-
-    def is_live(self, now: float) -> bool:
-        return not self.status.body.leaving and now - self.heard < LIVE_SECONDS
 
 
 class Roster:
@@ -43,12 +42,14 @@ class Roster:
         self._swept = float("-inf")
         self._awake_since = float("-inf")
 
-    def note(self, status: Signed[Status], heard: float, *, is_guest: bool = False) -> None:
+    def note(
+        self, status: Signed[Status], heard: float, *, is_guest: bool = False, vitals: Vitals | None = None
+    ) -> None:
         """After a silence any serial counts, since the peer may have restarted with its clock set back."""
         peer, known = status.author, self.sightings.get(status.author)
         if known and status.body.serial < known.status.body.serial and heard - known.heard < self._silence:
             return
-        seen = Sighting(status, heard, is_guest)
+        seen = Sighting(status, heard, is_guest, vitals)
         if known and (status.body.leaving or known.standing != seen.standing):
             self.drop(peer)
         self.sightings[peer] = seen

@@ -25,6 +25,7 @@ from pulse_swarm.protocol.messages import (
     Plan,
     RoundMessage,
     ShardSum,
+    Timing,
     authors,
 )
 from pulse_swarm.protocol.round_io import Action, Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send
@@ -58,6 +59,7 @@ class Round:
         self._announced: dict[str, Signed[Contribution]] = {}
         self._plan: Signed[Plan] | None = None
         self._since: float | None = None  # when the round became ready for a plan, or the plan was adopted
+        self._first_planned = now
         self._deserted: float | None = None  # since when a member of the plan has not been at the head
         self._pace = _median_pace(parent.contributions)
         self._sums: dict[tuple[str, int], Signed[ShardSum]] = {}  # by (owner, shard); may arrive before their plan
@@ -97,6 +99,9 @@ class Round:
             return Wait("summed shards", owners)
         return Wait("the commit", (self._plan.author,))
 
+    def samples_of(self, peer: str) -> int:
+        return self._announced[peer].body.samples if peer in self._announced else 0
+
     def _absorb(self, event: Event, now: float) -> list[Action]:
         match event:
             case Peers():
@@ -107,7 +112,7 @@ class Round:
                 )
                 self._sums[self._me, event.shard] = sign(self._identity, body)
             case Previewed() if self._plan and event.plan == self._plan.id and self._plan.author == self._me:
-                return [Publish(self._commit(self._plan.body, event))]
+                return [Publish(self._commit(self._plan.body, event, now))]
             case Signed() if event.body.parent == self.parent.id:
                 check_round_message(self._run, event)
                 return self._hear(event, now)
@@ -169,6 +174,7 @@ class Round:
         return sign(self._identity, body)
 
     def _adopt(self, plan: Signed[Plan], now: float) -> list[Action]:
+        self._first_planned = self._first_planned if self._plan else now
         self._plan, self._since, self._deserted, self._previewing = plan, now, None, False
         return [
             Reduce(plan.id, shard, tuple((c.author, c.body.shards[shard]) for c in plan.body.contributions))
@@ -184,7 +190,7 @@ class Round:
         sums = tuple((owner, self._sums[owner, shard].body.blob) for shard, owner in enumerate(plan.owners))
         return [Preview(self._plan.id, sums, plan.contributions, is_proposer=self._plan.author == self._me)]
 
-    def _commit(self, plan: Plan, previewed: Previewed) -> Signed[Commit]:
+    def _commit(self, plan: Plan, previewed: Previewed, now: float) -> Signed[Commit]:
         body = Commit(
             run=self._run.id,
             parent=self.parent.id,
@@ -194,6 +200,7 @@ class Round:
             sums=previewed.sums,
             outcome=previewed.outcome,
             witnesses=previewed.witnesses,
+            timing=Timing(seconds=now - self._opened, exchange_seconds=now - self._first_planned),
         )
         return sign(self._identity, body)
 

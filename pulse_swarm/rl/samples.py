@@ -19,6 +19,10 @@ class SamplingJob(Frozen):
     temperature: Annotated[float, Field(ge=0.01)]
     seed: Count
 
+    @property
+    def samples(self) -> int:
+        return len(self.prompts) * self.samples_per_prompt
+
 
 class Completion(Frozen):
     tokens: Tokens

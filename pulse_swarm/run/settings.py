@@ -44,6 +44,12 @@ class TaskSettings(Section):
         return [name for name in map(RewardName.parse, self.reward_funcs) if name.source]
 
     @property
+    def reward_labels(self) -> list[str]:
+        """The functions' own names, unless two have the same."""
+        short = [RewardName.parse(name).function for name in self.reward_funcs]
+        return short if len(set(short)) == len(short) else list(self.reward_funcs)
+
+    @property
     def code_files(self) -> list[str]:
         return list(dict.fromkeys([*(name.source for name in self.custom_rewards if name.is_file), *self.reward_files]))
 

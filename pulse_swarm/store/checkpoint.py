@@ -15,6 +15,7 @@ from torch import Tensor
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Contribution
+from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.schema import Count, Frozen, Hash
 from pulse_swarm.store.atomic import staged_file
@@ -32,16 +33,18 @@ class Tally(Frozen):
     seconds: float = 0.0
     samples: Count = 0
     reward_sum: float = 0.0
+    report: Report = Report()
 
     def pace(self, full_steps: int) -> float:
         return self.seconds / self.steps * full_steps
 
-    def plus_step(self, seconds: float, rewards: Sequence[float]) -> "Tally":
+    def plus_step(self, seconds: float, rewards: Sequence[float], report: Report) -> "Tally":
         return Tally(
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
             samples=self.samples + len(rewards),
             reward_sum=self.reward_sum + sum(rewards),
+            report=self.report.plus(report, self.samples, len(rewards)),
         )
 
     def plus_returned(self, left_out: Contribution, full_steps: int) -> "Tally":
@@ -50,7 +53,12 @@ class Tally(Frozen):
             seconds=self.seconds + left_out.pace_seconds * left_out.steps / full_steps,
             samples=self.samples + left_out.samples,
             reward_sum=self.reward_sum + left_out.mean_reward * left_out.samples,
+            report=self.report.plus(left_out.report, self.samples, left_out.samples),
         )
+
+    def carried_over(self) -> "Tally":
+        """Into a round that has just opened."""
+        return self.model_copy(update={"report": self.report.model_copy(update={"late_samples": self.samples})})
 
 
 class Bookmark(Frozen):

@@ -12,7 +12,7 @@ from pulse_swarm.errors import UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.contacts import TRAINERS_PER_ROLLOUT
 from pulse_swarm.protocol.messages import Role, Status
-from pulse_swarm.protocol.methods import CENSUS, Census, CensusRequest, Heard
+from pulse_swarm.protocol.methods import CENSUS, CensusRequest
 from pulse_swarm.protocol.roster import LIVE_SECONDS, Sighting
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Frozen
@@ -45,9 +45,6 @@ class Discovery:
             presence.roster.sightings[status.author] = Sighting(status, now() - LIVE_SECONDS)
             presence.introduce(status.author, status.body.role, status.body.addresses)
         self._remembered = _gist(self._acquaintances())
-
-    async def serve(self) -> None:
-        await self._transport.serve(CENSUS, self._on_census)
 
     async def keep_listing(self) -> None:
         own = self._presence.own
@@ -93,11 +90,6 @@ class Discovery:
         listed = [(peer, seen) for peer, seen in roster.sightings.items() if seen.standing in _LISTED]
         listed.sort(key=lambda entry: (0, 0.0) if roster.status_of(entry[0]) else (1, -entry[1].heard))
         return tuple(seen.status for _, seen in listed[:MAX_REMEMBERED])
-
-    async def _on_census(self, _peer: str, request: CensusRequest) -> Census:
-        sightings = self._presence.roster.sightings
-        wanted = [sightings[peer] for peer in (self._presence.live(*request.roles) if request.roles else sightings)]
-        return Census(peers=tuple(Heard(status=seen.status, seconds_ago=now() - seen.heard) for seen in wanted))
 
 
 def _gist(statuses: tuple[Signed[Status], ...]) -> object:

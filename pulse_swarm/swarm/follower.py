@@ -9,6 +9,7 @@ from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import DamageError, PatchError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
+from pulse_swarm.protocol.accounts import Accounts
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
@@ -58,6 +59,7 @@ class Follower:
         self.head = chain.root
         self.stored = stored
         """The best commit on disk. After a restart `head` has to be brought there first."""
+        self.accounts = Accounts(chain)
         self._settings = chain.run.body.settings
         self._folder = folder
         self._transport = transport
@@ -105,6 +107,7 @@ class Follower:
         """Records, and tells the swarm, that the node is at `link`."""
         self.head = link
         self._note_stored(link)
+        self.accounts.follow(link)
         self._presence.announce(head=link.position, stored=None if self.stored is link else self.stored.position)
         self._events.emit(
             "mirrored" if self._role == "bootstrap" else "synced",
@@ -114,6 +117,7 @@ class Follower:
             contributors=link.contributors,
             received_bytes=dict(self._fetcher.received),
             dense_bytes=dict(self._fetcher.dense),
+            work=self.accounts.of(self._presence.me).summary,
         )
         self._changes.notify()
 

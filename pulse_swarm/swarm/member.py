@@ -76,7 +76,7 @@ class Member:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.fetcher.server.serve(self.transport)
-        for part in (self.history, self.obedience, self._line, self.discovery, self.presence, self.reception):
+        for part in (self.history, self.obedience, self._line, self.presence, self.reception):
             await part.serve()
         async with self._group:
             self.spawn(self.presence.keep_up())

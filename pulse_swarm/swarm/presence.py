@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any
 
 from pulse_swarm.changes import Changes, now
@@ -19,11 +20,13 @@ from pulse_swarm.protocol.roster import Roster, Standing, silence_allowed
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.door import RunDoor
+from pulse_swarm.swarm.pulse import Pulse
 
 HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
 MAX_NAMES = 5
 REMEMBERED_SCORES = 16
+VERSION = version("pulse-swarm")
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,18 @@ class Presence:
         self.heartbeat_seconds = silence / HEARTBEATS_PER_SILENCE
         self.roster = Roster(silence)
         self.own = Status(
-            run=run.id, serial=0, role=profile.role, name=profile.name, device=profile.device, head=None, activity=""
+            run=run.id,
+            serial=0,
+            role=profile.role,
+            name=profile.name,
+            device=profile.device,
+            head=None,
+            activity="",
+            version=VERSION,
         )
         self.scores = Recent[str, Evaluation](REMEMBERED_SCORES)
         """That other trainers have reported, by commit. The last round's is in no commit."""
+        self.pulse = Pulse(transport, events)
         self._identity = profile.identity
         self.me = profile.identity.peer_id
         self._transport = transport
@@ -143,9 +154,9 @@ class Presence:
     async def _greet(self, peer: str) -> None:
         edition = self._edition
         try:
-            reply = await self._transport.call(peer, GREET, Greeting(status=self.status()))
+            reply = await self._transport.call(peer, GREET, self._greeting_for(peer))
             self._contacts.told(peer, edition, now())
-            self._note(peer, reply.status)
+            self._note(peer, reply)
         except (UnavailableError, PeerError) as error:
             self._contacts.failed(peer, edition, now())  # the roster notices a lasting silence
             if isinstance(error, PeerError):
@@ -154,12 +165,16 @@ class Presence:
                 self._door.ask(peer)
 
     async def _on_greeting(self, peer: str, greeting: Greeting) -> Greeting:
-        self._note(peer, greeting.status)
+        self._note(peer, greeting)
         if self.roster.status_of(peer):
             self._contacts.told(peer, self._edition, now())
-        return Greeting(status=self.status())
+        return self._greeting_for(peer)
 
-    def _note(self, peer: str, status: Signed[Status]) -> None:
+    def _greeting_for(self, peer: str) -> Greeting:
+        return Greeting(status=self.status(), vitals=self.pulse.vitals() if peer in self.live("bootstrap") else None)
+
+    def _note(self, peer: str, greeting: Greeting) -> None:
+        status = greeting.status
         if status.author != peer or status.body.run != self.own.run:
             raise PeerError("a status of another peer or another run")
         self._door.vet(peer, status.body)
@@ -167,7 +182,8 @@ class Presence:
             self.scores[score.commit] = score
             self._changes.notify()
         before, is_trusted = self.roster.status_of(peer), self._door.trusts(peer)
-        self.roster.note(status, now(), is_guest=status.body.role == "bootstrap" and not is_trusted)
+        is_guest = status.body.role == "bootstrap" and not is_trusted
+        self.roster.note(status, now(), is_guest=is_guest, vitals=greeting.vitals)
         after = self.roster.status_of(peer)
         if after:
             role = after.role if is_trusted else "rollout"  # which nobody seeks out or uses as a relay

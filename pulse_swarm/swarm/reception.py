@@ -1,12 +1,28 @@
-"""Answering those who are not in the run yet."""
+"""Answering those who are not in the run yet, and those who ask who is."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
-from pulse_swarm.changes import Changes
+from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Description, Nothing, Verdict
+from pulse_swarm.protocol.methods import (
+    APPLY,
+    CENSUS,
+    DESCRIBE,
+    MAX_APPLICANTS,
+    PRIVATE_RUN,
+    Applicant,
+    Application,
+    Census,
+    CensusRequest,
+    Description,
+    Heard,
+    Nothing,
+    Verdict,
+)
+from pulse_swarm.protocol.roster import LIVE_SECONDS, MAX_PEERS
+from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.archive import Archive
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.presence import Presence
@@ -25,10 +41,29 @@ class Reception:
         self._follower = follower
         self._archive = archive
         self._changes = changes
+        self._applied = Recent[str, tuple[Applicant, float]](MAX_APPLICANTS)
+
+    @property
+    def applicants(self) -> tuple[Applicant, ...]:
+        """They apply again and again for as long as they wait."""
+        orders = self._follower.chain.orders
+        lately = (applicant for applicant, when in self._applied.values() if now() - when < LIVE_SECONDS)
+        return tuple(each for each in lately if each.peer not in orders.admitted and each.peer not in orders.banned)
 
     async def serve(self) -> None:
         await self._transport.serve(DESCRIBE, self._on_describe)
         await self._transport.serve(APPLY, self._on_application)
+        await self._transport.serve(CENSUS, self._on_census)
+
+    async def _on_census(self, _peer: str, request: CensusRequest) -> Census:
+        """One of everybody is for a dashboard, which also wants vitals and applicants."""
+        presence, sightings = self._presence, self._presence.roster.sightings
+        if request.roles:
+            listed = (sightings[peer] for peer in presence.live(*request.roles))
+            return Census(peers=tuple(Heard(status=seen.status, seconds_ago=now() - seen.heard) for seen in listed))
+        heard = [Heard(status=presence.status(), seconds_ago=0, vitals=presence.pulse.vitals())]
+        heard += [Heard(status=s.status, seconds_ago=now() - s.heard, vitals=s.vitals) for s in sightings.values()]
+        return Census(peers=tuple(heard[:MAX_PEERS]), applicants=self.applicants)
 
     async def _on_describe(self, peer: str, _request: Nothing) -> Description:
         """Even the manifest is private in a private run: it has the system prompt. To ask is no offence."""
@@ -46,6 +81,8 @@ class Reception:
             return Verdict(standing="banned")
         if orders.may_train(application.peer):
             return Verdict(standing="admitted")
+        applicant = Applicant(peer=application.peer, role=application.role, name=application.name)
+        self._applied[application.peer] = applicant, now()
         if self.decide:
             return self.decide(application)
         return await self._pass_on(application) if caller == application.peer else Verdict(standing="waiting")

@@ -1,7 +1,9 @@
 """Asking a run for something without joining it."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError, UserError
 from pulse_swarm.events import EventLog
@@ -11,20 +13,37 @@ from pulse_swarm.net.transfer import Download
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, STATE, Nothing
+from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, STATE, Nothing, StateRequest
 from pulse_swarm.run.weights import way_to_export
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import leading_to, save_snapshots
 from pulse_swarm.swarm.history import fetch_history
 
 MAX_COPY_TRIES = 5
+WATCH_SECONDS = 1.0
+WATCH_BYTES_PER_SECOND = 200_000
+
+_QUICK_STATE = replace(STATE, stall_seconds=5)
 
 
 async def read_state(address: PeerAddress) -> bytes:
     """The JSON that the bootstrap's dashboard serves."""
     async with _visit(address) as transport:
         await transport.call(address.peer_id, DESCRIBE, Nothing())  # to ask a private run for more is an offence
-        return (await transport.call(address.peer_id, STATE, Nothing())).data
+        return (await transport.call(address.peer_id, STATE, StateRequest())).data
+
+
+async def watch_state(address: PeerAddress, last: int, show: Callable[[bytes | None], bool]) -> None:
+    """Shows the state with its `last` rounds until `show` returns False. It gets None when there is no answer."""
+    async with _visit(address) as transport:
+        await transport.call(address.peer_id, DESCRIBE, Nothing())
+        while True:
+            state = None
+            with suppress(UnavailableError):
+                state = (await transport.call(address.peer_id, _QUICK_STATE, StateRequest(last=last))).data
+            if not show(state):
+                return
+            await asyncio.sleep(max(WATCH_SECONDS, len(state or b"") / WATCH_BYTES_PER_SECOND))
 
 
 async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, *, best: bool) -> None:

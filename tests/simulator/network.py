@@ -6,6 +6,7 @@ from contextvars import Context
 
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import Door
+from pulse_swarm.protocol.vitals import Traffic
 
 RECORD_SECONDS = 60
 
@@ -96,6 +97,9 @@ class Port:
 
     def locate(self, peer, role, addresses):
         pass
+
+    def traffic(self):
+        return Traffic()
 
     async def hang_up(self, peer):
         for call in self._calls:

@@ -143,7 +143,7 @@ class ToyLearning(Toy):
 
     def preview(self, sums, steps, base_hash):
         after = hash_of(*self._stepped(sums, steps))
-        return Preview(after, after, patch_between(base_hash, after))
+        return Preview(after, after, patch_between(base_hash, after), 0)
 
     def advance(self, sums, steps):
         self.theta, self.momentum = self._stepped(sums, steps)

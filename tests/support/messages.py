@@ -79,7 +79,7 @@ EXCHANGES = [
         to.Place(patch=blob(), addresses=_ADDRESSES),
         to.Suppliers(suppliers=[to.Supplier(peer=BOB.peer_id, addresses=_ADDRESSES)]),
     ),
-    (to.STATE, to.Nothing(), to.Bytes(data=b"{}")),
+    (to.STATE, to.StateRequest(last=1), to.Bytes(data=b"{}")),
     *((to.ROUND, to.RoundPost.of(message), to.Nothing()) for message in (_PARTS[0], _PLAN, _SUM)),
     (to.WITNESS, to.WitnessRequest(contribution=_PARTS[0].id, challenge=digest()), to.Testimony(witness=_WITNESSES[0])),
     (

@@ -1,0 +1,64 @@
+"""One history by round number, with its totals. It follows the head, so that no request walks the whole chain."""
+
+from collections.abc import Iterable
+
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.messages import Evaluation
+
+Sizes = dict[str, dict[str, int]]
+"""For each channel, the bytes that were sent and those that dense would take."""
+
+
+class Chronicle:
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.manifest = chain.run.body
+        self.functions = self.manifest.settings.task.reward_labels
+        self.links = [chain.root]
+        self.scores: dict[int, Evaluation] = {}
+        """By round."""
+        self.totals: Sizes = {channel: {"sent": 0, "dense": 0} for channel in ("updates", "patches")}
+        self.edition = 0
+        """Grows with every change."""
+
+    @property
+    def head(self) -> Link:
+        return self.links[-1]
+
+    def latest(self, rounds: int | None) -> list[Link]:
+        """Oldest first, and without the base model."""
+        return self.links[max(1, len(self.links) - rounds) if rounds is not None else 1 :]
+
+    def follow(self, head: Link, reported: Iterable[Evaluation] = ()) -> None:
+        """`reported` has scores that no commit may carry yet. One in the chain goes before them."""
+        fork = self.chain.fork_point(self.head, head)
+        while self.head is not fork:
+            undone = self.links.pop()
+            self.scores.pop(undone.round, None)
+            self._count(undone, -1)
+        for link in self.chain.between(fork, head):
+            self.links.append(link)
+            self._count(link, 1)
+            self.scores |= {score.round: score for score in link.figures.evaluations if self._is_of_history(score)}
+        for score in reported:
+            if score.round not in self.scores and self._is_of_history(score):
+                self.scores[score.round] = score
+                self.edition += 1
+
+    def sizes_of(self, link: Link) -> Sizes:
+        """Those of the blobs that the commit names: each counted once, however many peers fetched it."""
+        figures, parameters = link.figures, self.manifest.parameters
+        return {
+            "updates": {"sent": figures.update_bytes, "dense": 4 * parameters * (len(link.contributors) + 1)},
+            "patches": {"sent": figures.patch_bytes, "dense": 2 * parameters},
+        }
+
+    def _count(self, link: Link, sign: int) -> None:
+        self.edition += 1
+        for channel, sizes in self.sizes_of(link).items():
+            for kind, size in sizes.items():
+                self.totals[channel][kind] += sign * size
+
+    def _is_of_history(self, score: Evaluation) -> bool:
+        return score.round < len(self.links) and self.links[score.round].id == score.commit

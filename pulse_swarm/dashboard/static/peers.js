@@ -1,0 +1,80 @@
+// The table of peers, which the server sorts and pages, and those who wait to be let in.
+
+import { command } from "./commands.js";
+import { byId, h, onPress, render } from "./dom.js";
+import { NONE, bytes, counted, rough, whole } from "./format.js";
+
+const number = (value, format = whole) => (value == null ? NONE : format(value));
+const ofNodes = (show) => (peer) => (peer.role === "bootstrap" ? NONE : show(peer));
+const work = (fate, level) => ofNodes((peer) => h(`span.${peer.work[fate] ? level : "quiet"}`, whole(peer.work[fate])));
+
+const COLUMNS = {
+  name: { title: "Name", cell: name },
+  role: { title: "Role", cell: (peer) => [h(`i.shape.${peer.role}`), peer.role] },
+  device: { title: "Device †", cell: (peer) => peer.device || NONE },
+  version: { title: "Version †", cell: (peer) => peer.version || NONE },
+  lag: { title: "Lag †", hint: "Rounds behind", isNumber: true, cell: (peer) => number(peer.lag) },
+  agrees: { title: "Weights †", hint: "Whether its hash is the chain's for its round", cell: weights },
+  samples_per_second: { title: "Samples/s †", isNumber: true, cell: ofNodes((peer) => number(peer.samples_per_second, rough)) },
+  samples: { title: "Done †", hint: "Samples delivered or trained on since it started", isNumber: true, cell: ofNodes((peer) => number(peer.samples)) },
+  accepted: { title: "Accepted", isNumber: true, cell: work("accepted", "") },
+  stale: { title: "Stale", isNumber: true, cell: work("stale", "warning") },
+  rejected: { title: "Rejected", isNumber: true, cell: work("rejected", "bad") },
+  activity: { title: "Doing †", cell: (peer) => h("bdi", { title: peer.activity }, peer.banned ? "banned" : peer.activity) },
+};
+
+/** Returns the function that shows new sections. */
+export function peerTable(view, change) {
+  let latest;
+
+  function heading([key, { title, hint, isNumber }]) {
+    const order = key === view.sort ? (view.descending ? "descending" : "ascending") : null;
+    const button = h("button", { type: "button", "data-sort": key, title: hint }, title);
+    return h(`th.${isNumber ? "number" : ""}`, { scope: "col", "aria-sort": order }, button);
+  }
+
+  function show(sections) {
+    const { rows, page, first, count } = (latest = sections).peers;
+    const nobody = h("tbody", h("tr", h("td.empty", { colspan: Object.keys(COLUMNS).length }, "No peer matches.")));
+    render("peers", h("thead", h("tr", Object.entries(COLUMNS).map(heading))), rows.length ? rows.map(row) : nobody);
+    const turn = (label, to, isPossible) => h("button", { type: "button", "data-page": isPossible ? to : null, "aria-disabled": !isPossible }, label);
+    const place = h("span.note", `${whole(first + 1)}–${whole(first + rows.length)} of ${whole(count)}`);
+    render("pager", count > rows.length && [turn("Previous", page - 1, page > 0), place, turn("Next", page + 1, first + rows.length < count)]);
+  }
+
+  onPress("sort", (sort) => {
+    change({ sort, descending: sort === view.sort ? !view.descending : Boolean(COLUMNS[sort].isNumber), page: 0 });
+    show(latest);
+  });
+  onPress("page", (page) => change({ page }));
+  byId("search").addEventListener("input", ({ target }) => change({ search: target.value, page: 0 }));
+  return show;
+}
+
+function row(peer) {
+  const cells = Object.entries(COLUMNS).map(([key, { cell, isNumber }]) => h(`td.${key}.${isNumber ? "number" : ""}`, cell(peer)));
+  const reasons = Object.entries(peer.work.reasons).map(([fate, reason]) => `${fate}: ${reason}`);
+  if (peer.refused.count) reasons.push(`this node refused ${counted(peer.refused.count, "message")}, last: ${peer.refused.reason}`);
+  return h(
+    `tbody.${peer.online ? "" : "away"}`,
+    { "data-peer": peer.peer_id },
+    h("tr", cells),
+    reasons.length > 0 && h("tr.reasons", h("td", { colspan: cells.length }, reasons.map((reason) => h("p", reason)))),
+  );
+}
+
+function name({ name, peer_id: id, relayed, sent_bytes: sent, received_bytes: received }) {
+  const traffic = sent == null ? "" : `\nsent ${bytes(sent)}, received ${bytes(received)}`;
+  return h("div", { title: `${name}\n${id}${traffic}` }, h("bdi", name), h("small.mono", id.slice(-6)), relayed && h("small.tag", "relayed"));
+}
+
+function weights({ agrees, weights_hash: hash }) {
+  if (agrees === null) return NONE;
+  return h(`span.mono.${agrees ? "good" : "bad"}`, { title: `${agrees ? "agrees" : "differs"}: ${hash}` }, `${agrees ? "✓" : "✗"} ${hash.slice(0, 6)}`);
+}
+
+export function showApplicants({ applicants }) {
+  const line = ({ name, role, peer_id: id }) => command([h("bdi", name), ` (${role})`], `pulse-swarm admit ${id}`);
+  const title = h("h3", `${counted(applicants.length, "peer")} ${applicants.length === 1 ? "awaits" : "await"} admission by the organiser`);
+  render("applicants", applicants.length > 0 && h("div.applicants", title, applicants.map(line)));
+}

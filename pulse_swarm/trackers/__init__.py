@@ -1,0 +1,1 @@
+"""Logging a run to TensorBoard and Weights & Biases, under TRL's names."""

@@ -1,0 +1,141 @@
+"""A made-up run of any size, served by the real routes. Its messages are not signed, which saves most of the time."""
+
+import asyncio
+import math
+import threading
+from contextlib import contextmanager
+from random import Random
+
+from aiohttp import web
+
+from pulse_swarm.dashboard.chronicle import Chronicle
+from pulse_swarm.dashboard.routes import application
+from pulse_swarm.dashboard.scene import Scene, Seen
+from pulse_swarm.protocol.accounts import Accounts
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Evaluation, Example, Outcome, Status, Timing
+from pulse_swarm.protocol.reports import Credit, Report, reward_metric
+from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
+from pulse_swarm.protocol.wire import Signed, sign
+from support.runs import digest, identity, manifest
+
+FUNCTIONS = ["last_number", "exact_match"]
+PARAMETERS = 135_000_000
+SAMPLES = 64
+
+
+class MadeUp:
+    """`ids` has the peer ids by name: bootstrap-1, trainer-1, rollout-1 and so on."""
+
+    def __init__(self, trainers=2, rollouts=2, **settings):
+        body = manifest(**{"rounds": 100_000, "shards": 1, "reward_funcs": FUNCTIONS, **settings}).body
+        self.chain = Chain(sign(identity("organiser"), body.model_copy(update={"parameters": PARAMETERS})))
+        self.head, self.random = self.chain.root, Random(0)
+        counts = {"bootstrap": 1, "trainer": trainers, "rollout": rollouts}
+        names = [f"{role}-{number + 1}" for role, count in counts.items() for number in range(count)]
+        self.ids = {name: identity(name).peer_id for name in names}
+        self.me, self.trainers, self.rollouts = self.ids["bootstrap-1"], self._all("trainer"), self._all("rollout")
+        self._chronicle, self._accounts = Chronicle(self.chain), Accounts(self.chain)
+        self.greet()
+
+    def commit(self, rounds=1, *, parent=None, seconds=(2.0, 14.0, 0.0), timing=(20.0, 3.0), **report):
+        """`seconds` are each trainer's, of sampling, training and scoring. `timing` is the round's."""
+        self.head = parent or self.head
+        for _ in range(rounds):
+            authors = sorted(self.random.sample(self.trainers, min(2, len(self.trainers))))
+            parts = [self._contribution(author, seconds, report) for author in authors]
+            name, changed = digest(self.random.random()), int(PARAMETERS * self.random.uniform(0.008, 0.012))
+            body = Commit(
+                run=self.chain.root.id,
+                parent=self.head.id,
+                epoch=0,
+                round=self.head.round + 1,
+                contributions=parts,
+                sums=parts[0].body.shards,
+                outcome=Outcome(weights_hash=name[::-1], state_hash=name, patch=BlobRef(hash=name, size=changed), changed=changed),
+                timing=Timing(seconds=timing[0], exchange_seconds=timing[1]),
+            )
+            self.head = self.chain.add(Signed(name, authors[0], body, b""))
+        return self.head
+
+    def greet(self):
+        """Every peer says anew how it is doing."""
+        self.seen = {peer: self._seen(name) for name, peer in self.ids.items()}
+
+    def change(self, name, /, online=True, vitals=None, **status):
+        seen = self.seen[self.ids[name]]
+        self.seen[self.ids[name]] = Seen(seen.status.model_copy(update=status), online, vitals or seen.vitals)
+
+    def scene(self, **fields):
+        self._chronicle.follow(self.head)
+        self._accounts.follow(self.head)
+        fields = {"me": self.me, "entry_point": f"/dns/example.org/tcp/31337/p2p/{self.me}", **fields}
+        return Scene(self._chronicle, self._accounts, peers=self.seen, **fields)
+
+    def _all(self, role):
+        return [peer for name, peer in self.ids.items() if name.startswith(role)]
+
+    def _contribution(self, author, seconds, changes):
+        head, random = self.head, self.random
+        reward = 0.9 - 0.8 * math.exp(-head.round / 3000) + random.gauss(0, 0.05)
+        metrics = {reward_metric(name): reward * share for name, share in zip(FUNCTIONS, (0.75, 0.25), strict=True)}
+        samplers = random.sample(self.rollouts, min(2, len(self.rollouts)))
+        spent = dict(zip(("sampling_seconds", "training_seconds", "scoring_seconds"), seconds, strict=True))
+        credits = [Credit(peer=peer, fate="accepted", samples=SAMPLES // 2) for peer in samplers]
+        examples = [Example(prompt="What is 2+3?", completion="5", reward=1)]
+        score = Evaluation(round=head.round, commit=head.id, score=reward, prompts=32, examples=examples, metrics=metrics)
+        body = Contribution(
+            run=self.chain.root.id,
+            parent=head.id,
+            steps=4,
+            shards=[BlobRef(hash=head.id, size=1_200_000)],
+            pace_seconds=10.0 + self.trainers.index(author),
+            samples=SAMPLES,
+            mean_reward=reward,
+            evaluation=None if head.round % 10 else score,
+            report=Report(**{"metrics": metrics, "credits": credits, **spent, **changes}),
+        )
+        return Signed(digest(random.random()), author, body, b"")
+
+    def _seen(self, name):
+        role, random = name.split("-")[0], self.random
+        status = Status(
+            run=self.chain.root.id,
+            serial=0,
+            role=role,
+            name=name,
+            device="cpu",
+            head=self.head.position,
+            activity=f"sampling for trainer-{random.randrange(9)}",
+            version="1.0",
+        )
+        connections = [
+            Connection(peer=peer, relayed=random.random() < 0.2, received_per_second=random.randrange(3000), sent_per_second=900)
+            for peer in [self.me, *random.sample(self.trainers, min(4, len(self.trainers)))]
+        ]
+        traffic = Traffic(sent=random.randrange(10**9), received=random.randrange(10**9), connections=connections)
+        return Seen(status, True, Vitals(samples=random.randrange(9999), samples_per_second=random.random(), traffic=traffic))
+
+
+@contextmanager
+def serving(scene, port=0):
+    """Yields the URL of a dashboard of whatever `scene()` returns. It is served on a thread of its own."""
+
+    async def look():
+        return scene()
+
+    async def start():
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(application(look, is_private=False), shutdown_timeout=1)
+    loop.run_until_complete(start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.run_until_complete(runner.cleanup())
+        loop.close()
