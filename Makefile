@@ -37,7 +37,7 @@ audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real 
 
 bench: $(FRESH) ## Every benchmark but the demo's. It takes about an hour.
 	$(PIP_INSTALL) --editable '.[bench,dev]'
-	set -e; for name in patches updates passes scaling memory beside_trl; do $(BIN)/python benchmarks/$$name.py; done
+	set -e; for name in patches updates passes scaling memory dashboard beside_trl; do $(BIN)/python benchmarks/$$name.py; done
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))

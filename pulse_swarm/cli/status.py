@@ -63,7 +63,8 @@ class _Watcher:
         silence = f"The bootstrap has not answered for {time.monotonic() - self._heard:.0f} s. Trying again."
         gist = reply and (state["commit"], state.get("health"), [peer["online"] for peer in state["peers"]])
         if self._live.console.is_terminal and not self._as_json:
-            self._live.update(Group(*([] if reply else [Text(silence, "bold red")]), _report(state)), refresh=True)
+            report = _report(state | {"peers": state["peers"][: self._live.console.height]})
+            self._live.update(report if reply else Group(Text(silence, "bold red"), report), refresh=True)
         elif gist != self._gist and not reply:
             Console(stderr=True).print(silence)
         elif gist != self._gist:
@@ -99,10 +100,9 @@ def _trend(values: Sequence[float]) -> str:
 
 def _peers(peers: Sequence[State]) -> Table:
     fates = "accepted", "stale", "rejected"
-    counts = (Column(name, justify="right") for name in fates)
-    table = Table(
-        Column("name", overflow="fold"), "role", "round", "weights", *counts, "doing", box=None, pad_edge=False
-    )
+    fixed = (Column(name, no_wrap=True) for name in ("role", "round", "weights"))
+    counts = (Column(name, justify="right", no_wrap=True) for name in fates)
+    table = Table("name", *fixed, *counts, "doing", box=None, pad_edge=False)
     for peer in peers:
         weights = {True: "agree", False: "DIFFER", None: "-"}[peer["agrees"]]
         work = (f"{peer['work'][fate]:,}" if "work" in peer and peer["role"] != "bootstrap" else "-" for fate in fates)
@@ -114,5 +114,8 @@ def _peers(peers: Sequence[State]) -> Table:
             *work,
             peer["activity"],
         )
-        table.add_row(*(printable(str(cell)) for cell in cells), style=None if peer["online"] else "dim")
+        table.add_row(
+            *(Text(printable(str(cell)), no_wrap=True, overflow="ellipsis") for cell in cells),
+            style=None if peer["online"] else "dim",
+        )
     return table

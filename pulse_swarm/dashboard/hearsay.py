@@ -35,7 +35,7 @@ class Hearsay:
 
         def seen(heard: Heard) -> Seen:
             is_there = is_current and heard.seconds_ago < self._silence and not heard.status.body.leaving
-            return Seen(heard.status.body, is_there, heard.vitals)
+            return Seen(heard.status.body, is_there, heard.vitals if is_current else None)
 
         return {heard.status.author: seen(heard) for heard in self._census.peers if heard.status.body.run == run}
 

@@ -40,6 +40,7 @@ class Lookout:
             applicants=[applicants[peer] for peer in sorted(applicants)],
             ending=follower.ending,
             head_seconds=now() - self._moved,
+            old_names=self._news.names,
             rejected=member.events.rejections,
             refusals=member.events.refusals,
             entry_point=self._entry_point,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, disable_created_metrics, generate_latest
 from prometheus_client import Counter as Total
 
 from pulse_swarm.dashboard.scene import Json
@@ -14,6 +14,7 @@ from pulse_swarm.protocol.reports import Fate
 
 def render_metrics(state: Json) -> bytes:
     """What the chain says is a gauge, since a fork can take it back down."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]  # each scrape would look like a restart
     registry = CollectorRegistry()
 
     def gauge(name: str, meaning: str, value: float | None) -> None:

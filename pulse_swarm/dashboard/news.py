@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pulse_swarm.cli.wording import describe
 from pulse_swarm.dashboard.scene import Json, without_addresses
 from pulse_swarm.events import Event
+from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.recent import Recent
 
 MAX_ITEMS = 30
 
@@ -16,10 +18,14 @@ _LEVELS |= dict.fromkeys(("fork", "rejected"), "warning")
 class News:
     def __init__(self) -> None:
         self._events: deque[Event] = deque(maxlen=MAX_ITEMS)
+        self.names = Recent[str, str](MAX_PEERS)
+        """Of all the peers that it has met, before a restart too."""
 
     def note(self, event: Event) -> None:
         if event.get("event") in _LEVELS:
             self._events.append(event)
+        if event.get("event") == "met":
+            self.names[event["peer_id"]] = event["name"]
 
     def items(self, name_of: Callable[[str], str]) -> list[Json]:
         """The newest first."""

@@ -3,7 +3,7 @@
 import re
 from heapq import nlargest
 
-from pulse_swarm.dashboard.scene import Json, Scene, Seen, short_id, without_addresses
+from pulse_swarm.dashboard.scene import Json, Scene, Seen, without_addresses
 from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.vitals import Vitals
@@ -41,7 +41,7 @@ def _forgotten(scene: Scene) -> dict[str, Seen]:
     found = {}
     for peer in nlargest(MAX_PEERS, unknown, key=lambda peer: accounts[peer].samples["accepted"]):
         role: Role = "trainer" if accounts[peer].rounds else "rollout"
-        status = Status(run=run, serial=0, role=role, name=short_id(peer), device="", head=None, activity="")
+        status = Status(run=run, serial=0, role=role, name=scene.name_of(peer), device="", head=None, activity="")
         found[peer] = Seen(status, online=False)
     return found
 

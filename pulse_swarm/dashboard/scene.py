@@ -39,6 +39,7 @@ class Scene:
     head_seconds: float = 0.0
     """Since this node got to the latest round, or a first trainer to this node."""
     news: Sequence[Json] = ()
+    old_names: Mapping[str, str] = field(default_factory=dict)
     rejected: int = 0
     refusals: Mapping[str, tuple[int, str]] = field(default_factory=dict)
     entry_point: str | None = None
@@ -48,7 +49,7 @@ class Scene:
         return {peer: seen for peer, seen in self.peers.items() if seen.online and seen.status.role == role}
 
     def name_of(self, peer: str) -> str:
-        return self.peers[peer].status.name if peer in self.peers else short_id(peer)
+        return self.peers[peer].status.name if peer in self.peers else self.old_names.get(peer, f"…{peer[-6:]}")
 
     def agrees(self, status: Status) -> bool | None:
         """Whether a peer's weights hash is the chain's for the round that it is at, if there is one to compare."""
@@ -69,10 +70,6 @@ class Scene:
         done = {peer: seen.vitals for peer, seen in trainers.items() if seen.vitals and seen.vitals.announced == parent}
         busy = {peer for peer, seen in trainers.items() if peer not in done and seen.status.head}
         return sorted(done), sorted(busy or {peer for vitals in done.values() for peer in vitals.awaiting})
-
-
-def short_id(peer: str) -> str:
-    return f"…{peer[-6:]}"
 
 
 def without_addresses(text: str) -> str:

@@ -21,8 +21,9 @@ from pulse_swarm.loco.shards import decode_shard
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.link import Figures
 from pulse_swarm.protocol.route import round_blobs
-from pulse_swarm.protocol.wire import decode
+from pulse_swarm.protocol.wire import decode, verify
 from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.weights import export
 from pulse_swarm.store.best import load_best
@@ -31,6 +32,7 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import load_snapshots
 from pulse_swarm.swarm.discovery import Acquaintances
 from pulse_swarm.swarm.organiser import Organiser, proof_of
+from pulse_swarm.trackers.tracking import Logged
 from support.engines import engine_of
 from support.tensors import same_state
 
@@ -72,7 +74,8 @@ def test_a_shard(mode):
 
 
 @pytest.mark.parametrize(
-    ("file", "count"), [("messages.msgpack", 11), ("passing-on.msgpack", 5), ("guarded.msgpack", 15)]
+    ("file", "count"),
+    [("messages.msgpack", 11), ("passing-on.msgpack", 5), ("guarded.msgpack", 15), ("reports.msgpack", 4)],
 )
 def test_every_request_and_reply(file, count):
     known = {method.name: method for method in vars(methods).values() if isinstance(method, methods.Method)}
@@ -82,6 +85,20 @@ def test_every_request_and_reply(file, count):
         for kind, data in ((known[name].request, request), (known[name].reply, reply)):
             written = msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))
             assert msgpack.unpackb(written) == msgpack.unpackb(data, object_hook=lambda held: held.get("raw", held))
+
+
+def test_the_reports_in_a_commit():
+    reply = next(
+        reply for name, _, reply in msgpack.unpackb((V1 / "reports.msgpack").read_bytes()) if name == "commits"
+    )
+    commit = decode(methods.Commits, reply).commits[0].body
+    figures, (credit,) = Figures.of(commit), commit.contributions[0].body.report.credits
+    assert (figures.changed, figures.phases, figures.metrics) == (7, (1, 2, 0.5, 0.5, 1), {"loss": -0.25})
+    assert (credit.fate, credit.samples, credit.reason) == ("stale", 8, "old")
+
+
+def test_how_far_a_tracker_has_got():
+    assert verify(Logged, (V1 / "logged-tensorboard").read_bytes()).body.scores_from == 163
 
 
 def test_the_run_file_still_describes_its_run(folder):

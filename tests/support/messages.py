@@ -4,6 +4,8 @@ from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.checks import challenge_of
+from pulse_swarm.protocol.reports import Credit, Report
+from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.rl.samples import Completion
 from support.groups import job
@@ -20,14 +22,37 @@ _RUN = sign(ORGANISER, manifest().body.model_copy(update={"guarded": True, **_OW
 _ROOT, _SUMS, _ADDRESSES = Chain(_RUN).root, [blob(shard) for shard in range(3)], ["/ip4/127.0.0.1/tcp/1"]
 _OF_ROUND = {"run": _RUN.id, "parent": _RUN.id}
 _SCORE = m.Evaluation(
-    round=0, commit=_RUN.id, score=0.5, prompts=9, examples=[m.Example(prompt="1+1", completion="2", reward=1)]
+    round=0,
+    commit=_RUN.id,
+    score=0.5,
+    prompts=9,
+    examples=[m.Example(prompt="1+1", completion="2", reward=1)],
+    metrics={"reward_std": 0.5},
 )
-_PARTS = sorted((contribution(_RUN, who, _ROOT, evaluation=_SCORE) for who in (ALICE, BOB)), key=lambda c: c.author)
+_REPORT = Report(
+    metrics={"loss": -0.25},
+    sampling_seconds=1,
+    training_seconds=2,
+    scoring_seconds=0.5,
+    late_samples=2,
+    credits=[Credit(peer=BOB.peer_id, fate="stale", samples=8, reason="old")],
+)
+_TRAFFIC = Traffic(
+    sent=1,
+    received=2,
+    connections=[Connection(peer=BOB.peer_id, relayed=True, received_per_second=3, sent_per_second=4)],
+)
+_VITALS = Vitals(samples=8, samples_per_second=0.5, traffic=_TRAFFIC, announced=_RUN.id, awaiting=[BOB.peer_id])
+_PARTS = sorted(
+    (contribution(_RUN, who, _ROOT, evaluation=_SCORE, report=_REPORT) for who in (ALICE, BOB)), key=lambda c: c.author
+)
 _WITNESSES = [
     sign(AUTHORS[c.author], m.Witness(contribution=c.id, challenge=challenge_of(_SUMS), marks=[[1, -2, 3, 4.5]] * 3))
     for c in _PARTS
 ]
-_COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, witnesses=_WITNESSES)
+_OUTCOME = m.Outcome(weights_hash=digest(1), state_hash=digest(2), patch=blob(), changed=7)
+_TIMING = m.Timing(seconds=5, exchange_seconds=1)
+_COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, witnesses=_WITNESSES, outcome=_OUTCOME, timing=_TIMING)
 _PLAN = sign(ALICE, m.Plan(**_OF_ROUND, attempt=0, contributions=_PARTS, owners=[BOB.peer_id] * 3))
 _SUM = sign(BOB, m.ShardSum(**_OF_ROUND, plan=_PLAN.id, shard=1, blob=blob()))
 _SNAPSHOTS = [m.Snapshot(commit=_COMMIT.id, weights=blob(1), state=blob(2))]
@@ -48,6 +73,7 @@ _STATUS = sign(
         pace_seconds=1.5,
         trainers=2,
         orders=digest("orders"),
+        version="1.0",
     ),
 )
 _ORDERS = [
@@ -68,9 +94,16 @@ EXCHANGES = [
             run=_RUN, head=_COMMIT.id, snapshots=_SNAPSHOTS, best=m.BestRound(evaluation=_SCORE, patches=[blob()])
         ),
     ),
-    (to.GREET, to.Greeting(status=_STATUS), to.Greeting(status=_STATUS)),
+    (to.GREET, to.Greeting(status=_STATUS, vitals=_VITALS), to.Greeting(status=_STATUS)),
     (to.ORDERS, to.OrdersRequest(after=digest()), to.OrdersPage(orders=_ORDERS, more_after=digest())),
-    (to.CENSUS, to.CensusRequest(roles=["trainer"]), to.Census(peers=[to.Heard(status=_STATUS, seconds_ago=1.5)])),
+    (
+        to.CENSUS,
+        to.CensusRequest(roles=["trainer"]),
+        to.Census(
+            peers=[to.Heard(status=_STATUS, seconds_ago=1.5, vitals=_VITALS)],
+            applicants=[to.Applicant(peer=BOB.peer_id, role="trainer", name="bob")],
+        ),
+    ),
     (to.COMMITS, to.CommitsRequest(newest=_COMMIT.id, count=2), to.Commits(commits=[_COMMIT])),
     (to.BLOB_INDEX, to.IndexRequest(hash=digest(), size=9, wait=True), to.Bytes(data=bytes(32))),
     (to.BLOB_CHUNK, to.ChunkRequest(blob=blob(), chunk=0, start=1, length=2), to.Bytes(data=b"ab")),

@@ -137,6 +137,10 @@ class Process:
     def state(self):
         return json.loads(fetch(self.expect("dashboard")["url"] + "/api/v1/state"))
 
+    def peer(self, peer_id):
+        """As its dashboard has it."""
+        return next(peer for peer in self.state()["peers"] if peer["peer_id"] == peer_id)
+
     def signal(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self.popen.pid, number)

@@ -52,7 +52,9 @@ class MadeUp:
                 round=self.head.round + 1,
                 contributions=parts,
                 sums=parts[0].body.shards,
-                outcome=Outcome(weights_hash=name[::-1], state_hash=name, patch=BlobRef(hash=name, size=changed), changed=changed),
+                outcome=Outcome(
+                    weights_hash=name[::-1], state_hash=name, patch=BlobRef(hash=name, size=changed), changed=changed
+                ),
                 timing=Timing(seconds=timing[0], exchange_seconds=timing[1]),
             )
             self.head = self.chain.add(Signed(name, authors[0], body, b""))
@@ -83,7 +85,9 @@ class MadeUp:
         spent = dict(zip(("sampling_seconds", "training_seconds", "scoring_seconds"), seconds, strict=True))
         credits = [Credit(peer=peer, fate="accepted", samples=SAMPLES // 2) for peer in samplers]
         examples = [Example(prompt="What is 2+3?", completion="5", reward=1)]
-        score = Evaluation(round=head.round, commit=head.id, score=reward, prompts=32, examples=examples, metrics=metrics)
+        score = Evaluation(
+            round=head.round, commit=head.id, score=reward, prompts=32, examples=examples, metrics=metrics
+        )
         body = Contribution(
             run=self.chain.root.id,
             parent=head.id,
@@ -110,11 +114,18 @@ class MadeUp:
             version="1.0",
         )
         connections = [
-            Connection(peer=peer, relayed=random.random() < 0.2, received_per_second=random.randrange(3000), sent_per_second=900)
+            Connection(
+                peer=peer,
+                relayed=random.random() < 0.2,
+                received_per_second=random.randrange(3000),
+                sent_per_second=900,
+            )
             for peer in [self.me, *random.sample(self.trainers, min(4, len(self.trainers)))]
         ]
         traffic = Traffic(sent=random.randrange(10**9), received=random.randrange(10**9), connections=connections)
-        return Seen(status, True, Vitals(samples=random.randrange(9999), samples_per_second=random.random(), traffic=traffic))
+        return Seen(
+            status, True, Vitals(samples=random.randrange(9999), samples_per_second=random.random(), traffic=traffic)
+        )
 
 
 @contextmanager
@@ -128,14 +139,17 @@ def serving(scene, port=0):
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", port).start()
 
+    def finished(work):
+        return asyncio.run_coroutine_threadsafe(work, loop).result()
+
     loop, runner = asyncio.new_event_loop(), web.AppRunner(application(look, is_private=False), shutdown_timeout=1)
-    loop.run_until_complete(start())
-    thread = threading.Thread(target=loop.run_forever)
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
+        finished(start())
         yield f"http://127.0.0.1:{runner.addresses[0][1]}"
     finally:
+        finished(runner.cleanup())
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
-        loop.run_until_complete(runner.cleanup())
         loop.close()

@@ -28,7 +28,7 @@ from support import cheats
 from support.groups import job
 from support.hostile import altered_node, puppet_among, running
 from support.peers import eventually
-from support.processes import ENDLESS, Process, Swarm, assert_agree, fetch, hashes_in
+from support.processes import ENDLESS, Process, Swarm, assert_agree, fetch, hashes_in, wait_until
 from support.runs import commit, contribution, digest, identity
 
 
@@ -133,6 +133,8 @@ async def test_false_samples(honest, tmp_path, name):
         await refuses(honest.trainer, peer, reason)
         await honest.goes_on()
     assert peer not in {step["sampler"] for step in honest.trainer.events("step")}
+    work = wait_until(lambda: (work := honest.bootstrap.peer(peer)["work"])["rejected"] and work, "the chain to say so")
+    assert (work["accepted"], reason in work["reasons"]["rejected"]) == (0, True)
 
 
 # Admitted trainers

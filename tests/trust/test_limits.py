@@ -11,15 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pulse_swarm import packing
-from pulse_swarm.dashboard.state import swarm_state
 from pulse_swarm.errors import PeerError, RefusedError, UserError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.net.dialer import AddressBook
 from pulse_swarm.protocol import limits, roster
-from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.checks import check_snapshot
-from pulse_swarm.protocol.messages import BlobRef, Evaluation, Snapshot, Status
+from pulse_swarm.protocol.messages import BlobRef, Snapshot, Status
 from pulse_swarm.protocol.methods import Nothing
 from pulse_swarm.protocol.wire import decode, sign
 from pulse_swarm.rl.policy import Policy
@@ -130,17 +128,6 @@ def test_a_peer_cannot_point_a_node_at_special_addresses_or_its_own_machine():
     hosts = ["ip4/169.254.1.1", "ip6/::ffff:169.254.1.1", "ip4/0.0.0.0", "ip4/224.0.0.1", "ip6/::1", "dns/localhost"]
     book.note(peer, [f"/{host}/tcp/80" for host in (*hosts, "ip4/192.168.1.5")], relays=False)
     assert [endpoint.host for endpoint in book.endpoints(peer)] == ["192.168.1.5"]
-
-
-def test_the_dashboard_shows_no_address_and_no_strangers_score():
-    address, chain = "/ip4/198.51.100.9/tcp/31337", Chain(RUN)
-    boast = Evaluation(round=0, commit=RUN.id, score=1.0, prompts=1, examples=())
-    seen = status(
-        "a", "rollout", addresses=[address], activity=f"waiting for the bootstrap: {address} …", evaluation=boast
-    )
-    state = swarm_state(RUN.body, chain, chain.root, {seen.author: roster.Sighting(seen, 0)}, 0)
-    assert "198.51.100.9" not in json.dumps(state)
-    assert (state["peers"][0]["activity"], state["evaluations"]) == ("waiting for the bootstrap: an address …", [])
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,12 @@ def test_a_run_from_the_first_approval_to_the_stop(swarm):
 
     assert bootstrap.expect("applied")["peer_id"] == stranger.peer_id
     assert stranger.events("synced") == []
+    assert bootstrap.state()["applicants"] == [{"peer_id": stranger.peer_id, "name": "trainer-1", "role": "trainer"}]
     (line,) = set(re.findall(r"pulse-swarm admit \w+$", stranger.output, re.MULTILINE))
     assert "Admitted" in run(*line.split(), cwd=swarm.folder).stdout
     rollout.commit_with(friend, stranger)
+
+    assert bootstrap.state()["applicants"] == []
 
     rollout.interrupt()
     bootstrap.order("pause")
@@ -44,6 +47,7 @@ def test_a_run_from_the_first_approval_to_the_stop(swarm):
     assert "--invite" in bootstrap.order("ban", stranger.peer_id)
     stranger.finish(status=1)
     assert "has banned this node" in stranger.output
+    assert bootstrap.peer(stranger.peer_id)["banned"]
 
     rollout = swarm.node("rollout-1", bootstrap.address)
     rollout.expect("synced", lambda event: event["round"] == kept)

@@ -28,18 +28,17 @@ function channel(id, [name, baseline], sizes) {
 }
 
 function changed(shares) {
-  const most = Math.max(...shares) || 1;
-  const points = shares.map((share, place) => `${((100 * place) / (shares.length - 1)).toFixed(1)} ${(40 - (38 * share) / most).toFixed(1)}`);
-  const trend = h(
-    "svg.trend",
-    { viewBox: "0 0 100 40", preserveAspectRatio: "none", role: "img", "aria-label": `By round, at most ${percent(most)}` },
-    h("path.area", { d: `M0 40L${points.join("L")}L100 40` }),
-    h("path", { d: `M${points.join("L")}` }),
-  );
-  return h(
-    "div.channel",
-    { id: "changed" },
-    h("p", "Weights changed a round", h("strong", shares.length ? percent(shares.at(-1)) : NONE)),
-    shares.length > 1 && [trend, h("p.note", `By round, from 0 to ${percent(most)}`)],
-  );
+  const latest = h("p", "Weights changed a round", h("strong", shares.length ? percent(shares.at(-1)) : NONE));
+  return h("div.channel", { id: "changed" }, latest, shares.length > 1 && trend(shares));
+}
+
+function trend(shares) {
+  const most = Math.max(...shares);
+  const point = (share, place) => [(100 * place) / (shares.length - 1), 40 - (38 * share) / (most || 1)];
+  const line = shares.map((share, place) => point(share, place).map((value) => value.toFixed(1)).join(" ")).join("L");
+  const frame = { viewBox: "0 0 100 40", preserveAspectRatio: "none", "aria-hidden": true };
+  return [
+    h("svg.trend", frame, h("path.area", { d: `M0 40L${line}L100 40` }), h("path", { d: `M${line}` })),
+    h("p.note", `By round; at most ${percent(most)}`),
+  ];
 }

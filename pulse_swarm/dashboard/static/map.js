@@ -3,7 +3,7 @@
 import { h, render } from "./dom.js";
 import { bytes, counted } from "./format.js";
 
-const RINGS = { bootstrap: [22, 0], trainer: [92, 0], rollout: [128, 0.5] }; // radius, and turn in places
+const RINGS = { bootstrap: [22, 0], trainer: [84, 0], rollout: [124, 0.5] }; // radius, and turn in places
 const CROWD_RING = [148, 176];
 const MAX_LABELLED = 12;
 const MAX_LABEL_LETTERS = 16;
@@ -14,14 +14,15 @@ const polar = (radius, angle) => ({ x: Math.round(-radius * Math.cos(angle)), y:
 
 export function showMap({ map: { nodes, me, links, crowd, bytes_per_second: traffic } }) {
   const isRoomy = nodes.length <= MAX_LABELLED;
-  const places = nodes.map((node) => placeOf(node, nodes.filter(({ role }) => role === node.role)));
+  const stretch = crowd ? 1 : 1.35; // without a crowd around them, the rings can use the card's width
+  const places = nodes.map((node) => placeOf(node, nodes)).map(({ x, y }) => ({ x: Math.round(x * stretch), y }));
   const reach = crowd ? CROWD_RING[1] + 4 : 160;
   const label = `${counted(nodes.filter(({ online }) => online).length + crowd.length, "peer")} online. The table of peers lists them.`;
   render(
     "map",
     h(
       "svg",
-      { viewBox: `-190 ${-reach} 380 ${2 * reach}`, role: "img", "aria-label": label },
+      { viewBox: `-210 ${-reach} 420 ${2 * reach}`, role: "img", "aria-label": label },
       h("g.crowd", [...crowd].map((role, place) => dot(role, place, crowd.length))),
       h("g", links.map((link) => wire(link, nodes, places, isRoomy))),
       h("g", nodes.map((node, place) => mark(node, places[place], place === me, isRoomy))),
@@ -30,7 +31,8 @@ export function showMap({ map: { nodes, me, links, crowd, bytes_per_second: traf
   render("traffic", traffic > 0 && `${bytes(traffic)}/s in transit †`);
 }
 
-function placeOf(node, ofRole) {
+function placeOf(node, nodes) {
+  const ofRole = nodes.filter(({ role }) => role === node.role);
   const [radius, turn] = RINGS[node.role];
   if (node.role === "bootstrap" && ofRole.length === 1) return polar(0, 0);
   return polar(radius, (2 * Math.PI * (ofRole.indexOf(node) + turn)) / Math.max(2, ofRole.length));

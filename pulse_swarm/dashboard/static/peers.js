@@ -4,22 +4,22 @@ import { command } from "./commands.js";
 import { byId, h, onPress, render } from "./dom.js";
 import { NONE, bytes, counted, rough, whole } from "./format.js";
 
-const number = (value, format = whole) => (value == null ? NONE : format(value));
 const ofNodes = (show) => (peer) => (peer.role === "bootstrap" ? NONE : show(peer));
+const told = (field, format) => ofNodes((peer) => (peer[field] === null ? NONE : format(peer[field])));
 const work = (fate, level) => ofNodes((peer) => h(`span.${peer.work[fate] ? level : "quiet"}`, whole(peer.work[fate])));
 
 const COLUMNS = {
   name: { title: "Name", cell: name },
-  role: { title: "Role", cell: (peer) => [h(`i.shape.${peer.role}`), peer.role] },
-  device: { title: "Device †", cell: (peer) => peer.device || NONE },
-  version: { title: "Version †", cell: (peer) => peer.version || NONE },
-  lag: { title: "Lag †", hint: "Rounds behind", isNumber: true, cell: (peer) => number(peer.lag) },
-  agrees: { title: "Weights †", hint: "Whether its hash is the chain's for its round", cell: weights },
-  samples_per_second: { title: "Samples/s †", isNumber: true, cell: ofNodes((peer) => number(peer.samples_per_second, rough)) },
-  samples: { title: "Done †", hint: "Samples delivered or trained on since it started", isNumber: true, cell: ofNodes((peer) => number(peer.samples)) },
+  role: { title: "Role", cell: (peer) => [h(`i.shape.${peer.role}`), h("span", peer.role)] },
   accepted: { title: "Accepted", isNumber: true, cell: work("accepted", "") },
   stale: { title: "Stale", isNumber: true, cell: work("stale", "warning") },
   rejected: { title: "Rejected", isNumber: true, cell: work("rejected", "bad") },
+  samples: { title: "Own count †", hint: "Samples since it started", isNumber: true, cell: told("samples", whole) },
+  samples_per_second: { title: "Samples/s †", isNumber: true, cell: told("samples_per_second", rough) },
+  lag: { title: "Lag †", hint: "Rounds behind", isNumber: true, cell: ({ lag }) => (lag === null ? NONE : whole(lag)) },
+  agrees: { title: "Weights †", hint: "Whether its hash is the chain's for its round", cell: weights },
+  device: { title: "Device †", cell: (peer) => peer.device || NONE },
+  version: { title: "Version †", cell: (peer) => peer.version || NONE },
   activity: { title: "Doing †", cell: (peer) => h("bdi", { title: peer.activity }, peer.banned ? "banned" : peer.activity) },
 };
 
@@ -30,7 +30,7 @@ export function peerTable(view, change) {
   function heading([key, { title, hint, isNumber }]) {
     const order = key === view.sort ? (view.descending ? "descending" : "ascending") : null;
     const button = h("button", { type: "button", "data-sort": key, title: hint }, title);
-    return h(`th.${isNumber ? "number" : ""}`, { scope: "col", "aria-sort": order }, button);
+    return h(`th.${key}.${isNumber ? "number" : ""}`, { scope: "col", "aria-sort": order }, button);
   }
 
   function show(sections) {

@@ -42,13 +42,13 @@ function scoreTile(run, { score: latest, base_score: base }) {
   if (!latest) return tile("score", "Held-out score", NONE, note(run.has_held_out ? "Not scored yet" : "This run holds no prompts out"));
   const gain = base && latest.round > 0 ? latest.score - base.score : null;
   const trend = gain !== null && h(`small.${gain > 0 ? "good" : gain < 0 ? "bad" : ""}`, `${gain < 0 ? "▼" : "▲"} ${score(Math.abs(gain))}`);
-  const origin = latest.round === 0 ? "The base model" : `Round ${whole(latest.round)}${base ? `; base model ${score(base.score)}` : ""}`;
-  const size = `${counted(latest.samples, "sample")} of ${counted(latest.prompts, "prompt")}`;
+  const origin = latest.round === 0 ? "The base model" : `Round ${whole(latest.round)}${base ? `; base ${score(base.score)}` : ""}`;
+  const size = `${counted(latest.samples, "sample")}, ${counted(latest.prompts, "prompt")}`;
   return tile("score", "Held-out score", [score(latest.score), trend], note(origin), note(size));
 }
 
 function roundTile(run, { round, round_seconds: pace, ending }) {
-  const left = ending ? "" : `, about ${duration(pace * (run.rounds - round))} to go`;
+  const left = ending ? "" : `, ${duration(pace * (run.rounds - round))} to go`;
   return tile(
     "round",
     "Round",
@@ -64,8 +64,8 @@ function swarmTile({ online, samples_per_second: pace }) {
     "online",
     "At work",
     [whole(nodes), h("small", nodes === 1 ? "node" : "nodes")],
-    note(`${counted(online.trainer, "trainer")}, ${counted(online.rollout, "rollout node")}`),
-    pace > 0 && note(`${rough(pace)} samples a second †`),
+    note(`${counted(online.trainer, "trainer")}, ${whole(online.rollout)} rollout`),
+    pace > 0 && note(`${rough(pace)} samples/s †`),
   );
 }
 
@@ -77,7 +77,7 @@ function agreementTile({ agreeing, disagreeing, weights_hash: hash }) {
 }
 
 function ownTile({ me: { name, role, work }, accepted_of_role: ofRole }) {
-  const share = work.accepted ? `${percent(work.accepted / ofRole)} of all ${role} work` : "Nothing in a commit yet";
+  const share = work.accepted ? `${percent(work.accepted / ofRole)} of all ${role} nodes' samples` : "Nothing in a commit yet";
   const tally = note(`${whole(work.stale)} stale, ${whole(work.rejected)} rejected`);
-  return tile("own", ["This node: ", h("bdi", name)], [whole(work.accepted), h("small", "samples")], note(share), tally);
+  return tile("own", ["This node: ", h("bdi", name)], [whole(work.accepted), h("small", "accepted")], note(share), tally);
 }

@@ -1,0 +1,118 @@
+"""The page in a real browser, on made-up runs."""
+
+import json
+import re
+import socket
+import urllib.error
+
+import pytest
+from playwright.sync_api import expect
+
+from pulse_swarm.protocol.messages import Evaluation, Example
+from pulse_swarm.protocol.methods import Applicant
+from pulse_swarm.protocol.reports import Credit
+from support.browser import chromium, open_page
+from support.processes import fetch
+from support.scenes import MadeUp, serving
+
+HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e" + "w" * 40
+AS_TEXT = "<img src=x onerror=alert(1)>\\x1b[2J\\u202e"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def test_a_thousand_peers_and_ten_thousand_rounds(browser):
+    run = MadeUp(trainers=63, rollouts=936)
+    run.commit(10_000)
+    run.greet()
+    with serving(run.scene) as url:
+        first = json.loads(whole := fetch(f"{url}/sections"))
+        assert json.loads(fetch(f"{url}/sections?have={first['have']}"))["sections"] == {}
+        run.commit()
+        run.greet()
+        assert len(fetch(f"{url}/sections?have={first['have']}")) < len(whole) < 40_000
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            fetch(f"{url}/api/v1/state?last=many")
+
+        page, problems = open_page(browser, url)
+        names = page.locator("#peers .name bdi")
+        expect(page.locator("#round")).to_contain_text("10,001")
+        expect(page.locator("#pager")).to_contain_text("1\N{EN DASH}15 of 1,000")
+        assert page.locator("#map .node, #map .crowd circle").count() == 1000
+
+        page.get_by_role("button", name="Name").press("Enter")
+        expect(names.nth(2)).to_have_text("rollout-2")
+        page.keyboard.press("Enter")  # the focus has stayed there, though the table was drawn again
+        expect(names.first).to_have_text("trainer-63")
+        expect(page.locator("th.name")).to_have_attribute("aria-sort", "descending")
+        page.get_by_role("button", name="Next").press("Space")
+        expect(names.first).to_have_text("trainer-48")
+        page.get_by_role("searchbox").fill(run.ids["rollout-700"][-9:])
+        expect(names).to_have_text(["rollout-700"])
+
+        expect(page.locator("#chart-note")).to_contain_text("mean of 64 rounds")
+        page.get_by_role("button", name="last 100", exact=True).click()
+        page.get_by_role("button", name="exact_match").click()
+        expect(page.locator("#chart-note")).to_have_text("Reward: exact_match.")
+        assert problems == []
+        page.close()
+
+
+def test_from_empty_to_stale_and_back(browser):
+    run = MadeUp()
+    for name in ("trainer-1", "trainer-2"):
+        run.change(name, online=False)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with serving(run.scene, port) as url:
+        page, problems = open_page(browser, url, color_scheme="dark", permissions=["clipboard-read", "clipboard-write"])
+        expect(page.locator("#health")).to_contain_text("No trainer is online")
+        expect(page.locator("#timeline")).to_have_text("No round has begun.")
+        assert not re.search(r"NaN|undefined|null|Infinity", page.inner_text("body"))
+
+        page.get_by_role("button", name="Copy").first.press("Enter")
+        expect(page.locator("#join")).to_contain_text("Copied")
+        copied = page.evaluate("navigator.clipboard.readText()")
+        assert copied == f"pulse-node --role rollout --bootstrap {run.scene().entry_point}"
+
+        expect(page.locator("body")).to_have_css("background-color", "rgb(12, 17, 22)")
+        page.locator("#theme").press("Enter")
+        page.reload()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 247)")
+        expect(page.locator("#connection")).to_have_text("live")
+        assert problems == []
+
+    expect(page.locator("#stale")).to_contain_text(re.compile(r"does not answer\. What you see is \d+ s old"))
+    run.commit(3)
+    with serving(run.scene, port):
+        expect(page.locator("#timeline li")).to_have_count(3)
+        expect(page.locator("#stale")).to_be_hidden()
+        page.close()
+
+
+def test_hostile_text_stays_text_and_fits_a_phone(browser):
+    run = MadeUp(name=HOSTILE)
+    run.commit(credits=[Credit(peer=run.ids["rollout-1"], fate="rejected", samples=1, reason=HOSTILE)])
+    for name in run.ids:
+        run.change(name, **dict.fromkeys(("name", "device", "version", "activity"), HOSTILE))
+    examples = [Example(prompt=HOSTILE, completion=HOSTILE, reward=-1e99)]
+    score = Evaluation(round=1, commit=run.head.id, score=-1e99, prompts=1, examples=examples)
+    run.scene().chronicle.follow(run.head, [score])
+    more = {
+        "me": run.ids["rollout-1"],
+        "applicants": [Applicant(peer=run.me, role="trainer", name=HOSTILE)],
+        "news": [{"time": 0, "level": "note", "text": HOSTILE}],
+    }
+    with serving(lambda: run.scene(**more)) as url:
+        page, problems = open_page(browser, url, viewport={"width": 360, "height": 740})
+        for part in ("name", "own", "map", "timeline", "applicants", "peers .reasons", "examples", "events"):
+            expect(page.locator(f"#{part}")).to_contain_text(AS_TEXT)
+        assert page.locator("main img").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        assert problems == []
+        assert "TrustedHTML" in page.evaluate("try { document.body.innerHTML = '<b>' } catch (error) { error.message }")
+        page.close()
