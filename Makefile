@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEV_TOOLS := .venv/dev-tools
+INTEROP := .venv/interop
 FRESH := .venv/fresh-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow simulate lab soak fuzz audits bench gpu-check lint format
+.PHONY: demo test test-slow package interop simulate lab soak fuzz audits bench gpu-check lint format
 
 demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
 	@$(BIN)/pulse-swarm demo $(ARGS)
@@ -20,6 +21,14 @@ test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take min
 simulate: $(FRESH) $(DEV_TOOLS) ## 10,000 seeds of random faults, then 64 trainers and 1,000 rollout nodes under churn.
 	cd tests && ../$(BIN)/python -m simulator 0 10000
 	$(BIN)/pytest -m large -rP
+
+package: $(DEV_TOOLS) ## Install the wheel, and then a git URL, into fresh environments, and run the tiny demo from each.
+	$(BIN)/pytest -m package tests/package $(ARGS)
+
+interop: $(FRESH) $(DEV_TOOLS) ## PyPI's libp2p fetches a blob from a node. It needs an older protobuf, and so an environment of its own.
+	$(PYTHON) -m venv $(INTEROP)
+	$(INTEROP)/bin/pip install --quiet --disable-pip-version-check libp2p==0.8.1 base58 blake3 cryptography msgpack
+	INTEROP_PYTHON=$(CURDIR)/$(INTEROP)/bin/python $(BIN)/pytest -m interop tests/interop $(ARGS)
 
 lab: $(FRESH) ## A swarm across two NATs and slow links, in sealed network namespaces. Needs Linux, iproute2 and nftables.
 	@cd tests && ../$(BIN)/python -m lab
@@ -50,6 +59,7 @@ lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(DEV_TOOLS)
 	$(BIN)/ruff check --fix .

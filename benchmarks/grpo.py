@@ -7,16 +7,16 @@ from rich.progress import track
 from safetensors.torch import load_file, save_file
 
 import pulse_kernels
+from pulse_swarm.atomic import staged_folder
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import gate_rule, outer_rule
 from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.run.model import write_base_model
-from pulse_swarm.run.settings import SwarmSettings
-from pulse_swarm.store.atomic import staged_folder
+from pulse_swarm.settings import SwarmSettings
 
 CACHE = Path(__file__).parent.parent / "runs" / "benchmarks"
 STEPS = 11

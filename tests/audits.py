@@ -15,16 +15,16 @@ from pulse_node.scrutiny import PROBATION_GROUPS, Scrutiny
 from pulse_swarm.data.rows import Row
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.protocol.jobs import SamplingJob
 from pulse_swarm.rl.inspection import AuditError, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
+from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.replay import replay
-from pulse_swarm.rl.samples import SamplingJob
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.scoring import Transcript, score
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.run.model import write_base_model
 from support import cheats
 from support.architectures import CONFIGS
 from support.runs import settings_with

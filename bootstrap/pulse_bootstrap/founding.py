@@ -7,13 +7,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from pulse_swarm.atomic import PARTIAL_PREFIX
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.messages import WEIGHTS_FILE, Manifest
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.run.draft import Draft
 from pulse_swarm.schema import first_problem
-from pulse_swarm.store.atomic import PARTIAL_PREFIX
 from pulse_swarm.store.blobs import reference_to
 from pulse_swarm.store.folder import StateFolder
 

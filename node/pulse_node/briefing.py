@@ -1,13 +1,14 @@
 """Telling a volunteer what they have joined and what it takes, before anything large is downloaded."""
 
-from pulse_swarm.cli.machine import Machine, size
+from pulse_swarm.cli.machine import Machine
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
+from pulse_swarm.needs import Needs, NodeRole, Traffic
 from pulse_swarm.protocol.messages import Manifest
-from pulse_swarm.run.needs import Needs, NodeRole, Traffic
 from pulse_swarm.store.checkpoint import BYTES_PER_PARAMETER
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.presence import Profile
+from pulse_swarm.wording import size
 
 
 def brief(manifest: Manifest, profile: Profile, folder: StateFolder, events: EventLog, *, is_strict: bool) -> None:

@@ -12,12 +12,13 @@ from pulse_swarm.changes import now
 from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.grading.grader import RewardError
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
 from pulse_swarm.protocol.reports import Report, crediting
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import Inspection
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.task import Share
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import StoppingError, Worker

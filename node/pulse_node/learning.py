@@ -18,6 +18,8 @@ from pulse_swarm.loco.residual import Residual, Sent
 from pulse_swarm.loco.shards import decode_shard, sum_shards
 from pulse_swarm.loco.shared import Preview, SharedState
 from pulse_swarm.loco.snapshot import read_state, write_state
+from pulse_swarm.needs import Needs
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation, Example, Manifest, Mark, Witness
 from pulse_swarm.rl.grpo import Loss
@@ -25,10 +27,9 @@ from pulse_swarm.rl.inspection import Inspection, inspected_step, problem_with_f
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.metrics import metrics_of
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob, rewards_in, scored
+from pulse_swarm.rl.samples import Group, rewards_in, scored
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Task
-from pulse_swarm.run.needs import Needs
 from pulse_swarm.run.weights import load_base, write_weights
 from pulse_swarm.store.checkpoint import Bookmark, Checkpoint, load_checkpoint, save_checkpoint
 from pulse_swarm.store.folder import CODE_FOLDER, StateFolder

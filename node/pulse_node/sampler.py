@@ -8,11 +8,11 @@ import torch
 
 from pulse_node.tuning import UNTUNED, Tuning
 from pulse_swarm.errors import PeerError
+from pulse_swarm.needs import Needs
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion, SamplingJob
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.run.needs import Needs
 from pulse_swarm.run.weights import load_base, write_weights
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.sync.patch import Patch

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from random import Random
 
+from pulse_swarm.protocol.jobs import SamplingJob
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import Inspection
-from pulse_swarm.rl.samples import Group, SamplingJob
+from pulse_swarm.rl.samples import Group
 
 # All of a newcomer's work is audited until this much has passed. So a new identity gets nothing false through.
 PROBATION_GROUPS = 8

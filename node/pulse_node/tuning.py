@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from pulse_swarm.cli.memory import available_memory
+from pulse_swarm.needs import Needs
 from pulse_swarm.rl.budget import Budget
-from pulse_swarm.run.needs import Needs
 
 # Training takes 20 bytes a parameter and the outer state 12 more. The rest is room for activations.
 ROOMY_GPU_BYTES_PER_PARAMETER = 48

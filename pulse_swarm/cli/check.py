@@ -11,12 +11,11 @@ from rich.console import Console
 from rich.table import Table
 
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.machine import size
 from pulse_swarm.cli.options import Device, Json, new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop, printable
-from pulse_swarm.cli.wording import counted, parameters
 from pulse_swarm.events import EventLog
 from pulse_swarm.run.draft import Draft
+from pulse_swarm.wording import counted, parameters, size
 
 SHOWN_CHARACTERS = 300
 

@@ -7,20 +7,20 @@ from typing import Annotated
 
 import typer
 
+from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli import check, doctor, orders, patch, status
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.demo import Swarm, run_demo
 from pulse_swarm.cli.options import new_app, typed_wins
 from pulse_swarm.cli.process import cleaning_up_on_stop, printable, run_interruptibly
-from pulse_swarm.cli.wording import OPEN_RISK
 from pulse_swarm.data.columns import Columns
 from pulse_swarm.data.sources import FORMATS
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.run.creation import OwnData, create_run
-from pulse_swarm.store.atomic import require_vacant
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.wording import OPEN_RISK
 
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
 app.add_typer(check.app)

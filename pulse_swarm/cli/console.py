@@ -15,9 +15,9 @@ from rich.table import Column
 
 from pulse_swarm.cli.panel import Standing
 from pulse_swarm.cli.process import printable
-from pulse_swarm.cli.wording import activity_of, describe, invitation
 from pulse_swarm.events import Event, EventLog
 from pulse_swarm.recent import Recent
+from pulse_swarm.wording import activity_of, describe, invitation
 
 # Where there is no bar to show it, an activity gets a line: again when it has got further after this long,
 PLAIN_PROGRESS_SECONDS = 5.0

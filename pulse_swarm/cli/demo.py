@@ -11,22 +11,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 
+from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.memory import available_memory
 from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
 from pulse_swarm.cli.summary import disagreements, summary
-from pulse_swarm.cli.wording import counted, describe
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import Event, EventReader
+from pulse_swarm.needs import PROCESS_BYTES, Needs, NodeRole
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.orders import Orders
 from pulse_swarm.run.creation import copy_run, create_run
 from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.needs import PROCESS_BYTES, Needs, NodeRole
 from pulse_swarm.run.presets import DEMO_PARAMETERS, sums
-from pulse_swarm.store.atomic import require_vacant
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.organiser import Organiser
+from pulse_swarm.wording import counted, describe
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0

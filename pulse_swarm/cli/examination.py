@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple, get_args
 import torch
 
 from pulse_swarm.changes import now
-from pulse_swarm.cli.machine import Machine, existing_part, size
-from pulse_swarm.cli.wording import counted, parameters
+from pulse_swarm.cli.machine import Machine, existing_part
 from pulse_swarm.errors import UnavailableError, UserError
 from pulse_swarm.events import EventLog
+from pulse_swarm.needs import Needs, NodeRole
 from pulse_swarm.net.address import PeerAddress, Reach
 from pulse_swarm.net.network import CLOCK_WARNING_SECONDS, Network, open_network
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
 from pulse_swarm.rl.policy import choose_device
-from pulse_swarm.run.needs import Needs, NodeRole
+from pulse_swarm.wording import counted, parameters, size
 
 LEAST_DISK_BYTES = 10**9
 

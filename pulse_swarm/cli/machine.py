@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from rich.filesize import decimal
-
 from pulse_swarm.cli.memory import available_memory, own_memory
-from pulse_swarm.run.needs import Needs
+from pulse_swarm.needs import Needs
+from pulse_swarm.wording import size
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,3 @@ class Machine:
 
 def existing_part(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-
-
-def size(count: float) -> str:
-    return decimal(int(count))

@@ -7,10 +7,9 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from pulse_swarm.cli.machine import size
 from pulse_swarm.cli.process import printable
-from pulse_swarm.cli.wording import counted, work_counted
 from pulse_swarm.events import Event
+from pulse_swarm.wording import counted, size, work_counted
 
 _ROLES = {"trainer": "trainer", "rollout": "rollout node", "bootstrap": "bootstrap"}
 

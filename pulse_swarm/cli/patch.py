@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
+from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop
 from pulse_swarm.errors import PatchError, UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.store.atomic import require_vacant
 
 if TYPE_CHECKING:
     from pulse_swarm.sync.files import Counter

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import printable, run_interruptibly, run_until_stopped
-from pulse_swarm.cli.wording import CHANNEL_NAMES, saving
 from pulse_swarm.net.address import PeerAddress
+from pulse_swarm.wording import CHANNEL_NAMES, saving
 
 State = dict[str, Any]
 

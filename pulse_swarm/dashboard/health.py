@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from pulse_swarm.cli.wording import counted
 from pulse_swarm.dashboard.scene import TYPICAL_ROUNDS, Scene
 from pulse_swarm.protocol.link import Phases
 from pulse_swarm.protocol.reports import WITHOUT_SIGNAL
+from pulse_swarm.wording import counted
 
 BOTTLENECK_SHARE = 1 / 3  # of a round's time
 OVERDUE_ROUNDS = 3

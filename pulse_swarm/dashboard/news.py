@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Callable
 
-from pulse_swarm.cli.wording import describe
 from pulse_swarm.dashboard.scene import Json, without_addresses
 from pulse_swarm.events import Event
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
+from pulse_swarm.wording import describe
 
 MAX_ITEMS = 30
 

@@ -19,8 +19,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from pulse_swarm.grading.names import RewardName
 from pulse_swarm.rewards import BUILT_IN
+from pulse_swarm.rewards.names import RewardName
 
 MAX_REWARD = 1e30
 MAX_LOG_BYTES = 16 << 20

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.run.settings import TaskSettings
+from pulse_swarm.settings import TaskSettings
 
 LOAD_SECONDS = 300.0
 POLL_SECONDS = 0.1

@@ -3,7 +3,7 @@
 import math
 
 from pulse_kernels import Gate, Nesterov
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 
 # How far one AdamW step can move a weight, in learning rates, at betas of 0.9 and 0.95.
 ADAM_REACH = 1.2

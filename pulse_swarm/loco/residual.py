@@ -11,7 +11,7 @@ from pulse_kernels import Sparse
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import gate_rule
 from pulse_swarm.loco.shards import decode_shard, encode_shard
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 
 
 class Sent(NamedTuple):

@@ -15,7 +15,7 @@ from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import outer_rule
 from pulse_swarm.loco.past import Past
 from pulse_swarm.loco.shards import decode_shards
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 from pulse_swarm.sync.hashing import digest, weights_hash
 from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.tensors import InMemory, State

@@ -12,10 +12,10 @@ from typing import Any
 
 from hivemind.p2p import P2P
 
+from pulse_swarm.atomic import write_file
 from pulse_swarm.net.address import Endpoint
 from pulse_swarm.net.remedies import repair_daemon_client
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.store.atomic import write_file
 
 STARTUP_SECONDS = 60.0
 STOP_SECONDS = 3.0

@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.reports import Metrics, Report
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.run.settings import Settings
 from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds
+from pulse_swarm.settings import Settings
 
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4

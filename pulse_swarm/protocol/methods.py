@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field
 
 from pulse_swarm.protocol.identity import PeerId
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.messages import (
     Addresses,
     BestRound,
@@ -25,7 +26,6 @@ from pulse_swarm.protocol.messages import (
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.rl.samples import Completion, SamplingJob
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 MAX_COMMITS_PER_REPLY = 64

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.run.settings import SwarmSettings
+from pulse_swarm.settings import SwarmSettings
 
 LIVE_SECONDS = 15.0
 MIN_LIVE_SECONDS = 4.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pulse_swarm.protocol.messages import Evaluation
-from pulse_swarm.run.settings import TaskSettings
+from pulse_swarm.settings import TaskSettings
 
 
 @dataclass(frozen=True, slots=True)

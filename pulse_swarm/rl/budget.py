@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.run.needs import MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS, SAMPLES_AT_ONCE
+from pulse_swarm.needs import MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS, SAMPLES_AT_ONCE
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.scoring import Scores, Transcript, score
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.settings import GrpoSettings
 
 ADVANTAGE_EPSILON = 1e-4
 

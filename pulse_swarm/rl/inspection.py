@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.replay import Replay, replay
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.scoring import Scores, Transcript
 from pulse_swarm.sync.tensors import State
 

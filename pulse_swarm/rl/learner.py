@@ -9,7 +9,7 @@ from pulse_swarm.loco.layout import Layout
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.sync.tensors import State
 
 

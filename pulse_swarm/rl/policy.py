@@ -19,8 +19,8 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.binding import bind
 from pulse_swarm.rl.budget import Budget
+from pulse_swarm.rl.model import check_self_contained, problem_with_tokens, quiet_transformers
 from pulse_swarm.rl.reading import CachedReading, Pick, PlainReading, Reading
-from pulse_swarm.run.model import check_self_contained, problem_with_tokens, quiet_transformers
 from pulse_swarm.sync.tensors import State
 
 _PROBE_PROMPTS = (1, 2, 3, 4), (5,)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from pulse_swarm.data.rows import Messages, Prompt, Row, text_of
 from pulse_swarm.errors import UserError
-from pulse_swarm.run.settings import TaskSettings
+from pulse_swarm.settings import TaskSettings
 
 
 class Prompter:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pulse_swarm.protocol.jobs import SamplingJob
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Group, SamplingJob
+from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import draw, noise_at
 from pulse_swarm.rl.scoring import Scores, Transcript, score
 

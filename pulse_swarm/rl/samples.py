@@ -1,40 +1,10 @@
-"""What is asked of a sampler, and what it returns."""
+"""Completions with their rewards."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Annotated, Self
 
-from pydantic import Field, model_validator
-
-from pulse_swarm.schema import Count, Frozen, Many
-
-Tokens = Annotated[Many[Count], Field(min_length=1)]
-
-
-class SamplingJob(Frozen):
-    prompts: Annotated[Many[Tokens], Field(min_length=1)]
-    samples_per_prompt: Annotated[int, Field(ge=1)]
-    max_tokens: Annotated[int, Field(ge=1)]
-    temperature: Annotated[float, Field(ge=0.01)]
-    seed: Count
-
-    @property
-    def samples(self) -> int:
-        return len(self.prompts) * self.samples_per_prompt
-
-
-class Completion(Frozen):
-    tokens: Tokens
-    """Ends with a stop token unless it reached the limit."""
-    log_probs: Many[Annotated[float, Field(le=0)]]
-    """Of each token, at the job's temperature."""
-
-    @model_validator(mode="after")
-    def _one_log_prob_a_token(self) -> Self:
-        if len(self.tokens) != len(self.log_probs):
-            raise ValueError("there must be one log-prob for each token")
-        return self
+from pulse_swarm.protocol.jobs import Completion
 
 
 @dataclass(frozen=True)

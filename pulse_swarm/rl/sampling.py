@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pulse_kernels.splitmix import splitmix
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion, SamplingJob
 
 _NOISE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}  # at a time; on a CPU, what stays in the cache
 

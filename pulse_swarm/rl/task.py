@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pulse_swarm.data.rows import Row, split_rows
 from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.prompts import Prompter
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob, scored
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.rl.samples import Group, scored
+from pulse_swarm.settings import Settings
 
 
 @dataclass(frozen=True)

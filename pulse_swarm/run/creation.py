@@ -11,13 +11,13 @@ from pulse_swarm.data.columns import Columns
 from pulse_swarm.data.rows import Row, format_rows
 from pulse_swarm.data.sources import is_hub_id
 from pulse_swarm.errors import UserError
-from pulse_swarm.grading.answers import is_numeric
-from pulse_swarm.grading.names import RewardName
 from pulse_swarm.rewards import NEED_ANSWERS
+from pulse_swarm.rewards.answers import is_numeric
+from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.run import presets
 from pulse_swarm.run.draft import Draft, load_table, locate, read_code
 from pulse_swarm.run.runfile import RunFile
-from pulse_swarm.run.settings import Settings, TaskSettings
+from pulse_swarm.settings import Settings, TaskSettings
 
 RUN_FILE = "run.toml"
 _DATA_FILE = "prompts.jsonl"

@@ -13,9 +13,9 @@ from pulse_swarm.data.sources import is_hub_id, read_data_set, read_table
 from pulse_swarm.data.table import Table
 from pulse_swarm.data.text import read_file
 from pulse_swarm.errors import UserError
-from pulse_swarm.grading.answers import is_numeric
 from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
 from pulse_swarm.rewards import NEED_ANSWERS
+from pulse_swarm.rewards.answers import is_numeric
 from pulse_swarm.run.runfile import RunFile
 
 

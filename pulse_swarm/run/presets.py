@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from pulse_swarm.data.rows import Row
-from pulse_swarm.run.settings import GrpoSettings, Settings, SwarmSettings, TaskSettings
+from pulse_swarm.settings import GrpoSettings, Settings, SwarmSettings, TaskSettings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_PARAMETERS = 134_515_008

@@ -13,9 +13,9 @@ from pydantic import Field, ValidationError
 from pulse_swarm.data.columns import Columns
 from pulse_swarm.data.text import decode_text, read_file
 from pulse_swarm.errors import UserError
-from pulse_swarm.grading.names import RewardName
-from pulse_swarm.run.settings import Section, Settings
+from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import first_problem
+from pulse_swarm.settings import Section, Settings
 
 FORMAT = 1
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from pulse_swarm.grading.grader import Grader
+from pulse_swarm.rl.model import problem_with_tokens, write_base_model
 from pulse_swarm.rl.prompts import Prompter
 from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.model import problem_with_tokens, write_base_model
 
 
 def stage_model(draft: Draft, folder: Path) -> None:

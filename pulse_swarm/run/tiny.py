@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from pulse_swarm.run.model import quiet_transformers
+from pulse_swarm.rl.model import quiet_transformers
 
 _VOCABULARY = [*"0123456789", "<end>", "<unknown>"]
 

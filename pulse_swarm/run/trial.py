@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm.data.rows import Row, parse_rows
+from pulse_swarm.needs import Needs, Traffic
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group, parts_in, rewards_in
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Task
 from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.needs import Needs, Traffic
 from pulse_swarm.run.staging import stage_model, staged_grader
 
 Json = dict[str, Any]

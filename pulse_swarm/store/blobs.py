@@ -14,9 +14,9 @@ from typing import IO, Any, cast
 
 from blake3 import blake3
 
+from pulse_swarm.atomic import PARTIAL_PREFIX, settle, write_file
 from pulse_swarm.errors import DamageError, DiskLimitError
 from pulse_swarm.protocol.messages import BlobRef
-from pulse_swarm.store.atomic import PARTIAL_PREFIX, settle, write_file
 
 CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32

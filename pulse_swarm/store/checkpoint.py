@@ -12,13 +12,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pulse_swarm.atomic import staged_file
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Contribution
 from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.schema import Count, Frozen, Hash
-from pulse_swarm.store.atomic import staged_file
 from pulse_swarm.sync.hashing import weights_hash
 
 FORMAT = "1"

@@ -14,6 +14,7 @@ from typing import Self
 
 import psutil
 
+from pulse_swarm.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
@@ -21,7 +22,6 @@ from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Commit, Manifest, Order
 from pulse_swarm.protocol.wire import Message, Signed, sign, verify
 from pulse_swarm.schema import Frozen
-from pulse_swarm.store.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.store.blobs import Blobs
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pulse_kernels.jit import Array
-from pulse_swarm.store.atomic import staged_file, staged_folder
+from pulse_swarm.atomic import staged_file, staged_folder
 from pulse_swarm.sync.blocks import Codec, decode_block
 from pulse_swarm.sync.checkpoints import OnDisk
 from pulse_swarm.sync.chunks import write

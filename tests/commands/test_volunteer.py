@@ -15,9 +15,9 @@ from pulse_swarm.cli.options import claim_first_free, parse_rate
 from pulse_swarm.cli.process import command_of
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
+from pulse_swarm.needs import MICRO_BATCH_TOKENS, Needs
 from pulse_swarm.net.address import PeerAddress
-from pulse_swarm.run.needs import MICRO_BATCH_TOKENS, Needs
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.presence import Profile
 from support.runs import identity, manifest

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pulse_swarm.grading.grader import Grader, RewardError
-from pulse_swarm.run.settings import TaskSettings
+from pulse_swarm.settings import TaskSettings
 from support.processes import is_running, wait_until
 
 CODE = """

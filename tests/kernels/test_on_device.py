@@ -59,7 +59,7 @@ def test_rounds(mode, monkeypatch):
     from pulse_swarm.loco.residual import Residual
     from pulse_swarm.loco.shards import sum_shards
     from pulse_swarm.loco.shared import SharedState
-    from pulse_swarm.run.settings import Settings
+    from pulse_swarm.settings import Settings
 
     settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": {"exchange": mode, "shards": 2}})
     base, steps = {"w": (torch.randn(3001) * 0.05).bfloat16()}, torch.randn(3, 3001) * 2e-5

@@ -15,13 +15,13 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Commit
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.rl import grpo
+from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy, choose_device
 from pulse_swarm.rl.reading import CachedReading
 from pulse_swarm.rl.task import Share
 from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.model import write_base_model
-from pulse_swarm.run.settings import GrpoSettings
 from pulse_swarm.run.weights import export
+from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
 from support.architectures import CONFIGS, UNUSUAL_CONFIGS
 from support.engines import engine_of

@@ -7,7 +7,7 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.rl import grpo, scoring
 from pulse_swarm.rl.budget import Budget
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.settings import GrpoSettings
 from support.groups import job, sampled_groups
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from pulse_swarm.loco.layout import Layout
+from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.budget import Budget
 from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.samples import Completion
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.settings import GrpoSettings
 from support.groups import log_probs_of, sampled_groups
 from support.tensors import same_state
 

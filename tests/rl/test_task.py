@@ -6,12 +6,12 @@ from transformers import AutoTokenizer
 from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UserError
 from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl.grpo import advantages
 from pulse_swarm.rl.prompts import Prompter
-from pulse_swarm.rl.samples import Completion
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.run.settings import TaskSettings
+from pulse_swarm.settings import TaskSettings
 from support.runs import settings_with
 
 END = 10

@@ -8,8 +8,8 @@ import torch
 
 from pulse_swarm.data.rows import Row
 from pulse_swarm.grading.grader import Grader
+from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl import grpo
-from pulse_swarm.rl.samples import Completion
 from pulse_swarm.rl.task import Task
 from support.groups import log_probs_of
 from support.runs import settings_with

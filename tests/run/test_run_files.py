@@ -12,7 +12,7 @@ from pulse_swarm.run import presets
 from pulse_swarm.run.creation import OwnData, create_run
 from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.runfile import RunFile
-from pulse_swarm.run.settings import GrpoSettings, Settings
+from pulse_swarm.settings import GrpoSettings, Settings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = '{"prompt": "caf\u00e9\u2028?", "answer": 4}\n\n{"prompt": "b", "answer": "x", "extra": 1}'

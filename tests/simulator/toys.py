@@ -9,8 +9,9 @@ from blake3 import blake3
 from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.residual import Sent
 from pulse_swarm.loco.shared import Preview
+from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.grpo import Loss
-from pulse_swarm.rl.samples import Completion, Group, SamplingJob
+from pulse_swarm.rl.samples import Group
 from simulator.clock import PROCESS
 
 JOB = SamplingJob(prompts=[[1]], samples_per_prompt=1, max_tokens=1, temperature=1, seed=0)

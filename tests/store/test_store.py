@@ -1,9 +1,9 @@
 import pytest
 
+from pulse_swarm.atomic import PARTIAL_PREFIX, staged_file, staged_folder
 from pulse_swarm.errors import DamageError, UserError
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.store.atomic import PARTIAL_PREFIX, staged_file, staged_folder
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
 from support.runs import commit, identity, manifest

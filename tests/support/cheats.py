@@ -1,6 +1,7 @@
 """What a rollout node could return in place of honest samples. Each takes the right policy and the job."""
 
-from pulse_swarm.rl.samples import Completion, Group
+from pulse_swarm.protocol.jobs import Completion
+from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import sample
 from support.groups import log_probs_of
 

@@ -2,7 +2,8 @@ import random
 
 import torch
 
-from pulse_swarm.rl.samples import Group, SamplingJob
+from pulse_swarm.protocol.jobs import SamplingJob
+from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.scoring import Transcript, score
 

@@ -4,10 +4,10 @@ from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.checks import challenge_of
+from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.protocol.reports import Credit, Report
 from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import sign
-from pulse_swarm.rl.samples import Completion
 from support.groups import job
 from support.runs import blob, commit, contribution, digest, identity, manifest, settings_with
 

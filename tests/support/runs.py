@@ -5,7 +5,7 @@ from blake3 import blake3
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Manifest, Outcome
 from pulse_swarm.protocol.wire import sign
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 
 
 def settings_with(base=None, **changes):

@@ -11,12 +11,12 @@ from pulse_node.scrutiny import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, Sc
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl.inspection import AuditError, Inspection, inspected_step, problem_with_form
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Completion
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.run.settings import GrpoSettings
+from pulse_swarm.settings import GrpoSettings
 from simulator.toys import ToyLearning
 from simulator.world import World
 from support import cheats

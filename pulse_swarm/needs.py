@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pulse_swarm.run.settings import Settings
+from pulse_swarm.settings import Settings
 
 MICRO_BATCH_TOKENS = 2048
 MIN_MICRO_BATCH_TOKENS = 16

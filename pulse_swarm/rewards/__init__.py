@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pulse_swarm.grading import answers
+from pulse_swarm.rewards import answers
 
 __all__ = ["exact_match", "format_check", "last_number", "math_answer"]
 

@@ -1,8 +1,9 @@
-"""Events in words."""
+"""Events and figures in words."""
 
 import shlex
 
-from pulse_swarm.cli.machine import size
+from rich.filesize import decimal
+
 from pulse_swarm.events import Event
 
 OPEN_RISK = (
@@ -75,6 +76,10 @@ def describe(event: Event) -> str | None:
         case {"event": "finished", "round": number, "weights_hash": digest}:
             return f"the run is over ({event['reason']}): round {number} has weights {digest}"
     return None
+
+
+def size(count: float) -> str:
+    return decimal(int(count))
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, Strict, field_validator, model_validator
 
-from pulse_swarm.grading.names import RewardName
+from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import Frozen, Many
 
 Exchange = Literal["packed", "exact", "dense"]
