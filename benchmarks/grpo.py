@@ -7,6 +7,7 @@ from rich.progress import track
 from safetensors.torch import load_file, save_file
 
 import pulse_kernels
+from records import CACHE
 from pulse_swarm.atomic import staged_folder
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import gate_rule, outer_rule
@@ -16,25 +17,31 @@ from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
-from pulse_swarm.settings import SwarmSettings
+from pulse_swarm.settings import Settings
 
-CACHE = Path(__file__).parent.parent / "runs" / "benchmarks"
 STEPS = 11
 TRAINERS, ROUNDS = 2, 3
 
+
+def changed(settings: Settings, **values: object) -> Settings:
+    """Finds each setting's section by its name."""
+    table = settings.model_dump()
+    for name, value in values.items():
+        next(part for part in (table, table["task"], table["grpo"], table["swarm"]) if name in part)[name] = value
+    return Settings.model_validate(table)
+
+
 _DEMO = presets.sums()
-SETTINGS = _DEMO.settings.model_copy(
-    update={"grpo": _DEMO.settings.grpo.model_copy(update={"learning_rate": 1e-6}), "swarm": SwarmSettings()}
-)
+SETTINGS = changed(_DEMO.settings, learning_rate=1e-6, inner_steps=8)
 
 
 class Trainer:
     """Samples for itself."""
 
-    def __init__(self, layout: Layout, share: Share) -> None:
+    def __init__(self, layout: Layout, share: Share, settings: Settings = SETTINGS) -> None:
         policy = Policy(base_model(), torch.device("cpu"), trainable=True)
-        self.learner = Learner(policy, layout, SETTINGS.grpo)
-        self._task = Task(base_model(), _DEMO.rows, SETTINGS, policy.stop_tokens)
+        self.learner = Learner(policy, layout, settings.grpo)
+        self._task = Task(base_model(), _DEMO.rows, settings, policy.stop_tokens)
         self._share = share
         self._batches = 0
 
@@ -61,7 +68,7 @@ def checkpoints() -> tuple[Path, Path]:
     """The BF16 weights before and after the last of `STEPS` AdamW steps."""
     folder = CACHE / "steps"
     if not folder.exists():
-        layout, theta = _start()
+        layout, theta = start()
         trainer = Trainer(layout, Share(0, 1))
         trainer.learner.start_from(theta)
         with staged_folder(folder) as staged:
@@ -76,7 +83,7 @@ def rounds() -> list[Path]:
     """For each round of PULSELoCo: `theta` and `momentum` before it, and each trainer's indices and values."""
     folder = CACHE / "rounds"
     if not folder.exists():
-        layout, theta = _start()
+        layout, theta = start()
         momentum, steps = torch.zeros_like(theta), SETTINGS.swarm.inner_steps
         trainers = [(Trainer(layout, Share(slot, TRAINERS)), torch.zeros_like(theta)) for slot in range(TRAINERS)]
         with staged_folder(folder) as staged:
@@ -94,7 +101,7 @@ def rounds() -> list[Path]:
     return [folder / f"{number}.safetensors" for number in range(1, ROUNDS + 1)]
 
 
-def _start() -> tuple[Layout, torch.Tensor]:
+def start() -> tuple[Layout, torch.Tensor]:
     base = load_file(base_model() / "model.safetensors")
     layout = Layout(base, SETTINGS.swarm.shards)
     return layout, layout.flatten(base).float()

@@ -62,6 +62,7 @@ class Learning:
         home = tuning.home_of_outer_state(manifest.parameters, self._policy.device)
         self._shared = SharedState(load_base(folder, manifest), settings, home)
         self._residual = Residual(self._shared.layout, settings, home)
+        self._momentum = self._residual.momentum if settings.swarm.local_momentum else self._shared.momentum
         self._learner = Learner(self._policy, self._shared.layout, settings.grpo)
         rows = parse_rows(folder.blobs.read(manifest.data))
         self.task = Task(model, rows, settings, self._policy.stop_tokens, grader)
@@ -129,6 +130,7 @@ class Learning:
 
     def forget(self) -> None:
         self._residual.values.zero_()
+        self._residual.momentum.zero_()
 
     def marks(self, receipts: Iterable[bytes], challenge: str) -> tuple[Mark, ...]:
         """May run on any thread."""
@@ -174,7 +176,7 @@ class Learning:
     # All of it
 
     def save(self, bookmark: Bookmark) -> None:
-        tensors = self._shared.theta, self._shared.momentum, self._residual.values, self._learner.adam_state()
+        tensors = self._shared.theta, self._momentum, self._residual.values, self._learner.adam_state()
         save_checkpoint(self._folder.checkpoint_file, Checkpoint(bookmark, *tensors))
 
     def restore(self) -> Bookmark | None:
@@ -182,7 +184,8 @@ class Learning:
         if not self._folder.checkpoint_file.exists():
             return None
         checkpoint = load_checkpoint(self._folder.checkpoint_file)
-        self._shared.reset(checkpoint.theta, checkpoint.momentum)
+        self._shared.reset(checkpoint.theta)
+        self._momentum.copy_(checkpoint.momentum)
         self._residual.values.copy_(checkpoint.residual)
         self._learner.restore_adam_state(checkpoint.adam)
         return checkpoint.bookmark

@@ -11,7 +11,7 @@ ADAM_REACH = 1.2
 
 def gate_rule(settings: Settings) -> Gate:
     return Gate(
-        reach=ADAM_REACH * settings.swarm.inner_steps * settings.grpo.learning_rate,
+        reach=ADAM_REACH * settings.swarm.inner_steps * _stride(settings),
         quantum=_quantum(settings),
         visible_only=settings.swarm.exchange != "dense",
     )
@@ -20,15 +20,21 @@ def gate_rule(settings: Settings) -> Gate:
 def outer_rule(settings: Settings, total_steps: int) -> Nesterov:
     """Averages over whole contributions' worth of steps, so that a short contribution does not dilute the rest."""
     contributions = max(1.0, total_steps / settings.swarm.inner_steps)
-    return Nesterov(
-        scale=(_quantum(settings) or 1.0) / contributions,
-        rate=settings.swarm.outer_learning_rate,
-        momentum=settings.swarm.outer_momentum,
-    )
+    scale, rules = (_quantum(settings) or 1.0) / contributions, settings.swarm
+    if rules.local_momentum:
+        return Nesterov(scale, rate=1.0, momentum=0.0)
+    return Nesterov(scale, rules.outer_learning_rate, rules.outer_momentum)
+
+
+def _stride(settings: Settings) -> float:
+    """The learning rate, as the gate sees it. Local momentum lengthens a steady update before it gets there."""
+    rules = settings.swarm
+    gain = rules.outer_learning_rate / (1 - rules.outer_momentum) if rules.local_momentum else 1.0
+    return gain * settings.grpo.learning_rate
 
 
 def _quantum(settings: Settings) -> float | None:
-    """The largest power of two that does not exceed the learning rate."""
+    """The largest power of two that does not exceed the stride."""
     if settings.swarm.exchange != "packed":
         return None
-    return math.ldexp(0.5, math.frexp(settings.grpo.learning_rate)[1])
+    return math.ldexp(0.5, math.frexp(_stride(settings))[1])

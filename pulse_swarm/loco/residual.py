@@ -25,6 +25,9 @@ class Residual:
 
     def __init__(self, layout: Layout, settings: Settings, device: torch.device | str = "cpu") -> None:
         self.values = torch.zeros(layout.size, device=device)
+        self.momentum = torch.zeros(layout.size * settings.swarm.local_momentum, device=device)
+        """Empty unless momentum is local."""
+        self._outer = settings.swarm
         self._spans = layout.shards
         self._rule = gate_rule(settings)
         self._mode = settings.swarm.exchange
@@ -32,14 +35,14 @@ class Residual:
     def send(self, theta: Tensor, local: Tensor) -> Iterator[Sent]:
         """Adds the progress from `theta` to `local`, and takes out what passes the gate, one shard at a time."""
         for span in self._spans:
-            entries = pulse_kernels.gate(theta[span], local[span].to(theta.device), self.values[span], self._rule)
+            entries = pulse_kernels.gate(theta[span], self._goal(theta, local, span), self.values[span], self._rule)
             shard = encode_shard(entries, theta[span], self._mode)
             yield Sent(shard, encode_shard(entries, _zeros(span), self._mode) if self._mode == "packed" else shard)
 
     def keep(self, theta: Tensor, local: Tensor) -> None:
         """Adds the progress from `theta` to `local`, to be sent later."""
         for span in self._spans:
-            self.values[span] += theta[span] - local[span].to(theta.device)
+            self.values[span] += theta[span] - self._goal(theta, local, span)
 
     def add(self, receipts: Iterable[bytes], sign: int) -> None:
         """Takes back (+1) a contribution that no commit included, or gives it up again (-1)."""
@@ -51,6 +54,15 @@ class Residual:
         """Touches no tensor, so any thread may call it."""
         for span, data in zip(self._spans, receipts, strict=True):
             yield decode_shard(data, _zeros(span), self._mode)
+
+    def _goal(self, theta: Tensor, local: Tensor, span: slice) -> Tensor:
+        """Where this trainer would have the weights go. With local momentum, that is its own Nesterov step."""
+        reached = local[span].to(theta.device)
+        if not self._outer.local_momentum:
+            return reached
+        progress, beta = theta[span] - reached, self._outer.outer_momentum
+        momentum = self.momentum[span].mul_(beta).add_(progress)
+        return progress.add_(momentum, alpha=beta).mul_(-self._outer.outer_learning_rate).add_(theta[span])
 
 
 def _zeros(span: slice) -> Tensor:

@@ -41,13 +41,14 @@ class SharedState:
         self._settings = settings
         self.layout = Layout(base, settings.swarm.shards)
         self.theta = self.layout.flatten(base).to(device, torch.float32)
-        self.momentum = torch.zeros_like(self.theta)
+        self.momentum = self.theta.new_zeros(0 if settings.swarm.local_momentum else self.layout.size)
+        """Empty if each trainer has its own."""
         self.past = Past(self.layout, self.theta, settings.swarm.max_staleness)
 
-    def reset(self, theta: Tensor, momentum: Tensor | None = None) -> None:
+    def reset(self, theta: Tensor) -> None:
         self.past.forget()
         self.theta.copy_(theta)
-        self.momentum.zero_() if momentum is None else self.momentum.copy_(momentum)
+        self.momentum.zero_()
 
     def weights(self) -> State:
         """`theta` rounded to BF16: what rollout nodes hold."""
@@ -57,7 +58,7 @@ class SharedState:
         return weights_hash(self.weights())
 
     def state_hash(self) -> str:
-        return _state_hash((self.theta[span], self.momentum[span]) for span in self.layout.shards)
+        return self._hash_of((self.theta[span], self.momentum[span]) for span in self.layout.shards)
 
     def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> Preview:
         """Works through the step shard by shard in scratch memory. `base_hash` is the present weights hash."""
@@ -69,11 +70,11 @@ class SharedState:
             for span, total in self._decoded(sums):
                 theta, momentum = scratch[:, : span.stop - span.start]
                 theta.copy_(self.theta[span])
-                momentum.copy_(self.momentum[span])
+                momentum.copy_(self.momentum[span]) if len(self.momentum) else momentum.zero_()
                 pulse_kernels.outer_step(theta, momentum, weights[span], total, rule)
                 yield theta, momentum
 
-        state_hash, patch = _state_hash(stepped_shards()), BytesIO()
+        state_hash, patch = self._hash_of(stepped_shards()), BytesIO()
         before = self.theta.bfloat16()
         old, new = InMemory(self.layout.views(before)), InMemory(self.layout.views(weights))
         result_hash = write_patch(old, base_hash, new, "compact", patch.write)
@@ -85,7 +86,8 @@ class SharedState:
         for span, total in self._decoded(sums):
             before = self.theta[span].bfloat16()
             after = torch.empty_like(before)
-            pulse_kernels.outer_step(self.theta[span], self.momentum[span], after, total, rule)
+            momentum = self.momentum[span] if len(self.momentum) else torch.zeros_like(self.theta[span])
+            pulse_kernels.outer_step(self.theta[span], momentum, after, total, rule)
             replaced.append(pulse_kernels.diff(after.view(torch.int16), before.view(torch.int16)))
         self.past.add(replaced)
 
@@ -94,9 +96,8 @@ class SharedState:
         totals = decode_shards(sums, (self.theta[span] for span in spans), self._settings.swarm.exchange)
         return zip(spans, (total.to(self.theta.device) for total in totals), strict=True)
 
-
-def _state_hash(shards: Iterable[tuple[Tensor, Tensor]]) -> str:
-    root = blake3(derive_key_context=_STATE_CONTEXT)
-    for theta_and_momentum in shards:
-        root.update(b"".join(parallel_map(digest, theta_and_momentum)))
-    return root.hexdigest()
+    def _hash_of(self, shards: Iterable[tuple[Tensor, Tensor]]) -> str:
+        root = blake3(derive_key_context=_STATE_CONTEXT)
+        for theta, momentum in shards:
+            root.update(b"".join(parallel_map(digest, (theta, momentum) if len(self.momentum) else (theta,))))
+        return root.hexdigest()

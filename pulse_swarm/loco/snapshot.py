@@ -1,6 +1,6 @@
 """`theta` and momentum as one patch against where they began: the base model in FP32, and zeros."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ _CHUNK_ELEMENTS = CHUNK_BYTES // torch.float32.itemsize
 class _Beginning:
     """Made chunk by chunk, since whole it would take 8 bytes a parameter."""
 
-    def __init__(self, base: Tensor) -> None:
+    def __init__(self, base: Tensor, names: Iterable[str]) -> None:
         self._base = base
-        self.first: Mapping[str, str] = {"momentum": "momentum", "theta": "theta"}
+        self.first: Mapping[str, str] = {name: name for name in names}
         self.specs: Mapping[str, Spec] = dict.fromkeys(self.first, Spec(torch.float32, (len(base),)))
 
     def chunk(self, name: str, number: int) -> Chunk:
@@ -30,12 +30,13 @@ class _Beginning:
 
 def write_state(base: Tensor, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
     """`base` is the base model's weights, flat and in host memory."""
-    write_patch(_Beginning(base), None, InMemory({"momentum": momentum, "theta": theta}), "compact", put)
+    state = _state(theta, momentum)
+    write_patch(_Beginning(base, state.specs), None, state, "compact", put)
 
 
 def read_state(snapshot: bytes, theta: Tensor, momentum: Tensor) -> None:
     """Changes the two from where they began, in place. To save memory it keeps no undo, so an error spoils them."""
-    patch, state = Patch.from_bytes(snapshot), InMemory({"momentum": momentum, "theta": theta})
+    patch, state = Patch.from_bytes(snapshot), _state(theta, momentum)
     read_block = patch.blocks_for(state.specs)
 
     def patched(name: str, number: int) -> Chunk:
@@ -45,3 +46,7 @@ def read_state(snapshot: bytes, theta: Tensor, momentum: Tensor) -> None:
         return chunk
 
     patch.check_result(hash_chunks(state, patched))
+
+
+def _state(theta: Tensor, momentum: Tensor) -> InMemory:
+    return InMemory({"momentum": momentum, "theta": theta} if len(momentum) else {"theta": theta})

@@ -1,1 +1,1 @@
-"""What a run is made of: its settings, data and model, and the files that hold them."""
+"""What a run is made of: the files that name its settings, data and model, and its export."""

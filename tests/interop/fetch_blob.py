@@ -1,6 +1,6 @@
 """A stranger's client, written from docs/protocol.md with PyPI's libp2p. It imports nothing of pulse-swarm's.
 
-Usage: fetch_blob.py ADDRESS OUT. It checks the run's manifest, fetches and checks the base model, and prints the run's id.
+Usage: fetch_blob.py ADDRESS OUT. It fetches and checks the manifest and the base model, and prints the run's id.
 """
 
 import sys

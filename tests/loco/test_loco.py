@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from pulse_swarm import Replica, weights_hash
+from pulse_swarm.loco.honesty import check_part
 from pulse_swarm.loco.modes import gate_rule, outer_rule
 from pulse_swarm.loco.residual import Residual
 from pulse_swarm.loco.shards import decode_shard, sum_shards
@@ -95,6 +96,33 @@ def test_the_outer_step_is_nesterov_sgd_on_the_mean(base, mode):
     torch.testing.assert_close(shared.momentum.double(), oracle.state[moved]["momentum_buffer"], rtol=0, atol=1e-10)
 
 
+def test_local_momentum_is_the_same_outer_step_when_nothing_is_held_back(base):
+    moved = []
+    for is_local in (False, True):
+        torch.manual_seed(1)
+        settings, shared = start(base, "dense", local_momentum=is_local, inner_steps=16)
+        origin, residuals = shared.theta.clone(), [Residual(shared.layout, settings) for _ in range(3)]
+        for _ in range(6):
+            shared.step(all_reduce([contribute(residual, shared) for residual in residuals], shared, "dense"), 3 * 16)
+        moved.append(shared.theta - origin)
+    assert moved[0].abs().max() > 1e-4
+    torch.testing.assert_close(*moved, rtol=0, atol=2e-7)
+
+
+def test_local_momentum_reaches_large_weights_sooner_and_stays_within_the_honest_bound():
+    base, lags = {"w": torch.linspace(0.07, 0.12, 3000).bfloat16()}, {}
+    for mode, is_local in [("dense", False), ("packed", False), ("packed", True)]:
+        settings, shared = start(base, mode, local_momentum=is_local, inner_steps=2)
+        residual, lags[mode, is_local] = Residual(shared.layout, settings), 0
+        while torch.equal(shared.weights()["w"], base["w"]):
+            shards = contribute(residual, shared, shared.theta - 2 * LEARNING_RATE)
+            for data, theta in zip(shards, thetas(shared), strict=True):
+                check_part(decode_shard(data, theta, mode), theta, gate_rule(settings))
+            shared.step(shards, 2)
+            lags[mode, is_local] += 1
+    assert lags["packed", True] == lags["dense", False] < lags["packed", False] / 2
+
+
 def test_one_trainer_without_outer_momentum_follows_plain_adamw(tiny_model, tiny_weights):
     """The oracle is fed gradients at the weights that the trainer's forward pass sees: theta, rounded."""
     changes = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0, "learning_rate": 3e-5}
@@ -122,9 +150,10 @@ def test_one_trainer_without_outer_momentum_follows_plain_adamw(tiny_model, tiny
     torch.testing.assert_close(shared.theta - residual.values, plain, rtol=1e-6, atol=2e-8)
 
 
+@pytest.mark.parametrize("is_local", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_preview_foretells_the_step_and_changes_nothing(base, mode):
-    settings, shared = start(base, mode)
+def test_a_preview_foretells_the_step_and_changes_nothing(base, mode, is_local):
+    settings, shared = start(base, mode, local_momentum=is_local)
     replica, residual = Replica(cloned(base)), Residual(shared.layout, settings)
     assert shared.weights_hash() == weights_hash(base)
     for _ in range(3):

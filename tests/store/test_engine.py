@@ -14,10 +14,10 @@ from support.engines import engine_of
 from support.runs import commit
 
 
-@pytest.fixture
-def folder(swarm):
+@pytest.fixture(params=[False, True], ids=["shared momentum", "local momentum"])
+def folder(swarm, request):
     with StateFolder.claim(swarm.folder / "trainer") as folder:
-        found_run(Draft.read(swarm.write_run()), folder, EventLog(None))
+        found_run(Draft.read(swarm.write_run(local_momentum=request.param)), folder, EventLog(None))
         yield folder
 
 
@@ -40,6 +40,7 @@ def play_a_round(engine, folder, chain, head):
 def saved_state(engine, folder):
     engine.save()
     checkpoint = load_checkpoint(folder.checkpoint_file)
+    assert checkpoint.momentum.any()
     return checkpoint.residual.clone(), {name: moment.clone() for name, moment in checkpoint.adam.items()}
 
 
@@ -70,6 +71,7 @@ def test_a_clean_stop_keeps_every_bit_and_a_crash_does_not_send_saved_work_twice
         return engine, *saved_state(engine, folder)
 
     resumed, resumed_residual, resumed_adam = restarted()
+    assert torch.equal(resumed.learning._momentum, engine.learning._momentum)
     torch.testing.assert_close((resumed_residual, resumed_adam), (residual, adam), rtol=0, atol=0)
     assert (resumed.tally.steps, resumed.learning.hashes()) == (1, engine.learning.hashes())
 
