@@ -41,12 +41,14 @@ class Arm:
 
 
 def train(arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
-    """Yields each round's figures. A seed gives every arm the same prompts, and those of two trainers the same noise."""
+    """Yields each round's figures. A seed gives all arms the same prompts, and all pairs of trainers the same noise."""
     prompts = PROMPTS_PER_STEP // arm.trainers
     settings = changed(SETTINGS, exchange=arm.exchange, local_momentum=arm.local_momentum, prompts_per_step=prompts)
     policy = Policy(base_model(), torch.device("cpu"), trainable=True)
     shared = SharedState(load_file(base_model() / "model.safetensors"), settings)
-    trainers = [(Learner(policy, shared.layout, settings.grpo), Residual(shared.layout, settings)) for _ in range(arm.trainers)]
+    trainers = [
+        (Learner(policy, shared.layout, settings.grpo), Residual(shared.layout, settings)) for _ in range(arm.trainers)
+    ]
     task, steps = Task(base_model(), ROWS, settings, policy.stop_tokens), settings.swarm.inner_steps
     order = Random(seed).sample(task.training, settings.rounds * steps * PROMPTS_PER_STEP)
 
@@ -72,7 +74,12 @@ def train(arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
         shards = zip(zip(*parts, strict=True), shared.layout.shards, strict=True)
         sums = [sum_shards(of_shard, shared.theta[span], arm.exchange) for of_shard, span in shards]
         shared.step(sums, arm.trainers * steps)
-        yield {"round": done + 1, "score": held_out_score(done + 1), "reward": fmean(rewards), "bytes": _sent(parts, sums)}
+        yield {
+            "round": done + 1,
+            "score": held_out_score(done + 1),
+            "reward": fmean(rewards),
+            "bytes": _sent(parts, sums),
+        }
 
 
 def _sent(parts: list[list[bytes]], sums: list[bytes]) -> int:

@@ -7,7 +7,6 @@ from rich.progress import track
 from safetensors.torch import load_file, save_file
 
 import pulse_kernels
-from records import CACHE
 from pulse_swarm.atomic import staged_folder
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.modes import gate_rule, outer_rule
@@ -18,6 +17,7 @@ from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
 from pulse_swarm.settings import Settings
+from records import CACHE
 
 STEPS = 11
 TRAINERS, ROUNDS = 2, 3

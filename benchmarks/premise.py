@@ -40,7 +40,9 @@ def run(learning_rate: float) -> list[dict[str, Any]]:
 def main() -> None:
     grpo.base_model()
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        records.save("premise", dict(zip(map("{:g}".format, LEARNING_RATES), pool.map(run, LEARNING_RATES), strict=True)))
+        records.save(
+            "premise", dict(zip(map("{:g}".format, LEARNING_RATES), pool.map(run, LEARNING_RATES), strict=True))
+        )
 
 
 if __name__ == "__main__":

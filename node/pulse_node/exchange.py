@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from pulse_node.engine import Engine
@@ -15,7 +15,18 @@ from pulse_swarm.protocol.checks import challenge_of, needs_witnesses
 from pulse_swarm.protocol.messages import BlobRef, Contribution, Witness, authors, total_steps
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.reports import crediting
-from pulse_swarm.protocol.round_io import Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send, Source
+from pulse_swarm.protocol.round_io import (
+    Event,
+    Peers,
+    Prefetch,
+    Preview,
+    Previewed,
+    Publish,
+    Reduce,
+    Reduced,
+    Send,
+    Source,
+)
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.fetching import RETRY_SECONDS
@@ -42,7 +53,7 @@ class Exchange:
         self._engine = engine
         self._witnessing = witnessing
         self._barred = barred
-        self._jobs: list[tuple[str, asyncio.Task[object]]] = []  # with the plan that each is for
+        self._jobs: list[tuple[str | None, asyncio.Task[object]]] = []  # with the plan that each is for, if any
         self.is_closed = False
         self._written_off: set[str] = set()
         self._failing_since: dict[tuple[str, str], float] = {}
@@ -99,9 +110,11 @@ class Exchange:
             match action:
                 case Send():
                     member.spawn(self._send(action))
+                case Prefetch():
+                    self._jobs.append((None, member.spawn(self._prefetch(action))))
                 case Reduce() | Preview():
                     for plan, job in self._jobs:
-                        if plan != action.plan:
+                        if plan not in (None, action.plan):
                             job.cancel()
                     self._jobs.append((action.plan, member.spawn(self._work(action))))
                 case Publish():
@@ -119,6 +132,11 @@ class Exchange:
         """If it fails, the machine sends it again."""
         with self._errand(action.peer, "send"):
             await self._member.transport.call(action.peer, ROUND, RoundPost.of(action.message))
+
+    async def _prefetch(self, action: Prefetch) -> None:
+        holder, blob = action.source
+        with suppress(UnavailableError):
+            await self._member.fetcher.shard(action.shard, blob, [holder])
 
     async def _work(self, action: Reduce | Preview) -> None:
         """If this fails for good, the plan stalls and the machine makes another."""

@@ -50,6 +50,14 @@ class Send:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Try for a blob that a `Reduce` or `Preview` will most likely want, so that it travels while others compute."""
+
+    shard: int
+    source: Source
+
+
+@dataclass(frozen=True)
 class Reduce:
     """Fetch these parts of a shard, and add them up in this order."""
 
@@ -78,4 +86,4 @@ class Publish:
 
 # A trainer's own contribution comes in as a message too.
 Event = Peers | RoundMessage | Reduced | Previewed
-Action = Send | Reduce | Preview | Publish
+Action = Send | Prefetch | Reduce | Preview | Publish

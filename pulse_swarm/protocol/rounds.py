@@ -28,7 +28,18 @@ from pulse_swarm.protocol.messages import (
     Timing,
     authors,
 )
-from pulse_swarm.protocol.round_io import Action, Event, Peers, Preview, Previewed, Publish, Reduce, Reduced, Send
+from pulse_swarm.protocol.round_io import (
+    Action,
+    Event,
+    Peers,
+    Prefetch,
+    Preview,
+    Previewed,
+    Publish,
+    Reduce,
+    Reduced,
+    Send,
+)
 from pulse_swarm.protocol.wire import Signed, sign
 
 DEADLINE_PACES = 1.5
@@ -120,11 +131,21 @@ class Round:
 
     def _hear(self, message: RoundMessage, now: float) -> list[Action]:
         match message.body:
-            case Contribution():
+            case Contribution(shards=shards):
+                is_new = message.author not in self._announced
                 self._announced[message.author] = cast(Signed[Contribution], message)
                 self._pace = _median_pace([*self.parent.contributions, *self._announced.values()])
-            case ShardSum(shard=shard):
+                if is_new and self._plan is None and message.author != self._me:
+                    return [Prefetch(shard, (message.author, shards[shard])) for shard in self._likely_shards()]
+            case ShardSum(shard=shard, blob=blob) as total:
+                known = self._sums.get((message.author, shard))
                 self._sums[message.author, shard] = cast(Signed[ShardSum], message)
+                is_planned = self._plan and (self._plan.id, self._plan.body.owners[shard]) == (
+                    total.plan,
+                    message.author,
+                )
+                if is_planned and not (known and known.body.plan == total.plan):
+                    return [Prefetch(shard, (message.author, blob))]
             case Plan():
                 plan = cast(Signed[Plan], message)
                 if self._plan is None or self._precedence(plan) < self._precedence(self._plan):
@@ -163,15 +184,26 @@ class Round:
 
     def _new_plan(self, ranked: list[str], attempt: int) -> Signed[Plan]:
         members = [self._me, *(peer for peer in ranked if peer != self._me)][:MAX_CONTRIBUTORS]
-        owners = [peer for peer in members if not self._is_slow(self._pace_of(peer))] or members
         body = Plan(
             run=self._run.id,
             parent=self.parent.id,
             attempt=attempt,
             contributions=tuple(self._announced[peer] for peer in sorted(members)),
-            owners=tuple(owners[shard % len(owners)] for shard in range(self._rules.shards)),
+            owners=self._owners_among(members),
         )
         return sign(self._identity, body)
+
+    def _owners_among(self, members: list[str]) -> tuple[str, ...]:
+        owners = [peer for peer in members if not self._is_slow(self._pace_of(peer))] or members
+        return tuple(owners[shard % len(owners)] for shard in range(self._rules.shards))
+
+    def _likely_shards(self) -> list[int]:
+        """Those that this trainer owns if all who are awaited announce in time, and it keeps its last pace."""
+        own = [c for c in (*self.parent.contributions, *self._announced.values()) if c.author == self._me]
+        if not own or self._is_slow(own[-1].body.pace_seconds):
+            return []
+        members = sorted({self._me, *self._candidates(), *self._awaited()}, key=self._rank)
+        return [shard for shard, owner in enumerate(self._owners_among(members)) if owner == self._me]
 
     def _adopt(self, plan: Signed[Plan], now: float) -> list[Action]:
         self._first_planned = self._first_planned if self._plan else now

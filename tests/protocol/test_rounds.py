@@ -9,7 +9,7 @@ import pytest
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Outcome, Plan, ShardSum, authors
-from pulse_swarm.protocol.round_io import Peers, Preview, Previewed, Publish, Reduce, Reduced, Send
+from pulse_swarm.protocol.round_io import Peers, Prefetch, Preview, Previewed, Publish, Reduce, Reduced, Send
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import sign
 from support.runs import blob, commit, contribution, digest, identity, manifest
@@ -27,6 +27,7 @@ class Room:
         self.peers = sorted(self.identities)
         self.machines = {peer: Round(who, self.run, self.chain.root, 0) for peer, who in self.identities.items()}
         self.now, self.died, self.stuck, self.reductions = 0.0, {}, set(), []
+        self.prefetched, self.wanted, self.sums = [], [], set()
         self.on_send = lambda sender, message: None
         self._rng, self._loss, self._queue, self._order = random.Random(seed), loss, [], itertools.count()
 
@@ -51,14 +52,18 @@ class Room:
     def _perform(self, peer, action):
         soon = self.now + self._rng.uniform(0.01, 0.5)
         match action:
+            case Prefetch():
+                self.prefetched.append((self.now, peer, action.source))
             case Send():
                 for _ in range(self._rng.choices([0, 1, 2], [self._loss, 1, self._loss])[0]):
                     self._at(self.now + self._rng.uniform(0.01, 0.5), action.peer, action.message)
                 self.on_send(peer, action.message.body)
             case Reduce() if peer not in self.stuck and not self.died.keys() & dict(action.parts):
                 self.reductions.append((peer, action.shard))
+                self.wanted += [(peer, part) for part in action.parts]
                 self._at(soon, peer, Reduced(action.plan, action.shard, blob([part for _, part in action.parts])))
             case Preview() if not self.died.keys() & dict(action.sums):
+                self.sums |= {total for _, total in action.sums}
                 sums = tuple(total for _, total in action.sums)
                 outcome = Outcome(weights_hash=digest(sums), state_hash=digest(sums), patch=blob())
                 self._at(soon, peer, Previewed(action.plan, sums, outcome))
@@ -86,6 +91,18 @@ def test_each_shard_is_summed_once_and_the_work_is_spread():
     owners, shards = zip(*room.reductions, strict=True)
     assert (sorted(owners), sorted(shards)) == (room.peers, [0, 1, 2, 3])
     assert room.now < PACE + 4
+
+
+def test_parts_and_sums_travel_early_and_only_to_those_who_will_want_them():
+    room = Room(4)
+    for place, peer in enumerate(room.peers):
+        room.announce([peer], at=PACE + place)
+    room.play()
+    fetches = [(peer, source) for _, peer, source in room.prefetched]
+    assert len(set(fetches)) == len(fetches)
+    assert {(peer, source) for peer, source in fetches if source[1] not in room.sums} <= set(room.wanted)
+    assert any(when < PACE + 3 for when, _, _ in room.prefetched), "before the last trainer has announced"
+    assert {source[1] for _, source in fetches} >= room.sums
 
 
 @pytest.mark.parametrize("seed", range(20))
