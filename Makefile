@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEV_TOOLS := .venv/dev-tools
 INTEROP := .venv/interop
+BENCH_TOOLS := .venv/bench-tools
 FRESH := .venv/fresh-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
@@ -44,9 +45,13 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes about an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(FRESH) ## Every benchmark but the demo's. It takes about an hour.
-	$(PIP_INSTALL) --editable '.[bench,dev]'
-	set -e; for name in patches updates passes scaling memory dashboard beside_trl; do $(BIN)/python benchmarks/$$name.py; done
+bench: $(addprefix bench-,patches updates passes scaling memory dashboard beside_trl) ## About an hour in all.
+
+bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-demo. See docs/benchmarks.md.
+	$(BIN)/python benchmarks/$*.py $(ARGS)
+
+experiment-%: bench-% ## premise, learning or links, with its plot and table. See docs/experiments.md.
+	$(BIN)/python benchmarks/figures.py $*
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))
@@ -74,6 +79,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(DEV_TOOLS): $(INSTALLED)
 	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(BENCH_TOOLS): $(DEV_TOOLS)
+	$(PIP_INSTALL) --editable '.[bench]'
 	@touch $@
 
 # Numba renews a cached loop when the loop's own file changes, but not when a helper's does.

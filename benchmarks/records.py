@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pulse_swarm.atomic import write_file
@@ -22,13 +23,23 @@ def once(name: str, measure: Callable[[], Any]) -> Any:
 
 def save(experiment: str, results: dict[str, Any]) -> None:
     lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in results.items())
-    _file(experiment).parent.mkdir(exist_ok=True)
-    _file(experiment).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    file_of(experiment).parent.mkdir(exist_ok=True)
+    file_of(experiment).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def load(experiment: str) -> Any:
-    return json.loads(_file(experiment).read_text())
+    return json.loads(file_of(experiment).read_text())
 
 
-def _file(experiment: str) -> Path:
+def file_of(experiment: str) -> Path:
     return ROOT / "docs" / "experiments" / f"{experiment}.json"
+
+
+def bytes_a_round(marks: Any) -> dict[str, tuple[float, float]]:
+    """Up and down for each role, from one case of the `links` record."""
+    before, after, rounds = marks[0]["bytes"], marks[-1]["bytes"], marks[-1]["round"]
+
+    def mean(role: str, way: int) -> float:
+        return fmean(after[site][way] - before[site][way] for site in after if site.startswith(role)) / rounds
+
+    return {role: (mean(role, 0), mean(role, 1)) for role in ("trainer", "rollout", "bootstrap")}

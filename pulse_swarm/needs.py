@@ -20,6 +20,7 @@ DISK_BYTES_PER_PARAMETER = {"trainer": 42, "rollout": 2}
 # For one token, in training and in the cache, as multiples of the number of parameters to the power of 2/3.
 ACTIVATION_BYTES, CACHE_BYTES = 6.0, 0.35
 TYPICAL_PROMPT_TOKENS = 128
+LOCAL_MOMENTUM_TRAFFIC = 1.7  # from benchmarks/learning.py
 
 NodeRole = Literal["trainer", "rollout"]
 
@@ -97,7 +98,8 @@ class Traffic:
     def of(cls, parameters: int, settings: Settings) -> "Traffic":
         movement = settings.grpo.learning_rate * settings.swarm.inner_steps
         per_parameter = min(0.012 * (movement / 8e-6) ** 0.8, 1.0)
-        update = {"packed": per_parameter, "exact": min(6 * per_parameter, 4), "dense": 4}[settings.swarm.exchange]
+        sparse = per_parameter * (LOCAL_MOMENTUM_TRAFFIC if settings.swarm.local_momentum else 1)
+        update = {"packed": sparse, "exact": min(6 * sparse, 4), "dense": 4}[settings.swarm.exchange]
         return cls(int(per_parameter * parameters), int(update * parameters))
 
     @property

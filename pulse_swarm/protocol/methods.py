@@ -214,7 +214,7 @@ COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _M
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
 LINE_UP = Method("line-up", Place, Suppliers, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
-STATE = Method("state", StateRequest, Bytes, 2, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+STATE = Method("state", StateRequest, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
 WITNESS = Method("witness", WitnessRequest, Testimony, 20, "trainers", timeout_seconds=600)
 SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)

@@ -20,7 +20,7 @@ from pulse_swarm.store.snapshots import leading_to, save_snapshots
 from pulse_swarm.swarm.history import fetch_history
 
 MAX_COPY_TRIES = 5
-WATCH_SECONDS = 1.0
+WATCH_SECONDS = 2.0
 WATCH_BYTES_PER_SECOND = 200_000
 
 _QUICK_STATE = replace(STATE, stall_seconds=5)

@@ -12,9 +12,9 @@ from pulse_swarm.store.checkpoint import load_checkpoint
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
 
 
-@pytest.mark.parametrize("mode", ["exact", "dense"])
-def test_trainers_end_with_the_same_bits(swarm, mode):
-    swarm.write_run(exchange=mode, rounds=4, min_trainers=3)
+@pytest.mark.parametrize(("mode", "local_momentum"), [("exact", False), ("dense", True)])
+def test_trainers_end_with_the_same_bits(swarm, mode, local_momentum):
+    swarm.write_run(exchange=mode, local_momentum=local_momentum, rounds=4, min_trainers=3)
     address = swarm.bootstrap().address
     trainers = [swarm.node(f"trainer-{number}", address) for number in range(3)]
     for trainer in trainers:
@@ -22,7 +22,7 @@ def test_trainers_end_with_the_same_bits(swarm, mode):
     first, *others = (load_checkpoint(trainer.folder / "trainer.safetensors") for trainer in trainers)
     for other in others:
         assert torch.equal(other.theta, first.theta)
-        assert torch.equal(other.momentum, first.momentum)
+        assert torch.equal(other.momentum, first.momentum) != local_momentum
     assert first.momentum.any()
     assert [len(event["contributors"]) for event in trainers[0].events("synced")] == [0, 3, 3, 3, 3]
 

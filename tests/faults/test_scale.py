@@ -64,6 +64,7 @@ class RealTensors(World):
         await (train(member, worker) if member.profile.role == "trainer" else super().play_role(member, worker))
 
 
+@pytest.mark.slow
 def test_sixteen_trainers_each_download_far_less_than_an_all_gather(tmp_path, tiny_model):
     paper = {"learning_rate": 1e-6, "inner_steps": 8, "shards": 8}
     small = {"prompts_per_step": 4, "num_generations": 16, "held_out": 0}

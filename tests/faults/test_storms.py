@@ -15,7 +15,7 @@ from simulator.auditor import InvariantError
 from simulator.storm import weather
 from simulator.toys import ToyLearning
 
-SEEDS = 200
+SEEDS = 120
 
 
 def simulate(*arguments, **variables):

@@ -18,6 +18,8 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.loco.honesty import mark_of
 from pulse_swarm.loco.shards import decode_shard
+from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.loco.snapshot import read_state
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.ledger import Ledger
@@ -34,6 +36,7 @@ from pulse_swarm.swarm.discovery import Acquaintances
 from pulse_swarm.swarm.organiser import Organiser, proof_of
 from pulse_swarm.trackers.tracking import Logged
 from support.engines import engine_of
+from support.runs import settings_with
 from support.tensors import same_state
 
 V1 = Path(__file__).with_name("v1")
@@ -172,6 +175,12 @@ def test_a_guarded_folder_with_its_orders_and_its_invite():
         "1b50d8e397f2bb46",
         "e51f7b1db2ac472d",
     )
+
+
+def test_a_snapshot_and_state_hash_with_local_momentum():
+    shared = SharedState({"w": (torch.arange(-10, 10) / 8).bfloat16()}, settings_with(local_momentum=True, shards=2))
+    read_state((V1 / "local-momentum.snapshot").read_bytes(), shared.theta, shared.momentum)
+    assert (shared.theta[3], shared.state_hash()[:16]) == (0.5, "99f34a040cad84cb")
 
 
 def test_the_mark_of_a_shard():
