@@ -27,7 +27,7 @@ def column(parameters: float) -> dict[str, str]:
     found = {
         "A trainer's traffic a round, up / down": " / ".join(map(size, traffic["trainer"])),
         "A rollout node's download a round": size(traffic["rollout"][1]),
-        "A trainer's least GPU memory, and host memory": f"{size(trainer.least_gpu_memory)}, {size(trainer.host_memory)}",
+        "A trainer's least GPU and host memory": f"{size(trainer.least_gpu_memory)}, {size(trainer.host_memory)}",
         "A rollout node's": f"{size(rollout.least_gpu_memory)}, {size(rollout.host_memory)}",
         "Training a round": _time(training),
         "Coding, checking and the outer step": _time(coding),
