@@ -59,7 +59,13 @@ def learning(results: Any, left: Axes, right: Axes) -> None:
         for axes, first, places in [(left, 0, scored), (right, 1, [sent[number] for number in scored])][
             : 1 + bool(sent[-1])
         ]:
-            axes.plot(places[first:], list(map(fmean, scores[first:])), ".-", color=colour, label=name)
+            axes.plot(
+                places[first:],
+                list(map(fmean, scores[first:])),
+                ".:" if name == "exact" else ".-",
+                color=colour,
+                label=name,
+            )
             axes.fill_between(
                 places[first:],
                 *([*map(end, scores[first:])] for end in (min, max)),
@@ -82,16 +88,17 @@ def learning(results: Any, left: Axes, right: Axes) -> None:
 def links(results: Any, left: Axes, right: Axes) -> None:
     rows = []
     for (case, marks), colour in zip(results.items(), (COLOURS[1], COLOURS[0], COLOURS[4]), strict=True):
-        last = marks[-1]
         left.plot(
             [mark["time"] / 60 for mark in marks], [mark["round"] for mark in marks], ".-", color=colour, label=case
         )
+        marks = records.steady_links()[case]
+        rounds, elapsed = len(marks) - 1, marks[-1]["time"] - marks[0]["time"]
         spent = {phase: fmean(mark["seconds"][phase] for mark in marks[1:]) for phase in PHASES}
         if case != "dense":
             right.barh(case, list(spent.values()), 0.6, [0, *accumulate(spent.values())][:-1], color=PHASES.values())
         traffic = (f"{up / 1e6:,.1f} / {down / 1e6:,.1f}" for up, down in records.bytes_a_round(marks).values())
         seconds = (f"{value:.1f}" for value in (spent["training"], spent["exchanging"]))
-        rows.append([case, last["round"], f"{3600 * last['round'] / last['time']:.1f}", *seconds, *traffic])
+        rows.append([case, rounds, f"{3600 * rounds / elapsed:.1f}", *seconds, *traffic])
     left.set(xlabel="minutes", title="Rounds done")
     left.legend()
     right.set(xlabel="seconds", title="The mean round", ylim=(1.6, -0.9))

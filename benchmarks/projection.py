@@ -17,7 +17,7 @@ CORES = 8
 
 
 def column(parameters: float) -> dict[str, str]:
-    measured, scale, settings = records.load("links"), parameters / DEMO_PARAMETERS, Settings()
+    measured, scale, settings = records.steady_links(), parameters / DEMO_PARAMETERS, Settings()
     traffic = {role: [scale * way for way in ways] for role, ways in records.bytes_a_round(measured["packed"]).items()}
     trainer, rollout = (Needs(role, int(parameters), settings) for role in ("trainer", "rollout"))
     grpo = settings.grpo

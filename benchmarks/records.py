@@ -35,9 +35,14 @@ def file_of(experiment: str) -> Path:
     return ROOT / "docs" / "experiments" / f"{experiment}.json"
 
 
+def steady_links() -> dict[str, Any]:
+    """The `links` record without the first of several rounds, which warms up and scores the base model."""
+    return {case: marks[len(marks) > 2 :] for case, marks in load("links").items()}
+
+
 def bytes_a_round(marks: Any) -> dict[str, tuple[float, float]]:
     """Up and down for each role, from one case of the `links` record."""
-    before, after, rounds = marks[0]["bytes"], marks[-1]["bytes"], marks[-1]["round"]
+    before, after, rounds = marks[0]["bytes"], marks[-1]["bytes"], len(marks) - 1
 
     def mean(role: str, way: int) -> float:
         return fmean(after[site][way] - before[site][way] for site in after if site.startswith(role)) / rounds
