@@ -110,9 +110,9 @@ def pruning_takes_the_ledgers_receipts(monkeypatch):
 def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
     note = roster.Roster.note
 
-    def grudging(self, status, heard, is_guest):
+    def grudging(self, status, heard, **more):
         if status.author not in self.sightings or self.status_of(status.author):
-            note(self, status, heard, is_guest=is_guest)
+            note(self, status, heard, **more)
 
     monkeypatch.setattr(roster.Roster, "note", grudging)
 

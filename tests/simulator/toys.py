@@ -106,6 +106,9 @@ class ToyLearning(Toy):
     def close(self):
         pass
 
+    def problem_with(self, job, completions):
+        return None if len(completions) == job.samples else "the wrong number of completions"
+
     def score(self, rows, job, completions):
         return [Group((1,), tuple(completions), (1.0,))]
 
