@@ -83,5 +83,6 @@ async def _stop(p2p: P2P) -> None:
             if p2p._child.returncode is None:
                 os.kill(p2p._child.pid, number)
         with suppress(TimeoutError):
-            await asyncio.wait_for(daemon_exit(p2p), STOP_SECONDS)
+            async with asyncio.timeout(STOP_SECONDS):  # in Python 3.11, `wait_for` can swallow a cancellation
+                await daemon_exit(p2p)
     await p2p.shutdown()

@@ -110,7 +110,8 @@ class Directory:
 
 async def _bounded(search: Awaitable[Any]) -> Any:
     with suppress(TimeoutError):
-        return await asyncio.wait_for(search, SEARCH_SECONDS)
+        async with asyncio.timeout(SEARCH_SECONDS):
+            return await search
     return None
 
 

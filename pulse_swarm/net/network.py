@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from hivemind.p2p import P2P
 
@@ -108,8 +108,10 @@ class Network:
     async def reserve_at(self, relay: str) -> RelayLimit:
         return await reserve(self._current().p2p, relay)
 
-    async def keep_up(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> NoReturn:
-        while True:
+    async def keep_up(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        while not task.cancelling():  # a cancellation can get lost in the ending of a daemon that Ctrl-C reached first
             try:
                 async with self._new_life() as life:
                     started.set()

@@ -98,8 +98,9 @@ class Tracking:
 
         async def send(entries: object) -> None:
             requests.write(json.dumps(entries).encode() + b"\n")
-            if not await asyncio.wait_for(answers.readline(), ANSWER_SECONDS):
-                raise EOFError
+            async with asyncio.timeout(ANSWER_SECONDS):
+                if not await answers.readline():
+                    raise EOFError
 
         run = {"id": f"{member.run.id[:12]}-{member.presence.me[-6:]}", "settings": member.settings.model_dump()}
         requests.write(json.dumps(run).encode() + b"\n")
@@ -109,7 +110,8 @@ class Tracking:
         finally:
             requests.close()
             try:
-                await asyncio.wait_for(child.wait(), CLOSING_SECONDS)
+                async with asyncio.timeout(CLOSING_SECONDS):
+                    await child.wait()
             except TimeoutError:
                 child.kill()
                 await child.wait()

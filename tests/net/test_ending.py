@@ -1,0 +1,31 @@
+"""Ctrl-C reaches a process and its daemon at once."""
+
+import asyncio
+from contextlib import suppress
+
+from pulse_swarm.events import EventLog
+from pulse_swarm.net import daemon
+from pulse_swarm.net.address import Reach
+from pulse_swarm.net.network import open_network
+from pulse_swarm.protocol.identity import Identity
+from support.peers import PATIENCE_SECONDS
+
+
+async def test_a_network_ends_though_its_cancellation_is_lost_in_clearing_up_a_dead_daemon(monkeypatch):
+    stop, clearing_up = daemon._stop, asyncio.Event()
+
+    async def swallowing(p2p):
+        if not clearing_up.is_set():
+            clearing_up.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+        await stop(p2p)
+
+    monkeypatch.setattr(daemon, "_stop", swallowing)
+    async with (
+        asyncio.timeout(PATIENCE_SECONDS),
+        open_network(Identity.generate(), "rollout", Reach([], listen=None), EventLog(None)) as network,
+    ):
+        network._life.p2p._child.kill()
+        await clearing_up.wait()
+    assert network._life is None
