@@ -63,6 +63,7 @@ class Engine:
         self._has_progress = False  # whether the learner is ahead of theta by something that the residual lacks
         self._previewed: dict[tuple[str, tuple[BlobRef, ...], int], Outcome] = {}
         self._checked: object = None  # the last sums that passed
+        self._learning_seconds = 0.0  # of the latest step that had any signal
 
     def open_round(self, chain: Chain) -> None:
         """Brings ledger and residual in line with the chain, and starts the learner from the shared weights."""
@@ -97,7 +98,11 @@ class Engine:
             training_seconds=done - ready,
             credits=crediting(sampler, "accepted", samples).credits if sampler else (),
         )
-        self.tally = self.tally.plus_step(done - began, rewards_in(groups), report)
+        # A step without signal computes next to nothing. Taken at its own time, it would make other trainers seem slow.
+        if any(group.has_signal for group in groups):
+            self._learning_seconds = done - ready
+        seconds = ready - began + max(done - ready, self._learning_seconds)
+        self.tally = self.tally.plus_step(seconds, rewards_in(groups), report)
         self.pace_seconds = self.tally.pace(self._full_steps)
         return loss
 

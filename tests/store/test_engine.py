@@ -1,5 +1,7 @@
 """A real trainer's tensors across snapshots, checkpoints and crashes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -82,6 +84,19 @@ def test_a_clean_stop_keeps_every_bit_and_a_crash_does_not_send_saved_work_twice
     torch.testing.assert_close((recovered_residual, recovered_adam), (left_over, adam), rtol=0, atol=0)
     assert not torch.equal(left_over, residual)
     assert (recovered.tally.steps, recovered.ledger.open_at(head)) == (0, sent)
+
+
+def test_a_step_without_signal_does_not_make_a_trainer_seem_fast(folder):
+    ticks = iter([0.0, 8.0, 0.0, 0.5, 0.0, 2.0])  # each step's beginning and end
+    engine = engine_of(folder, lambda: next(ticks))
+    engine.open_round(Chain(folder.run()))
+    task, seconds = engine.learning.task, []
+    job = task.training_job(rows := task.draw(Share(0, 1), 0), seed=0)
+    groups = task.score(rows, job, engine.learning.sample(job))
+    for batch in (groups, [replace(group, rewards=(1.0,) * len(group.rewards)) for group in groups], groups):
+        engine.step(batch, 0.0)
+        seconds.append(engine.tally.seconds)
+    assert (seconds, engine.tally.report.training_seconds) == ([8.0, 16.0, 18.0], 10.5)
 
 
 def test_one_wrong_bit_in_a_checkpoint_is_noticed_and_the_ledger_is_kept(folder):
