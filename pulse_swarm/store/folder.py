@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from pulse_swarm.store.blobs import Blobs
 
 FORMAT = 1
 CODE_FOLDER = "code"
+_MODEL_FOLDER = "model"
 
 
 class FolderInUseError(UserError):
@@ -194,7 +196,7 @@ class StateFolder:
 
     def model_folder(self, manifest: Manifest) -> Path:
         """The base model's blobs under their file names, as transformers wants them. Made anew, as they are checked."""
-        folder = self.path / "model"
+        folder = self.path / _MODEL_FOLDER
         shutil.rmtree(folder, ignore_errors=True)
         with staged_folder(folder) as staged:
             for name, blob in manifest.model_files.items():
@@ -215,9 +217,8 @@ class StateFolder:
 
     def bytes_besides_blobs(self) -> int:
         """The checkpoint counts twice, since the next is written before this one goes."""
-        files = [*self.path.glob("*.*"), *self.path.glob("commits/*"), *self.path.glob(f"{CODE_FOLDER}/*")]
-        checkpoint = _size_of(self.checkpoint_file)
-        return sum(map(_size_of, files)) - checkpoint + 2 * max(checkpoint, self.checkpoint_bytes)
+        others = _bytes_at(self.path, besides=("blobs", _MODEL_FOLDER, self.checkpoint_file.name))
+        return others + 2 * max(_bytes_at(self.checkpoint_file), self.checkpoint_bytes)
 
     def damaged(self, what: str) -> UserError:
         return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
@@ -255,8 +256,11 @@ class StateFolder:
         return sorted(path.name for path in (self.path / folder).glob("[!.]*"))
 
 
-def _size_of(file: Path) -> int:
+def _bytes_at(path: Path, besides: Collection[str] = ()) -> int:
+    """Of a file, or of all in a folder. Links are not followed, and what vanishes meanwhile counts for nothing."""
     try:
-        return file.stat().st_size
-    except FileNotFoundError:
+        if not stat.S_ISDIR((status := path.lstat()).st_mode):
+            return status.st_size
+        return sum(_bytes_at(entry) for entry in path.iterdir() if entry.name not in besides)
+    except (FileNotFoundError, PermissionError):  # such as the lost+found of a disk of its own
         return 0

@@ -166,3 +166,21 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     resumed.reach(max(before) + 2)
     assert before.items() <= hashes_in(trainer.folder).items()
     assert events_in(trainer.folder, "damaged") == events_in(trainer.folder, "fork") == []
+
+
+@pytest.mark.slow
+def test_a_trainer_that_outgrows_max_disk_saves_and_stops_and_resumes_with_more(swarm):
+    swarm.write_run(**QUICK)
+    address = swarm.bootstrap().address
+    trainer = swarm.node("trainer-1", address, "--max-disk", "50MB")
+    trainer.reach(3)
+    (trainer.folder / "ballast").write_bytes(bytes(50_000_000))
+    trainer.finish(status=1)
+    assert "outgrown --max-disk" in trainer.output
+    before = hashes_in(trainer.folder)
+    saved_at = load_checkpoint(trainer.folder / "trainer.safetensors").bookmark.commit
+    assert saved_at == trainer.events("synced")[-1]["commit"]
+
+    swarm.node("trainer-1", address, "--max-disk", "100MB").reach(max(before) + 2)
+    assert before.items() <= hashes_in(trainer.folder).items()
+    assert events_in(trainer.folder, "damaged") == events_in(trainer.folder, "fork") == []
