@@ -124,8 +124,11 @@ class Exchange:
         member = self._member
         if self._has_announced and not self.is_closed and not member.follower.is_behind():
             wait = self.machine.waiting_for()
-            source = f" from {member.presence.names(wait.whom)}" if wait.whom else ""
-            member.events.waiting(f"{wait.what}{source}")
+            if wait.whom == (member.presence.me,):
+                member.events.working(f"round {self.machine.parent.round + 1}: working out {wait.what}")
+            else:
+                source = f" from {member.presence.names(wait.whom)}" if wait.whom else ""
+                member.events.waiting(f"{wait.what}{source}")
             member.presence.pulse.await_round(self.machine.parent.id, wait.whom)
 
     async def _send(self, action: Send) -> None:
