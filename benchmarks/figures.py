@@ -50,29 +50,15 @@ def premise(results: Any, left: Axes, right: Axes) -> None:
 
 
 def learning(results: Any, left: Axes, right: Axes) -> None:
-    """A line is the mean of the seeds, and its band their range."""
     rows, dense_bytes = [], sum(entry["bytes"] for entry in results["dense"][0])
     for (name, seeds), colour in zip(results.items(), COLOURS, strict=True):
         sent = list(accumulate(fmean(entry["bytes"] for entry in entries) for entries in zip(*seeds, strict=True)))
         scored = [entry["round"] for entry in seeds[0] if entry["score"] is not None]
         scores = [[seed[number]["score"] for seed in seeds] for number in scored]
-        for axes, first, places in [(left, 0, scored), (right, 1, [sent[number] for number in scored])][
-            : 1 + bool(sent[-1])
-        ]:
-            axes.plot(
-                places[first:],
-                list(map(fmean, scores[first:])),
-                ".:" if name == "exact" else ".-",
-                color=colour,
-                label=name,
-            )
-            axes.fill_between(
-                places[first:],
-                *([*map(end, scores[first:])] for end in (min, max)),
-                color=colour,
-                alpha=0.12,
-                linewidth=0,
-            )
+        line = {"color": colour, "label": name, "linestyle": ":" if name == "exact" else "-"}
+        _with_range(left, scored, scores, line)
+        if sent[-1]:  # a log axis has no place for 0 bytes
+            _with_range(right, [sent[number] for number in scored[1:]], scores[1:], line)
         spreads = [f"{fmean(some):.2f} ({min(some):.2f} to {max(some):.2f})" for some in (scores[-3], scores[-1])]
         rows.append([name, *spreads, f"{sent[-1] / 1e6:,.0f}", f"{dense_bytes / sent[-1]:.0f}x" if sent[-1] else ""])
     left.set(xlabel="round", title="Held-out score", ylim=(0, 1))
@@ -83,6 +69,12 @@ def learning(results: Any, left: Axes, right: Axes) -> None:
     print_table(
         ["", f"Score at round {scored[-3]}", f"At round {scored[-1]}", "MB between trainers", "Fewer than dense"], rows
     )
+
+
+def _with_range(axes: Axes, places: list[float], scores: list[list[float]], line: dict[str, str]) -> None:
+    """The line is the mean of the seeds, and its band their range."""
+    axes.plot(places, list(map(fmean, scores)), marker=".", **line)
+    axes.fill_between(places, [*map(min, scores)], [*map(max, scores)], color=line["color"], alpha=0.12, linewidth=0)
 
 
 def links(results: Any, left: Axes, right: Axes) -> None:

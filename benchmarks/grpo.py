@@ -1,4 +1,4 @@
-"""Real data for the benchmarks: GRPO on the demo's model and task, at the paper's settings. Made once, then cached."""
+"""Real data for the benchmarks: GRPO on the demo's model and task, at the paper's settings."""
 
 from pathlib import Path
 
@@ -6,10 +6,8 @@ import torch
 from rich.progress import track
 from safetensors.torch import load_file, save_file
 
-import pulse_kernels
 from pulse_swarm.atomic import staged_folder
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.loco.modes import gate_rule, outer_rule
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
@@ -20,7 +18,6 @@ from pulse_swarm.settings import Settings
 from records import CACHE
 
 STEPS = 11
-TRAINERS, ROUNDS = 2, 3
 
 
 def changed(settings: Settings, **values: object) -> Settings:
@@ -65,7 +62,7 @@ def base_model() -> Path:
 
 
 def checkpoints() -> tuple[Path, Path]:
-    """The BF16 weights before and after the last of `STEPS` AdamW steps."""
+    """The BF16 weights before and after the last of `STEPS` AdamW steps. They are made once, and kept."""
     folder = CACHE / "steps"
     if not folder.exists():
         layout, theta = start()
@@ -77,28 +74,6 @@ def checkpoints() -> tuple[Path, Path]:
                 if step >= STEPS - 1:
                     save_file(layout.views(trainer.learner.master.bfloat16()), staged / f"{step}.safetensors")
     return folder / f"{STEPS - 1}.safetensors", folder / f"{STEPS}.safetensors"
-
-
-def rounds() -> list[Path]:
-    """For each round of PULSELoCo: `theta` and `momentum` before it, and each trainer's indices and values."""
-    folder = CACHE / "rounds"
-    if not folder.exists():
-        layout, theta = start()
-        momentum, steps = torch.zeros_like(theta), SETTINGS.swarm.inner_steps
-        trainers = [(Trainer(layout, Share(slot, TRAINERS)), torch.zeros_like(theta)) for slot in range(TRAINERS)]
-        with staged_folder(folder) as staged:
-            for number in range(1, ROUNDS + 1):
-                record, sent = {"theta": theta, "momentum": momentum}, []
-                for slot, (trainer, residual) in enumerate(trainers):
-                    trainer.learner.start_from(theta)
-                    for _ in track(range(steps), f"Round {number}, trainer {slot + 1}"):
-                        trainer.step()
-                    sent.append(pulse_kernels.gate(theta, trainer.learner.master, residual, gate_rule(SETTINGS)))
-                    record[f"indices-{slot}"], record[f"values-{slot}"] = sent[-1]
-                save_file(record, staged / f"{number}.safetensors")
-                total, rule = pulse_kernels.sparse_sum(sent, len(theta)), outer_rule(SETTINGS, TRAINERS * steps)
-                pulse_kernels.outer_step(theta, momentum, theta.bfloat16(), total, rule)
-    return [folder / f"{number}.safetensors" for number in range(1, ROUNDS + 1)]
 
 
 def start() -> tuple[Layout, torch.Tensor]:

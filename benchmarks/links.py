@@ -9,6 +9,7 @@ import site
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,8 @@ def main() -> None:
     results = {}
     for case in CASES:
         with tempfile.TemporaryDirectory(prefix="pulse-links-") as scratch:
-            name = f"links-{case}{'-tiny' * IS_TINY}"
-            results[case] = records.once(name, lambda case=case: measure(case, Path(scratch)))
+            run = partial(measure, case, Path(scratch))
+            results[case] = run() if IS_TINY else records.once(f"links-{case}", run)
     if not IS_TINY:
         records.save("links", results)
 

@@ -40,9 +40,8 @@ def peaks(model: str) -> tuple[int, dict[str, int]]:
         while running := {role: node for role, node in nodes.items() if node.poll() is None}:
             for role, node in running.items():
                 with suppress(OSError, IndexError):
-                    found[role] = 1024 * int(
-                        re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{node.pid}/status").read_text())[0]
-                    )
+                    status = Path(f"/proc/{node.pid}/status").read_text()
+                    found[role] = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
             if any(node.returncode for node in nodes.values()):
                 sys.exit("A node failed.")
             time.sleep(POLL_SECONDS)

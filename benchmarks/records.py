@@ -10,11 +10,12 @@ from pulse_swarm.atomic import write_file
 
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "runs" / "benchmarks"
+PARTS = CACHE / "parts"
 
 
 def once(name: str, measure: Callable[[], Any]) -> Any:
-    """One part of an experiment, so that an interrupted one resumes. Delete runs/benchmarks to start afresh."""
-    path = CACHE / "parts" / f"{name}.json"
+    """One part of an experiment, so that an interrupted one resumes. `name` begins with the experiment's."""
+    path = PARTS / f"{name}.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, json.dumps(measure()).encode())
@@ -22,9 +23,12 @@ def once(name: str, measure: Callable[[], Any]) -> Any:
 
 
 def save(experiment: str, results: dict[str, Any]) -> None:
+    """Ends the experiment, so that the next one measures again."""
     lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in results.items())
     file_of(experiment).parent.mkdir(exist_ok=True)
     file_of(experiment).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for part in PARTS.glob(f"{experiment}-*"):
+        part.unlink()
 
 
 def load(experiment: str) -> Any:

@@ -32,9 +32,8 @@ class Trainer:
         for number in range(TENSORS):
             master = torch.randn(elements // TENSORS).mul_(0.15)
             old = self.state[f"layer.{number}"] = master.bfloat16()
-            flips = old.view(torch.int16) ^ master.add_(torch.randn_like(master), alpha=1e-6).bfloat16().view(
-                torch.int16
-            )
+            new = master.add_(torch.randn_like(master), alpha=1e-6).bfloat16()
+            flips = old.view(torch.int16) ^ new.view(torch.int16)
             changed = flips.nonzero().flatten()
             self._steps[f"layer.{number}"] = changed, flips[changed]
 

@@ -1,58 +1,61 @@
 """Bytes of real PULSELoCo rounds at the paper's settings: `packed` beside FP32 values with varint gaps."""
 
+from collections.abc import Sequence
+from io import BytesIO
+
 import numpy as np
-import torch
+from rich.progress import track
 from safetensors.torch import load_file
 
 import grpo
-import pulse_kernels
-from pulse_kernels import Sparse
 from pulse_swarm import Publisher
-from pulse_swarm.loco.layout import shard_spans
-from pulse_swarm.loco.shards import decode_shard, encode_shard
+from pulse_swarm.loco.residual import Residual
+from pulse_swarm.loco.shards import decode_shard, sum_shards
+from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.loco.snapshot import write_state
+from pulse_swarm.rl.task import Share
 from timing import print_table
 
-
-def packed_bytes(entries: Sparse, theta: torch.Tensor) -> int:
-    total = 0
-    for span in shard_spans(len(theta), grpo.SETTINGS.swarm.shards):
-        inside = (span.start <= entries.indices) & (entries.indices < span.stop)
-        part = Sparse(entries.indices[inside] - span.start, entries.values[inside])
-        shard = encode_shard(part, theta[span], "packed")
-        assert all(map(torch.equal, decode_shard(shard, theta[span], "packed"), part))
-        total += len(shard)
-    return total
+TRAINERS, ROUNDS = 2, 3
+INNER_STEPS = grpo.SETTINGS.swarm.inner_steps
 
 
-def varint_bytes(entries: Sparse) -> int:
-    """For the very same entries. `exact` would also send those that `packed` rounds to zero."""
-    gaps = np.diff(entries.indices.numpy(), prepend=-1) - 1
-    return 4 * len(gaps) + int(np.maximum(1, (np.frexp(gaps)[1] + 6) // 7).sum())
+def figures(shards: Sequence[bytes], shared: SharedState) -> list[str]:
+    """Varints are counted for the very same entries. `exact` would also send those that `packed` rounds to zero."""
+    spans = zip(shards, shared.layout.shards, strict=True)
+    indices = [decode_shard(shard, shared.theta[span], "packed").indices.numpy() + span.start for shard, span in spans]
+    gaps = np.diff(np.concatenate(indices), prepend=-1) - 1
+    packed, varint = sum(map(len, shards)), 4 * len(gaps) + np.maximum(1, (np.frexp(gaps)[1] + 6) // 7).sum()
+    share = len(gaps) / shared.layout.size
+    return [f"{share:.2%}", f"{packed:,}", f"{varint / packed:.1f}x", f"{shared.theta.nbytes / packed:,.0f}x"]
+
+
+def contribute(trainer: grpo.Trainer, residual: Residual, shared: SharedState) -> list[bytes]:
+    trainer.learner.start_from(shared.theta)
+    for _ in track(range(INNER_STEPS), "GRPO steps"):
+        trainer.step()
+    return [sent.shard for sent in residual.send(shared.theta, trainer.learner.master)]
 
 
 def main() -> None:
-    rows, paths = [], grpo.rounds()
-    for number, path in enumerate(paths, start=1):
-        record = load_file(path)
-        theta = record["theta"]
-        sent = [Sparse(record[f"indices-{slot}"], record[f"values-{slot}"]) for slot in range(grpo.TRAINERS)]
-        for what, entries in (("a contribution", sent[0]), ("the sum", pulse_kernels.sparse_sum(sent, len(theta)))):
-            packed, varint = packed_bytes(entries, theta), varint_bytes(entries)
-            share = f"{len(entries.indices) / len(theta):.2%}"
-            rows.append(
-                [number, what, share, f"{packed:,}", f"{varint / packed:.1f}x", f"{theta.nbytes / packed:.0f}x"]
-            )
+    base = load_file(grpo.base_model() / "model.safetensors")
+    shared, rows = SharedState(base, grpo.SETTINGS), []
+    layout = shared.layout
+    trainers = [(grpo.Trainer(layout, Share(n, TRAINERS)), Residual(layout, grpo.SETTINGS)) for n in range(TRAINERS)]
+    for number in range(1, ROUNDS + 1):
+        parts = [contribute(*trainer, shared) for trainer in trainers]
+        sums = [
+            sum_shards(some, shared.theta[span], "packed") for span, *some in zip(layout.shards, *parts, strict=True)
+        ]
+        rows += [[number, "A contribution", *figures(parts[0], shared)], [number, "The sum", *figures(sums, shared)]]
+        shared.step(sums, TRAINERS * INNER_STEPS)
     print_table(["Round", "", "Entries", "Bytes", "Smaller than FP32 with varint gaps", "Smaller than dense"], rows)
 
-    base, latest = load_file(paths[0]), load_file(paths[-1])
-    rows = []
-    for what, select in {
-        "BF16 weights": lambda record: {"weights": record["theta"].bfloat16()},
-        "FP32 theta and momentum": lambda record: {name: record[name] for name in ("theta", "momentum")},
-    }.items():
-        size = len(Publisher(select(base)).publish(select(latest)))
-        rows.append([what, f"{size:,}", f"{sum(t.nbytes for t in select(latest).values()) / size:.0f}x"])
-    print_table([f"A snapshot after {len(paths) - 1} rounds", "Bytes", "Smaller than raw"], rows)
+    weights, state = Publisher(base).publish(shared.weights()), BytesIO()
+    write_state(layout.flatten(base), shared.theta, shared.momentum, state.write)
+    snapshots = ("BF16 weights", len(weights), 2), ("FP32 theta and momentum", state.tell(), 8)
+    rows = [[what, f"{size:,}", f"{width * layout.size / size:.0f}x"] for what, size, width in snapshots]
+    print_table([f"A snapshot after {ROUNDS} rounds", "Bytes", "Smaller than raw"], rows)
 
 
 if __name__ == "__main__":
