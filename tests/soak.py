@@ -58,9 +58,7 @@ class Churn:
         if self._frozen:
             self._frozen.signal(signal.SIGCONT)
             self._frozen = None
-        if all(
-            node.events("synced") and node.events("synced")[-1]["round"] > self._since for node in self._nodes.values()
-        ):
+        if all(map(self._is_back, self._nodes.values())):
             harm, role = next(self._harms)
             node, began = self._nodes[role], time.monotonic()
             if harm == "freeze":
@@ -71,9 +69,11 @@ class Churn:
             self._since = self._witness.reach(self._witness.events("synced")[-1]["round"] + 2)["round"]
             self.stalls.append(time.monotonic() - began)
             if harm != "freeze":
-                self._nodes[role] = self._start(
-                    node.folder.name if harm == "restart" else f"{role}-{next(self._names)}"
-                )
+                name = node.folder.name if harm == "restart" else f"{role}-{next(self._names)}"
+                self._nodes[role] = self._start(name)
+
+    def _is_back(self, node):
+        return any(event["round"] > self._since for event in node.events("synced")[-1:])
 
     def _start(self, name):
         return self._swarm.node(name, self._address)
@@ -94,9 +94,8 @@ def main(folder):
             samples.append([usage(process) for process in steady])
             churn.step()
             if number % ROUNDS_PER_LINE == 0:
-                print(
-                    f"round {number} after {time.monotonic() - began:.0f} s and {len(churn.stalls)} faults", flush=True
-                )
+                seconds = time.monotonic() - began
+                print(f"round {number} after {seconds:.0f} s and {len(churn.stalls)} faults", flush=True)
         steady[2].reach(ROUNDS)
         assert hashes_in(steady[1].folder)[ROUNDS] == hashes_in(steady[2].folder)[ROUNDS]
         assert not any(process.events("rejected") for process in steady)

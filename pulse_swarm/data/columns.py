@@ -123,6 +123,5 @@ def _as_text(value: object) -> str:
 
 
 def _has(record: Record) -> str:
-    return (
-        f"It has: {', '.join(repr(name) for name, value in record.fields.items() if not is_blank(value)) or 'nothing'}."
-    )
+    filled = [repr(name) for name, value in record.fields.items() if not is_blank(value)]
+    return f"It has: {', '.join(filled) or 'nothing'}."

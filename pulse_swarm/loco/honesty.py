@@ -46,9 +46,7 @@ def check_bound(entries: Sparse, theta: Tensor, rule: Gate, contributors: int) -
 def mark_of(entries: Sparse, challenge: str) -> Mark:
     """Four sums of the entries, each with 16-bit weights that the challenge draws."""
     key, total = torch.tensor(int(challenge[:16], 16) >> 1), torch.zeros(4, dtype=torch.float64)
-    for indices, values in zip(
-        entries.indices.split(_PIECE_ENTRIES), entries.values.split(_PIECE_ENTRIES), strict=True
-    ):
+    for indices, values in zip(*(part.split(_PIECE_ENTRIES) for part in entries), strict=True):
         total += values.double() @ splitmix(key, indices).view(torch.int16).view(-1, 4).double()
     first, second, third, fourth = total.tolist()
     return first, second, third, fourth

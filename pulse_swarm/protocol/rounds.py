@@ -140,11 +140,8 @@ class Round:
             case ShardSum(shard=shard, blob=blob) as total:
                 known = self._sums.get((message.author, shard))
                 self._sums[message.author, shard] = cast(Signed[ShardSum], message)
-                is_planned = self._plan and (self._plan.id, self._plan.body.owners[shard]) == (
-                    total.plan,
-                    message.author,
-                )
-                if is_planned and not (known and known.body.plan == total.plan):
+                owner = self._plan.body.owners[shard] if self._plan and self._plan.id == total.plan else None
+                if message.author == owner and not (known and known.body.plan == total.plan):
                     return [Prefetch(shard, (message.author, blob))]
             case Plan():
                 plan = cast(Signed[Plan], message)

@@ -56,16 +56,14 @@ def create_run(
             raise UserError(f"{folder / name} already exists. Choose another folder, or remove it first.")
 
     preset = presets.successor() if tiny else presets.sums()
-    table = (
-        Settings(name=Path(data.source).stem[:80] or "pulse") if data and not tiny else preset.settings
-    ).model_dump()
+    settings = Settings(name=Path(data.source).stem[:80] or "pulse") if data and not tiny else preset.settings
+    table = settings.model_dump()
     table |= {"model": _TINY_MODEL_FOLDER if tiny else _moved(model or presets.DEMO_MODEL, Path(), folder)}
     table |= {"data": _DATA_FILE, "open": is_open, "private": private, "rounds": rounds or table["rounds"]}
     table["swarm"]["min_trainers"] = min_trainers
     if rewards:
-        table["task"] |= _reward_settings(
-            RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward"), folder
-        )
+        with_rewards = RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward")
+        table["task"] |= _reward_settings(with_rewards, folder)
     if data:
         _fit_to_data(table, data, folder, rewards, say)
     run_file = RunFile.checked(table, RUN_FILE)

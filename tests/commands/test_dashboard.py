@@ -138,6 +138,5 @@ def test_trackers_get_every_round_under_trls_names_and_a_broken_one_only_warns(l
         logged = {event.step: event.tensor_proto.float_val[0] for event in board.Tensors(tag)}
         assert logged == pytest.approx({entry["round"] * INNER_STEPS: value(entry) for entry in entries})
     (offline_run,) = live.bootstrap.folder.glob("wandb/offline-run-*/*.wandb")
-    assert (
-        offline_run.read_bytes().count(b"train/frac_reward_zero_std") >= state["round"] - 1
-    )  # one may span two blocks
+    rounds_logged = offline_run.read_bytes().count(b"train/frac_reward_zero_std")
+    assert rounds_logged >= state["round"] - 1  # one may span two blocks

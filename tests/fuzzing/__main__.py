@@ -10,7 +10,5 @@ if __name__ == "__main__":
     print("| Parser | Inputs | Accepted | Slowest, ms | Most memory, kB |")
     for name, parser in all_parsers().items():
         result = fuzz(parser, count, seed)
-        print(
-            f"| {name} | {count} | {result.accepted} | {1000 * result.seconds:.0f} | {result.bytes // 1000} |",
-            flush=True,
-        )
+        cells = name, count, result.accepted, round(1000 * result.seconds), result.bytes // 1000
+        print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -97,9 +97,8 @@ def main(folder):
 
         for node in nodes:
             node.reach(last["round"])
-        assert (
-            len({node.expect("synced", lambda e: e["commit"] == last["commit"])["weights_hash"] for node in nodes}) == 1
-        )
+        held = [node.expect("synced", lambda event: event["commit"] == last["commit"]) for node in nodes]
+        assert len({event["weights_hash"] for event in held}) == 1
         assert not any(node.events("rejected") for node in (*nodes, bootstrap))
         scores = sorted((event for node in trainers for event in node.events("eval")), key=lambda event: event["round"])
         print(f"All four hold the same weights in round {last['round']}.", end=" ")

@@ -43,12 +43,8 @@ BASE_HASH = hash_of(Counter(), "")
 
 
 def mark_of(coins, challenge):
-    return (
-        float(sum(count * pow(coin + 2, int(challenge[:8], 16), 1_000_003) for coin, count in coins.items())),
-        0,
-        0,
-        0,
-    )
+    power = int(challenge[:8], 16)
+    return float(sum(count * pow(coin + 2, power, 1_000_003) for coin, count in coins.items())), 0, 0, 0
 
 
 def patch_between(old_hash, new_hash):

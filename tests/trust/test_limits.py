@@ -103,11 +103,9 @@ def test_within_the_limits_it_reads_what_the_library_reads(value):
 def test_blobs_cannot_be_named_larger_than_they_can_be_or_than_their_index():
     with pytest.raises(PeerError, match="larger"):
         check_snapshot(RUN.body, Snapshot(commit=RUN.id, weights=blob(), state=BlobRef(hash=RUN.id, size=2**40)))
-    assert [is_index(reference(bytes(32 * n), 2 * CHUNK_BYTES), bytes(32 * n)) for n in (1, 2, 3)] == [
-        False,
-        True,
-        False,
-    ]
+    for chunks in (1, 2, 3):
+        index = bytes(32 * chunks)
+        assert is_index(reference(index, 2 * CHUNK_BYTES), index) == (chunks == 2)
 
 
 def test_a_flood_of_new_identities_pushes_nobody_out_of_the_roster_who_is_there(monkeypatch):

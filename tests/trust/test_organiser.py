@@ -60,9 +60,8 @@ def test_a_run_from_the_first_approval_to_the_stop(swarm):
     assert rollout.expect("finished")["weights_hash"] == last["weights_hash"] == bootstrap.state()["weights_hash"]
     assert friend.events("eval")[-1]["round"] == last["round"]
     assert [order["action"] for order in rollout.events("order")] == ["pause", "rollback", "ban", "resume", "stop"]
-    assert {e["peer_id"] for process in (bootstrap, friend, rollout) for e in process.events("rejected")} <= {
-        stranger.peer_id
-    }
+    refused = {event["peer_id"] for process in (bootstrap, friend, rollout) for event in process.events("rejected")}
+    assert refused <= {stranger.peer_id}
 
     logged = b"".join(path.read_bytes() for path in swarm.folder.glob("*/events.jsonl"))
     assert not any(invite.encode() in logged for invite in re.findall(r"--invite (\w+)", bootstrap.output))
@@ -82,9 +81,8 @@ async def test_a_private_run_serves_outsiders_nothing(swarm):
     assert f"--role rollout --bootstrap {bootstrap.address} --invite" in bootstrap.output
     head = trainer.reach(2)
     outsider.expect("applying")
-    assert sorted(path.name for path in outsider.folder.rglob("*") if path.is_file()) == [
-        *("events.jsonl", "format", "identity.key", "lock", "port")
-    ]
+    held = sorted(path.name for path in outsider.folder.rglob("*") if path.is_file())
+    assert held == ["events.jsonl", "format", "identity.key", "lock", "port"]
 
     async with puppet_among(bootstrap, trainer) as puppet:
         puppet.run = StateFolder(bootstrap.folder).run()  # as if it had leaked
