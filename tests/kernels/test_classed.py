@@ -23,9 +23,8 @@ def blocks(draw):
     lowest, highest = draw(st.sampled_from([(0, 0), (110, 125), (250, 254), (0, 254)]))
     classes = random.integers(lowest, highest + 1, size, np.uint8)
     indices = np.flatnonzero(random.random(size) < draw(st.sampled_from([0.002, 0.05, 0.5, 1])))
-    values = random.integers(-(2**63), 2**63, len(indices)) >> random.integers(
-        draw(st.integers(0, 63)), 64, len(indices)
-    )
+    values = random.integers(-(2**63), 2**63, len(indices))
+    values >>= random.integers(draw(st.integers(0, 63)), 64, len(indices))
     return classes, indices, np.where(values == 0, 1, values)
 
 

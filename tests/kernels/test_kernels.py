@@ -9,7 +9,7 @@ import pulse_kernels
 from pulse_kernels import Gate, Nesterov, Sparse, cpu, reference
 from pulse_kernels.loops import TILE
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
-from support.tensors import same_bits
+from support.tensors import random_tensor, same_bits
 
 SEVERAL_BLOCKS = 2 * cpu.BLOCK_ELEMENTS + 77
 GPU = torch.cuda.is_available()
@@ -49,14 +49,6 @@ def backend(request):
     return Backend(gpu, "cuda") if GPU else Backend(gpu, "cpu", max_size=20_077)
 
 
-def random_bits(size, dtype):
-    return (
-        torch.randint(0, 256, (size, 8), dtype=torch.uint8)
-        .view(dtype)[:, 0]
-        .clone(memory_format=torch.contiguous_format)
-    )
-
-
 def spread(size, low, high):
     """Floats of either sign between two powers of ten, with some zeros of either sign."""
     return torch.randn(size) * 10 ** torch.empty(size).uniform_(low, high) * (torch.rand(size) > 0.05)
@@ -77,8 +69,8 @@ def assert_same(ours, theirs):
 def test_diff_and_apply(backend, size, density, dtype, seed):
     torch.manual_seed(seed)
     size = min(size, backend.max_size)
-    old = random_bits(size, dtype)
-    new = torch.where(torch.rand(size) < density, random_bits(size, dtype), old)
+    old = random_tensor([size], dtype)
+    new = torch.where(torch.rand(size) < density, random_tensor([size], dtype), old)
     changes = backend.diff(old, new)
     assert_same(changes, reference.diff(old, new))
 
