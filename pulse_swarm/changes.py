@@ -1,7 +1,8 @@
-"""Time as a node sees it, and waiting for a condition on shared state."""
+"""Time as a node sees it, and the ways in which it waits."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from math import inf
 
 # A safety net: whatever changes a condition notifies its waiters.
@@ -11,6 +12,15 @@ RECHECK_SECONDS = 5.0
 def now() -> float:
     """The event loop's monotonic clock. A loop with a simulated clock can therefore run a node."""
     return asyncio.get_running_loop().time()
+
+
+async def see_through(last_act: Awaitable[None]) -> None:
+    """For a task that is on its way out. A failure elsewhere cancels it again, which must not cut this short."""
+    task = asyncio.ensure_future(last_act)
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([task])
+    task.result()
 
 
 class Changes:

@@ -12,7 +12,7 @@ from pulse_node.keeper import Keeper
 from pulse_node.learning import Learning
 from pulse_node.tuning import UNTUNED, Tuning
 from pulse_node.witnessing import Witnessing
-from pulse_swarm.changes import now
+from pulse_swarm.changes import now, see_through
 from pulse_swarm.errors import DiskLimitError, PeerError
 from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.checks import check_round_message
@@ -52,7 +52,7 @@ async def train(
             await Trainer(member, worker, engine, keeper).run(start)
         except (asyncio.CancelledError, DiskLimitError):
             worker.stop_long_jobs()
-            await keeper.save()
+            await see_through(keeper.save())
             raise
 
 

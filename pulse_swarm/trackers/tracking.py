@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 
+from pulse_swarm.changes import see_through
 from pulse_swarm.dashboard.lookout import Lookout
 from pulse_swarm.schema import Count, Frozen, Hash
 from pulse_swarm.swarm.member import Member
@@ -66,7 +67,7 @@ class Tracking:
                 await asyncio.sleep(LOOK_SECONDS)
         except asyncio.CancelledError:
             with suppress(OSError, EOFError):
-                await asyncio.wait_for(self._catch_up(send), CLOSING_SECONDS)
+                await see_through(asyncio.wait_for(self._catch_up(send), CLOSING_SECONDS))
             raise
 
     async def _catch_up(self, send: Callable[[object], Awaitable[None]]) -> None:

@@ -161,12 +161,15 @@ def test_after_a_blackout_the_run_resumes_from_the_last_commit_in_any_order(seed
         assert chain.leads_to(last["commit"], chain[trainers[0].head.commit])
 
 
+@pytest.mark.parametrize("fails_meanwhile", [False, True])
 @pytest.mark.parametrize("moment", [0.5, 3.2, 5.9, 6.2, 6.4])
-def test_a_clean_stop_loses_no_step(moment):
+def test_a_clean_stop_loses_no_step(moment, fails_meanwhile):
     with World() as world:
         (stopped, other), _ = begin(world, 2)
         world.run_for(moment)
         world.stop(stopped)
+        if fails_meanwhile:  # as when it hears of its ban: the task group cancels it again
+            world.after(0.01, stopped.process.task.cancel)
         world.reach(5, [other])
         before = len(world.auditor.coins_of(stopped.peer_id))
         world.start(stopped)
