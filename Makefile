@@ -42,7 +42,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest --timeout 0 \
 		tests/kernels/test_classed.py tests/sync tests/loco/test_shards.py -k 'not out_of_bounds' $(ARGS)
 
-audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes about an hour.
+audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
 bench: $(addprefix bench-,patches updates passes scaling memory dashboard beside_trl) ## About an hour in all.

@@ -84,9 +84,8 @@ class Obedience:
 
         async with asyncio.TaskGroup() as tasks:
             while True:
-                if self._chain.lacks_anchor:  # lost to damage; a peer that is behind in orders may have it too
-                    statuses = self._presence.live("trainer", "bootstrap").items()
-                    door.leads.update({peer: None for peer, status in statuses if status.orders})
+                if self._chain.lacks_anchor:  # lost to damage; even a peer that has heard no order may have it
+                    door.leads.update(dict.fromkeys(self._presence.live("trainer", "bootstrap")))
                 for peer, digest in list(door.leads.items()):
                     if digest and door.has_heard(peer, digest):
                         del door.leads[peer]

@@ -168,6 +168,36 @@ def test_a_rollback_undoes_rounds_for_good_even_on_a_node_that_was_offline(world
     assert not undone & world.auditor.coins_at(head.id)
 
 
+def roll_back_to_a_damaged_commit(world):
+    world.reach(5)
+    world.kill(world.bootstrap)
+    order = world.order("rollback", round_number=4)
+    world.bootstrap.files[f"commits/{order.body.anchor}"] = b"junk"
+    world.start(world.bootstrap)
+    return order
+
+
+@pytest.mark.parametrize("world", [{"open": True}], indirect=True)
+def test_an_anchor_lost_before_its_order_spread_comes_from_a_peer_that_has_heard_no_order(world):
+    (trainer,) = world.add("trainer")
+    order = roll_back_to_a_damaged_commit(world)
+    world.reach(8, seconds=60)
+    assert world.auditor.chain[trainer.head.commit].epoch == order.body.number
+
+
+def test_an_anchor_that_nobody_has_is_waited_for_until_the_organiser_rolls_back_further(world):
+    (gone,) = friends(world, "trainer")
+    roll_back_to_a_damaged_commit(world)
+    world.kill(gone)
+    world.run_for(30)
+    assert world.bootstrap.process.events.activity.endswith("the commit that the organiser's last order names")
+
+    order = world.order("rollback", round_number=3)
+    (joiner,) = friends(world, "trainer")
+    world.reach(6, seconds=60)
+    assert world.auditor.chain.leads_to(order.body.anchor, world.auditor.chain[joiner.head.commit])
+
+
 def test_a_rollback_is_only_to_a_round_that_is_kept(world):
     friends(world, "trainer")
     world.reach(30)
