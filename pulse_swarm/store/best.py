@@ -1,6 +1,7 @@
 """The round with the best held-out score, and the patches that lead to it."""
 
 from collections.abc import Iterable
+from math import inf
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
@@ -22,7 +23,11 @@ def find_best(
     best = next((s for s in scores if chain.leads_to(s.commit, head) and chain[s.commit].round == s.round), None)
     if best is None:
         return None
-    if known and known.evaluation.commit == best.commit and known.patches is not None:
-        return known
     patches = patches_to(chain[best.commit], load_snapshots(folder), folder.blobs.__contains__)
-    return BestRound(evaluation=best, patches=patches)
+    found = BestRound(evaluation=best, patches=patches)
+    # A snapshot may arrive after the score, and then makes the way shorter.
+    return min(known, found, key=_bytes_to) if known and known.evaluation.commit == best.commit else found
+
+
+def _bytes_to(best: BestRound) -> float:
+    return inf if best.patches is None else sum(patch.size for patch in best.patches)

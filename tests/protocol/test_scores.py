@@ -35,8 +35,9 @@ def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, c
         assert all(reason in follower.ending for follower in followers)
 
 
-def test_the_bootstrap_keeps_the_way_to_the_best_round_however_tight_its_disk(monkeypatch):
-    best_round = SNAPSHOT_ROUNDS + 4
+@pytest.mark.parametrize("past_snapshot", [0, 2])  # the simulator takes one every 4 rounds
+def test_the_bootstrap_keeps_the_shortest_way_to_the_best_round_however_tight_its_disk(monkeypatch, past_snapshot):
+    best_round = SNAPSHOT_ROUNDS + past_snapshot
     scoring(monkeypatch, lambda number: -abs(number - best_round))
     with World(held_out=1, eval_every=2) as world:
         world.bootstrap.max_disk = 1
@@ -50,6 +51,7 @@ def test_the_bootstrap_keeps_the_way_to_the_best_round_however_tight_its_disk(mo
         assert member.chain.ancestor_at(member.follower.head, best_round + 1).commit.body.outcome.patch not in blobs
         steps = [blobs.read(patch).decode().split(">") for patch in best.patches]
         assert [BASE_HASH, *(after for _, after in steps)] == [*(before for before, _ in steps), link.weights_hash]
+        assert len(steps) == 1 + past_snapshot
 
 
 def test_a_score_counts_once_and_only_for_a_round_of_its_own_history():
