@@ -203,6 +203,6 @@ class Blobs:
         raise DamageError(f"blob {name[:12]} is not here")
 
     def _drop(self, name: str) -> DamageError:
+        self._on_damage(f"blobs/{name}")  # first, so that no other thread finds it gone and unreported
         self.delete(name)
-        self._on_damage(f"blobs/{name}")
         return DamageError(f"blob {name[:12]} is damaged")
