@@ -98,6 +98,7 @@ class Archive:
         keeps_best = self._role == "bootstrap" or not self._max_disk
         best = self.best.patches or () if self.best and keeps_best else ()
         room = self._max_disk - self._folder.bytes_besides_blobs() - reserved if self._max_disk else inf
+        read_by_laggards, snapshots_read = self._being_read(head)
         kept = plan_retention(
             self._chain,
             head,
@@ -107,8 +108,9 @@ class Archive:
             pinned=[
                 *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use, *best)),
                 *(sizes.keys() - self._seen),
+                *snapshots_read,
             ],
-            being_read=self._being_read(head),
+            being_read=read_by_laggards,
             room=room,
         )
         self._record(kept.snapshots)
@@ -132,17 +134,21 @@ class Archive:
                     await self._restock(self._head)
             await asyncio.sleep(RESTOCK_SECONDS)
 
-    def _being_read(self, head: Link) -> set[str]:
-        """A peer that has gone needs nothing, and one that has caught up at most a snapshot."""
-        roster, names = self._presence.roster, set[str]()
-        of_snapshots = {blob.hash for snapshot in self._snapshots for blob in snapshot_blobs(self._role, snapshot)}
+    def _being_read(self, head: Link) -> tuple[set[str], set[str]]:
+        """What peers that are behind have read, and the snapshots that the others have.
+
+        A peer that is behind will need the later rounds too. One that has caught up does not, and one that has gone
+        needs nothing.
+        """
+        roster, behind, caught_up = self._presence.roster, set[str](), set[str]()
         for peer, read in self._fetcher.server.lately_read().items():
             status = roster.status_of(peer)
             if status and status.head and status.head.round >= head.round - 1:
-                names |= read & of_snapshots
+                caught_up |= read
             elif status or peer not in roster.sightings:
-                names |= read
-        return names
+                behind |= read
+        snapshots = ({blob.hash for blob in snapshot_blobs(self._role, snapshot)} for snapshot in self._snapshots)
+        return behind, {name for names in snapshots if names & caught_up for name in names}
 
     def _release_commits(self, head: Link, kept: Kept) -> None:
         """From the latest round that has been pruned backwards, memory holds only each round's figures."""

@@ -228,6 +228,19 @@ def test_a_slow_joiner_keeps_what_it_needs_from_being_pruned_and_catches_up(monk
         assert len(loads) == 1
 
 
+def test_a_joiner_that_has_caught_up_holds_the_snapshot_that_it_read_but_no_rounds(monkeypatch):
+    monkeypatch.setitem(SHORTENED, "pulse_swarm.net.transfer.LEASE_SECONDS", 1000.0)
+    with World() as world:
+        (trainer,), _ = begin(world, 1, rounds=13)
+        world.kill(world.bootstrap)
+        snapshot = trainer.process.member.presence.own.snapshots[0]
+        world.add("rollout", entry_points=[trainer.peer_id])
+        world.reach(30)
+        patches = {commit.body.round: commit.body.outcome.patch for commit in world.auditor.chain.commits()}
+        assert f"blobs/{snapshot.weights.hash}" in trainer.files
+        assert min(number for number, patch in patches.items() if f"blobs/{patch.hash}" in trainer.files) == 25
+
+
 def test_a_waiting_node_says_for_what_and_for_whom():
     with World() as world:
         trainers = world.add("trainer", 2)
