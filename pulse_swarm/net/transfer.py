@@ -129,8 +129,12 @@ class Download:
             return so_far
 
         holder, data = await self._ask(number, fetch, lambda data: len(data) == size and is_right(data))
-        await asyncio.to_thread(keep, data)
-        self._on_chunk(holder, len(data))
+        writing = asyncio.create_task(asyncio.to_thread(keep, data))
+        try:
+            await asyncio.shield(writing)
+        finally:  # a thread cannot be stopped, so a download that is stopped waits for it and counts the chunk
+            await writing
+            self._on_chunk(holder, len(data))
 
     async def _ask(
         self, turn: int, fetch: Callable[[str], Awaitable[bytes]], is_right: Callable[[bytes], bool]

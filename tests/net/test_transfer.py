@@ -70,6 +70,27 @@ async def test_a_holder_whose_disk_has_rotted_drops_its_copy_and_serves_none_of_
     assert (blob in holder.blobs, holder.damage, client.rejections) == (False, [f"blobs/{blob.hash}"], [])
 
 
+async def test_a_download_that_is_stopped_in_a_write_stores_and_counts_that_chunk(start_holder):
+    content, blob = content_of(10)
+    holder = await start_holder(content=content)
+    client = await start_holder(holder)
+    put, loop = client.blobs.put, asyncio.get_running_loop()
+
+    async def stop():
+        downloading.cancel()
+
+    def stop_and_put(data):
+        asyncio.run_coroutine_threadsafe(stop(), loop).result()
+        put(data)
+
+    client.blobs.put = stop_and_put
+    downloading = asyncio.create_task(download(client, blob, [holder]))
+    with pytest.raises(asyncio.CancelledError):
+        await downloading
+    assert client.received == {holder.id: len(content)}
+    assert client.blobs.read(blob) == content
+
+
 async def test_chunks_come_from_several_holders_and_none_twice_when_they_die(start_holder):
     content, blob = content_of(40 * CHUNK_BYTES)
     first, second, last = [await start_holder(content=content) for _ in range(3)]
