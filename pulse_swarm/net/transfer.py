@@ -171,7 +171,8 @@ async def all_or_first_failure(fetches: Iterable[Coroutine[Any, Any, object]]) -
     """Runs them side by side. If one finds something unavailable, the rest are stopped and its error is raised."""
     tasks = [asyncio.create_task(fetch) for fetch in fetches]
     try:
-        await asyncio.gather(*tasks)
+        for fetch in asyncio.as_completed(tasks):  # `gather` would lose a cancellation that coincides with a failure
+            await fetch
     finally:
         if running := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(running)
+            await asyncio.gather(*running, return_exceptions=True)

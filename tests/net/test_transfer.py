@@ -8,7 +8,7 @@ import pytest
 
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.relay import RelayLimit
-from pulse_swarm.net.transfer import BlobServer, Download
+from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
 from pulse_swarm.store.blobs import CHUNK_BYTES, Blobs, reference_to
 
 
@@ -89,6 +89,16 @@ async def test_a_download_that_is_stopped_in_a_write_stores_and_counts_that_chun
         await downloading
     assert client.received == {holder.id: len(content)}
     assert client.blobs.read(blob) == content
+
+
+async def test_ctrl_c_is_not_lost_when_a_fetch_fails_at_the_same_moment():
+    async def fail():
+        fetching.cancel()
+        raise UnavailableError("the holder is stopping too")
+
+    fetching = asyncio.create_task(all_or_first_failure([fail(), asyncio.sleep(60)]))
+    with pytest.raises(asyncio.CancelledError):
+        await fetching
 
 
 async def test_chunks_come_from_several_holders_and_none_twice_when_they_die(start_holder):
