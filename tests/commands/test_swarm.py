@@ -11,6 +11,8 @@ from pulse_swarm import weights_hash
 from pulse_swarm.store.checkpoint import load_checkpoint
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("mode", "local_momentum"), [("exact", False), ("dense", True)])
 def test_trainers_end_with_the_same_bits(swarm, mode, local_momentum):
@@ -78,7 +80,6 @@ def test_a_run_resumes_after_ctrl_c_and_after_a_crash(swarm):
     assert events_in(trainer.folder, "fork") == events_in(trainer.folder, "rejected") == []
 
 
-@pytest.mark.slow
 def test_nodes_leave_a_history_for_one_with_more_work(swarm):
     """Two copies of one bootstrap stand in for the two sides of a partition."""
     swarm.write_run(rounds=ENDLESS)

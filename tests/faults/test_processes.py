@@ -137,6 +137,7 @@ def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swa
         assert weights_hash(load_file(node.folder / "export" / "model.safetensors")) == head.weights_hash
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_harms_nothing(swarm):
     """The small disk is a tmpfs in a private mount namespace, so the folder is copied onto it and back."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode:
