@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
 from hivemind.dht import node, protocol
@@ -37,6 +37,14 @@ def repair_daemon_client(p2p: P2P) -> None:
     control = p2p._client.control
     control._pending_calls = _UnfinishedCalls(control._pending_calls)
     control._handler_tasks = _RunningHandlers(control._handler_tasks)
+    for task in (control._read_task, control._write_task):
+        task.add_done_callback(_excuse_broken_link)
+
+
+def _excuse_broken_link(task: asyncio.Task[None]) -> None:
+    """A daemon that dies with requests unread resets its socket. Nothing awaits the task, so asyncio would log that."""
+    with suppress(*LINK_ERRORS, asyncio.CancelledError):
+        task.result()
 
 
 def wrap_handlers(p2p: P2P, wrap: Callable[[Any], Any]) -> None:
