@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.filesize import decimal
 
-from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
     from pulse_swarm.sync.patch import Patch
 
 app = new_app("Make and apply bit-exact patches between checkpoints: safetensors files or model folders.")
+
+Force = Annotated[bool, typer.Option("--force", help="Replace whatever has the output's name.")]
 
 
 class CodecName(StrEnum):
@@ -34,15 +35,15 @@ def make(
     new: Annotated[Path, typer.Argument(metavar="NEW")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="PATCH", help="The file to write.")],
     codec: Annotated[CodecName, typer.Option(help="fast is quicker where many weights change.")] = CodecName.compact,
+    force: Force = False,
 ) -> None:
     """Write the patch that turns OLD into NEW."""
     from pulse_swarm.sync import files
     from pulse_swarm.sync.checkpoints import OnDisk
 
     before, after = OnDisk(old), OnDisk(new)
-    _check_output_file(out, *before.data_starts, *after.data_starts)
     with _working(f"Cannot make a patch from {old} to {new}") as counter:
-        files.make(before, after, out, codec.value, counter)
+        files.make(before, after, out, codec.value, counter, force=force)
     print(f"Wrote {out}: {_against(out.stat().st_size, after.nbytes)}")
 
 
@@ -51,16 +52,17 @@ def apply(
     base: Annotated[Path, typer.Argument(metavar="BASE")],
     patch: Annotated[Path, typer.Argument(metavar="PATCH")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="A file, or a folder if BASE is one.")],
+    force: Force = False,
 ) -> None:
     """Write BASE with PATCH applied, and check the hash of the result."""
     from pulse_swarm.sync import files
     from pulse_swarm.sync.checkpoints import OnDisk
 
     weights = OnDisk(base)
-    require_vacant(out, "Pass another --out.") if base.is_dir() else _check_output_file(out, patch)
-    with _working(f"Cannot apply {patch} to {base}") as counter, files.open_patch(patch) as opened:
-        files.apply(weights, opened, out, counter)
-    print(f"Wrote {out}. Its weights hash is {opened.result_hash}")
+    with _working(f"Cannot apply {patch} to {base}") as counter:
+        applied = files.apply(weights, patch, out, counter, force=force)
+    outcome = f"Wrote {out}" if applied.is_written else f"{out} has the result already"
+    print(f"{outcome}. Its weights hash is {applied.weights_hash}")
 
 
 @app.command()
@@ -96,16 +98,6 @@ def _working(failure: str) -> Iterator["Counter"]:
             yield events.counter
     except PatchError as error:
         raise UserError(f"{failure}: {error}.") from None
-
-
-def _check_output_file(out: Path, *inputs: Path) -> None:
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Give --out the name of a file.")
-    if out.exists() and not out.is_file():
-        raise UserError(f"{out} is not a regular file. Give --out the name of one.")
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
-        raise UserError(f"{out} is one of the inputs, and would be lost. Pass another --out.")
-    out.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _facts(patch: "Patch") -> dict[str, str]:

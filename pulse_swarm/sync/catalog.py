@@ -10,7 +10,7 @@ from pydantic import Field
 
 from pulse_swarm.errors import PatchError
 from pulse_swarm.schema import Count, Many
-from pulse_swarm.sync.tensors import Spec, dtype_name
+from pulse_swarm.sync.tensors import MAX_DIMENSIONS, Spec, dtype_name
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})(.*)", re.DOTALL)
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -23,7 +23,7 @@ class Family(NamedTuple):
     numbers: Many[Count]
     suffix: str
     dtype: str
-    shape: Annotated[Many[Count], Field(max_length=64)]
+    shape: Annotated[Many[Count], Field(max_length=MAX_DIMENSIONS)]
 
     @property
     def size(self) -> int:

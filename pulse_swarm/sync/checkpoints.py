@@ -15,7 +15,7 @@ from pydantic import Field, TypeAdapter
 from pulse_kernels.jit import Array
 from pulse_swarm.errors import UserError
 from pulse_swarm.schema import Count, Frozen
-from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, integer_type
+from pulse_swarm.sync.tensors import CHUNK_BYTES, MAX_DIMENSIONS, Spec, integer_type
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -51,7 +51,7 @@ class Extent(NamedTuple):
 
 class _Entry(Frozen):
     dtype: str
-    shape: Annotated[tuple[Count, ...], Field(max_length=64)]
+    shape: Annotated[tuple[Count, ...], Field(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[Count, Count]
 
 

@@ -4,9 +4,11 @@ import struct
 from collections.abc import Callable, Mapping
 
 from blake3 import blake3
+from torch.nn import Module
 
 from pulse_kernels.threads import parallel_stream
 from pulse_swarm.sync.chunks import Chunk, on_host
+from pulse_swarm.sync.naming import tensors_of
 from pulse_swarm.sync.tensors import (
     CHUNKS_PER_BATCH,
     InMemory,
@@ -21,19 +23,45 @@ from pulse_swarm.sync.tensors import (
 
 Progress = Callable[[int], object]
 """Is told of so many more bytes done."""
+Visit = Callable[[str, int], Chunk]
 
 _CONTEXT = "pulse-swarm weights hash v1"
 
 
-def weights_hash(state: State) -> str:
-    """Identifies a set of named tensors, whatever their order, device or memory layout. Lower-case hex."""
-    return hash_chunks(InMemory(state))
+class HashTree:
+    """The hash of each chunk of some weights, and the weights hash at its root. It holds no tensors."""
+
+    def __init__(self, weights: Weights, leaves: Mapping[Place, bytes]) -> None:
+        self._specs, self._first, self._leaves = weights.specs, weights.first, leaves
+        self.root = self.root_as({name: name for name in self._specs})
+
+    def root_as(self, names: Mapping[str, str]) -> str:
+        """The weights hash under other names. `names` is sorted, and gives the tensor that each stands for."""
+        root = blake3(derive_key_context=_CONTEXT)
+        for name, own in names.items():
+            spec, first = self._specs[own], self._first[own]
+            root.update(_description(name, spec) + b"".join([self._leaves[first, n] for n in range(spec.chunks)]))
+        return root.hexdigest()
+
+    def has_layout_of(self, weights: Weights) -> bool:
+        return self._specs == weights.specs and self._first == weights.first
 
 
-def hash_chunks(
-    weights: Weights, visit: Callable[[str, int], Chunk] | None = None, advance: Progress | None = None
-) -> str:
-    """The weights hash of what `visit` returns for each chunk. It is hashed on the spot, while it is in the cache."""
+def weights_hash(state: Module | State) -> str:
+    """Identifies a module's weights, or a set of named tensors, whatever their order, device or memory layout.
+
+    It is lower-case hex. A module's equals that of the folder which its `save_pretrained` writes.
+    """
+    return hash_chunks(InMemory(tensors_of(state)))
+
+
+def hash_chunks(weights: Weights, visit: Visit | None = None, advance: Progress | None = None) -> str:
+    """The weights hash of what `visit` returns for each chunk."""
+    return hash_tree(weights, visit, advance).root
+
+
+def hash_tree(weights: Weights, visit: Visit | None = None, advance: Progress | None = None) -> HashTree:
+    """Hashes what `visit` returns for each chunk on the spot, while it is in the cache."""
     leaves: dict[Place, bytes] = {}
 
     def work(place: Place) -> tuple[Place, bytes]:
@@ -46,15 +74,7 @@ def hash_chunks(
             advance(weights.specs[name].chunk_bytes(number))
 
     parallel_stream(work, places(weights.specs, distinct_names(weights)), take, CHUNKS_PER_BATCH)
-    return root_hash(weights, leaves)
-
-
-def root_hash(weights: Weights, leaves: Mapping[Place, bytes]) -> str:
-    root = blake3(derive_key_context=_CONTEXT)
-    for name, spec in weights.specs.items():
-        root.update(_description(name, spec))
-        root.update(b"".join(leaves[weights.first[name], number] for number in range(spec.chunks)))
-    return root.hexdigest()
+    return HashTree(weights, leaves)
 
 
 def digest(flat: Chunk) -> bytes:

@@ -88,7 +88,10 @@ class Patch:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        view = memoryview(data).cast("B")
+        try:
+            view = memoryview(data).cast("B")
+        except TypeError:
+            raise PatchError(f"a patch is contiguous bytes, and this is a {type(data).__name__}") from None
         return cls(len(view), lambda offset, length: bytes(view[offset : offset + length]))
 
     @property

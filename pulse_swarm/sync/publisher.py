@@ -4,13 +4,15 @@ from collections.abc import Callable
 from io import BytesIO
 from typing import get_args
 
-import torch
+from torch.nn import Module
 
 from pulse_kernels.threads import parallel_stream
 from pulse_swarm.sync.blocks import Codec, encode_block
 from pulse_swarm.sync.chunks import diff, on_host
-from pulse_swarm.sync.hashing import Progress, digest, hash_chunks, root_hash
+from pulse_swarm.sync.hashing import HashTree, Progress, digest, hash_chunks
 from pulse_swarm.sync.journal import Journal
+from pulse_swarm.sync.modules import state_of, ties_in
+from pulse_swarm.sync.naming import tensors_named, tensors_of
 from pulse_swarm.sync.patch import PatchWriter
 from pulse_swarm.sync.tensors import (
     CHUNKS_PER_BATCH,
@@ -19,22 +21,25 @@ from pulse_swarm.sync.tensors import (
     State,
     Weights,
     check_same_specs,
+    contiguous_copy,
     first_names,
     places,
 )
 
 
 class Publisher:
-    """Turns each new version of some weights into a patch against the version before. Keeps its own copy.
+    """Turns each new version of a module, or of a mapping of tensors, into a patch against the version before.
 
-    `compact` patches are the smallest. `fast` ones take less time where a large share of the weights change.
+    It keeps its own copy. A module's tensors have the names that its `save_pretrained` writes. `compact` patches are
+    the smallest. `fast` ones take less time where a large share of the weights change.
     """
 
-    def __init__(self, state: State, *, codec: Codec = "compact") -> None:
+    def __init__(self, state: Module | State, *, codec: Codec = "compact") -> None:
         if codec not in get_args(Codec):
             raise ValueError(f"there is no codec {codec!r}; use {' or '.join(get_args(Codec))}")
         self._codec = codec
-        self._copy = _copy_of(state)
+        self._copy = _copy_of(tensors_of(state))
+        self._ties = ties_in(state_of(state)) if isinstance(state, Module) else {}
         self._hash = hash_chunks(self._copy)
 
     @property
@@ -42,13 +47,17 @@ class Publisher:
         """The weights hash of the version published last."""
         return self._hash
 
-    def publish(self, new_state: State) -> bytes:
-        """Raises `PatchError`, and stays as it was, if names, dtypes or shapes have changed."""
-        new, patch = InMemory(new_state), BytesIO()
+    def publish(self, new_state: Module | State) -> bytes:
+        """Returns the patch to the weights as they are now.
+
+        Raises `PatchError`, and stays as it was, if names, dtypes or shapes have changed.
+        """
+        tensors = tensors_named(new_state, self._copy.specs.keys(), self._ties)
+        new, patch = InMemory(tensors), BytesIO()
         tied_alike = new.first == self._copy.first
         with Journal() as journal:
             result = write_patch(self._copy, self._hash, new, self._codec, patch.write, journal if tied_alike else None)
-            self._copy, self._hash = self._copy if tied_alike else _copy_of(new_state), result
+            self._copy, self._hash = self._copy if tied_alike else _copy_of(tensors), result
         return patch.getvalue()
 
 
@@ -88,13 +97,13 @@ def write_patch(
 
     coded = (name for name in old.specs if name not in twins)
     parallel_stream(work, places(old.specs, coded), take, CHUNKS_PER_BATCH)
-    new_hash = root_hash(new, new_leaves)
-    writer.finish(codec, old_hash or root_hash(old, old_leaves), new_hash, old.specs, twins)
+    new_hash = HashTree(new, new_leaves).root
+    writer.finish(codec, old_hash or HashTree(old, old_leaves).root, new_hash, old.specs, twins)
     return new_hash
 
 
 def _copy_of(state: State) -> InMemory:
     """Tied as `state` is tied."""
     first = first_names(state)
-    copies = {name: state[name].detach().clone(memory_format=torch.contiguous_format) for name in set(first.values())}
+    copies = {name: contiguous_copy(state[name]) for name in set(first.values())}
     return InMemory({name: copies[first[name]] for name in first})

@@ -14,6 +14,7 @@ State = Mapping[str, Tensor]
 Place = tuple[str, int]
 """A tensor's name, and the number of one of its chunks."""
 
+MAX_DIMENSIONS = 64
 CHUNK_BYTES = 1 << 20
 CHUNKS_PER_BATCH = 6  # handing a thread its work costs about a fifth of hashing one chunk
 
@@ -83,10 +84,32 @@ def distinct_names(weights: Weights) -> list[str]:
 
 def bits_of(tensor: Tensor) -> Tensor:
     """The elements in row-major order as integers. Shares memory with `tensor` if that is contiguous."""
-    flat = tensor.detach().contiguous().view(-1)
+    flat = as_integers(tensor).contiguous().view(-1)
     if flat.stride() != (1,):  # torch calls a tensor of at most one element contiguous, whatever its stride
         flat = flat.as_strided(flat.shape, (1,))
-    return flat.view(integer_type(tensor.dtype))
+    return flat.view(torch.int64) if flat.is_complex() else flat
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same memory in a dtype that torch can copy with any strides, as it cannot FP4. Complex128 stays as it is."""
+    return tensor.view(integer_type(tensor.dtype)) if tensor.itemsize <= 8 else tensor.detach()
+
+
+def contiguous_copy(tensor: Tensor) -> Tensor:
+    return as_integers(tensor).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    alike = (left.device, left.dtype, left.shape) == (right.device, right.dtype, right.shape)
+    return alike and torch.equal(bits_of(left), bits_of(right))
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def integer_type(dtype: torch.dtype) -> torch.dtype:

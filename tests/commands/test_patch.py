@@ -1,6 +1,7 @@
 """`pulse-swarm patch` on files and model folders."""
 
 import json
+import resource
 import shutil
 
 import pytest
@@ -29,6 +30,14 @@ def pair(tmp_path, monkeypatch):
     save_file(old, "old", {"format": "pt"})
     save_file(new, "new", {"format": "pt"})
     return old, new
+
+
+@pytest.fixture
+def folder(pair, tmp_path):
+    """`old` as a model folder."""
+    (tmp_path / "folder").mkdir()
+    shutil.copy("old", "folder/model.safetensors")
+    (tmp_path / "folder/config.json").write_text("{}")
 
 
 @pytest.fixture
@@ -91,16 +100,14 @@ def test_folders_may_be_sharded_differently_and_the_output_loads(tiny_model, pat
 
 
 @pytest.mark.parametrize("base", ["old", "folder"])
-def test_a_wrong_result_leaves_no_output(pair, patch, tmp_path, monkeypatch, base):
-    (tmp_path / "folder").mkdir()
-    shutil.copy("old", "folder/model.safetensors")
+def test_a_wrong_result_leaves_no_output(folder, patch, tmp_path, monkeypatch, base):
     patch("make", "old", "new", "-o", "step")
     (tmp_path / "out-old").write_text("an earlier output")
     before = contents(tmp_path)
     check = Patch.check_result
     monkeypatch.setattr(Patch, "check_result", lambda self, found: check(self, found[::-1]))
     with pytest.raises(UserError, match="promises"):
-        patch("apply", base, "step", "-o", f"out-{base}")
+        patch("apply", base, "step", "-o", f"out-{base}", "--force")
     assert contents(tmp_path) == before
 
 
@@ -112,7 +119,19 @@ def test_a_wrong_result_leaves_no_output(pair, patch, tmp_path, monkeypatch, bas
         ("make old new -o new", "one of the inputs"),
         ("apply old step -o step", "one of the inputs"),
         ("make old new -o empty", "is a folder"),
-        ("apply folder step -o twice", "already exists"),
+        ("make old new -o new --force", "one of the inputs"),
+        ("make old new -o other", "other already exists, and is not a patch"),
+        ("make old new -o half-step", "half-step already exists"),
+        ("make new old -o step", "step already exists, and is not a patch between these"),
+        ("make folder new -o folder/config.json", "config.json already exists"),
+        ("make old new -o dangling", "dangling already exists"),
+        ("apply old step -o other", "other already exists"),
+        ("apply old step -o half-step", "half-step already exists"),
+        ("apply old step -o folder/model.safetensors", "model.safetensors already exists"),
+        ("apply folder step -o twice", "twice already exists"),
+        ("apply folder step -o twice --force", "a.safetensors would be left"),
+        ("apply folder step -o folder --force", "is the base"),
+        ("apply folder step -o old --force", "not a folder"),
         ("apply old new -o out", "not a pulse-swarm patch"),
         ("info half-step", "cut short"),
         ("hash step", "not a safetensors file"),
@@ -129,11 +148,13 @@ def test_a_mistake_is_named_and_nothing_is_written(pair, patch, tmp_path, comman
     huge = json.dumps({"w": {"dtype": "F32", "shape": [2**60], "data_offsets": [0, 4]}}).encode()
     weights = (tmp_path / "old").read_bytes()
     (tmp_path / "empty").mkdir()
+    (tmp_path / "dangling").symlink_to("unmounted/file")
     for name, content in {
         "half": weights[:-1],
         "half-step": (tmp_path / "step").read_bytes()[:-1],
         "huge": len(huge).to_bytes(8, "little") + huge + bytes(4),
         "folder/model.safetensors": weights,
+        "folder/config.json": b"{}",
         "twice/a.safetensors": weights,
         "twice/b.safetensors": weights,
         "escaping/model.safetensors.index.json": b'{"weight_map": {"w": "../twice/a.safetensors"}}',
@@ -143,4 +164,45 @@ def test_a_mistake_is_named_and_nothing_is_written(pair, patch, tmp_path, comman
     before = contents(tmp_path)
     with pytest.raises(UserError, match=cause):
         patch(*command.split())
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("base", "out"), [("old", "out"), ("old", "old"), ("old", "empty"), ("folder", "out")])
+def test_a_command_may_be_repeated(pair, folder, patch, tmp_path, base, out):
+    (tmp_path / "empty").touch()
+    for _ in range(2):
+        patch("make", base, "new", "-o", "step")
+    assert "Wrote" in patch("apply", base, "step", "-o", out)
+    before = contents(tmp_path)
+    assert weights_hash(pair[1]) in patch("apply", base, "step", "-o", out)
+    assert contents(tmp_path) == before
+    assert patch("hash", out).strip() == weights_hash(pair[1])
+
+
+@pytest.mark.parametrize("base", ["old", "folder"])
+def test_force_lets_a_loop_reuse_its_names(pair, folder, patch, tmp_path, base):
+    notes = tmp_path / ("out/notes.txt" if base == "folder" else "notes.txt")
+    notes.parent.mkdir(exist_ok=True)
+    notes.write_text("mine")
+    for new in ("new", "old"):
+        patch("make", base, new, "-o", "step", "--force")
+        patch("apply", base, "step", "-o", "out", "--force")
+        assert patch("hash", "out") == patch("hash", new)
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "command", ["make old new -o out", "apply old step -o out", "apply old step -o old", "apply folder step -o out"]
+)
+def test_a_write_that_fails_names_the_output_and_leaves_nothing(folder, patch, tmp_path, command):
+    patch("make", "old", "new", "-o", "step")
+    patch("apply", "old", "step", "-o", "warm")  # the kernels' cache is written to disk too
+    before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        with pytest.raises(OSError) as failure:
+            patch(*command.split())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert str(failure.value.filename) == command.split()[-1]
     assert contents(tmp_path) == before

@@ -191,3 +191,24 @@ def test_an_interrupted_publisher_stays_at_its_last_version(monkeypatch):
         patched.setattr("pulse_swarm.sync.patch.PatchWriter.finish", interrupt)
         publisher.publish(new)
     assert publisher.publish(new) == expected
+
+
+@pytest.mark.parametrize("kept", ["a", "c"])
+def test_a_tied_tensor_may_have_fewer_names_on_either_side(kept):
+    old, other = torch.randn(50), torch.randn(50)
+    new = mutated(old, 0.1)
+    for sent, held in (("ac", kept), (kept, "ac")):
+        before, after = ({"b": other} | dict.fromkeys(sent, tensor) for tensor in (old, new))
+        state = {"b": other} | dict.fromkeys(held, old.clone())
+        replica = Replica(state)
+        replica.apply(Publisher(before).publish(after))
+        assert same_state(state, {"b": other} | dict.fromkeys(held, new))
+        assert replica.hash == weights_hash(state)
+
+
+def test_the_hash_tells_which_unchanged_tensor_an_extra_name_copies():
+    held = {name: torch.randn(4) for name in "abcd"}
+    old = cloned(held | {"copy": held["c"]})
+    new = old | {"a": torch.randn(4)}
+    Replica(held).apply(Publisher(old).publish(new))
+    assert same_state(held | {"copy": held["c"]}, new)

@@ -153,3 +153,19 @@ def test_made_up_blocks_and_directories_are_refused_or_harmless(codec, noise, co
         assert_refused_or_right(old, new, forged)
     key = data.draw(st.sampled_from(sorted(directory)))
     assert_refused_or_right(old, new, edited(patch, **{key: data.draw(anything)}))
+
+
+def test_a_tensor_that_only_looks_tied_is_refused():
+    old = {"embed": torch.randn(4), "head": torch.randn(4)}
+    assert_refused({"embed": old["embed"]}, Publisher(old).publish(old), "'head' that they lack")
+    tied = dict.fromkeys(old, old["embed"])
+    untying = Publisher(tied).publish(next_version(tied, 1))
+    assert_refused(tied, untying, "are tied here, but differ in the patch")
+    assert_refused({"embed": old["embed"]}, untying, "'head' is in the patch, but not in these weights")
+
+
+@pytest.mark.parametrize("prefix", ["x", "x" * 10**6], ids=["many", "long"])
+def test_absurd_numbers_of_tied_names_are_refused(case, prefix):
+    old, _, patch = case
+    tensors = [*parts(patch)[1]["tensors"], [prefix, list(range(10**5)), "", "float32", [7]]]
+    assert_refused(old, edited(patch, tensors=tensors), "not in these weights")
