@@ -33,7 +33,7 @@ class Sampler:
         self._folder = folder
         self._check_in = check_in
         budget = tuning.budget(Needs("rollout", manifest.parameters, manifest.settings), torch.device(device))
-        self._policy = Policy(model, torch.device(device), trainable=False, budget=budget)
+        self._policy = Policy(model, torch.device(device), trainable=False, bf16=tuning.bf16, budget=budget)
         self._loaded: str | None = None
         self.reset()
 

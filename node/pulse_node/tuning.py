@@ -1,7 +1,8 @@
-"""A volunteer's choices of how to compute. None of them changes a result."""
+"""A volunteer's choices of how to compute. None of them changes a result by more than rounding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -20,6 +21,12 @@ class Tuning:
     outer_state_on_host: bool = False
     warn: Callable[[str], None] = lambda _: None
     """Any thread may call it."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @property
+    def bf16(self) -> bool | None:
+        """Whether to compute in BF16. None leaves it to the device."""
+        return None if self.dtype == "auto" else self.dtype == "bfloat16"
 
     def budget(self, needs: Needs, device: torch.device) -> Budget:
         """Call before the model is loaded. A GPU starts at full size, since it says when it runs out."""

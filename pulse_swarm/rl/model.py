@@ -8,10 +8,26 @@ from typing import Any
 import torch
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 from transformers.utils import logging
 
+from pulse_swarm.atomic import staged_folder
 from pulse_swarm.errors import UserError
+from pulse_swarm.rl.processor_files import read_processor_files
+from pulse_swarm.rl.stop_tokens import end_of_turn_tokens
+from pulse_swarm.rl.write_errors import writing_to
 
 # With these, transformers loads other files, or fetches compiled kernels from the Hub, without `trust_remote_code`.
 _REDIRECTING_FILE = "adapter_config.json"
@@ -26,17 +42,12 @@ def quiet_transformers() -> None:
 
 
 def write_base_model(source: str, revision: str | None, folder: Path) -> None:
+    """Fills `folder`, or on failure writes nothing. The files are flat, and load as the source's do."""
     quiet_transformers()
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source,
-            revision=revision,
-            dtype=torch.bfloat16,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        model = _load_whole(source, revision)
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+        processor_files = read_processor_files(source, revision, tokenizer.chat_template)
     except (OSError, ValueError, HFValidationError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(
@@ -44,15 +55,20 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
             "Set `model` in the run file to a Hugging Face id, or to a folder with a causal language model "
             "in safetensors and its tokenizer."
         ) from None
-    model, loading = loaded
-    if loading["missing_keys"]:
-        raise UserError(
-            f"The model {source!r} lacks {min(loading['missing_keys'])!r}, so it is not a whole causal language model."
-        )
-    _mend(model.generation_config, tokenizer.eos_token_id)
-    model.bfloat16().save_pretrained(folder, max_shard_size=2**60)
-    tokenizer.save_pretrained(folder)
-    check_self_contained(folder)
+    _mend(model.generation_config, [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer)])
+    with writing_to(folder), staged_folder(folder) as staged:
+        model.bfloat16().save_pretrained(staged, max_shard_size=2**60)
+        # As files, named templates would go in a subfolder. This way they go in tokenizer_config.json.
+        tokenizer.save_pretrained(staged, save_jinja_files=not isinstance(tokenizer.chat_template, dict))
+        for name, settings in processor_files.items():
+            (staged / name).write_text(json.dumps(settings, indent=2) + "\n")
+        check_self_contained(staged)
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Whether a causal model was saved with parts that `AutoModelForCausalLM` may drop, such as a vision tower."""
+    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+    return config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and whole in (config.architectures or ())
 
 
 def problem_with_tokens(config: PreTrainedConfig, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
@@ -83,12 +99,27 @@ def check_self_contained(folder: Path) -> None:
                 )
 
 
-def _mend(generation: GenerationConfig, end_token: int | None) -> None:
-    """A chat model's turn ends at the tokenizer's end token, which the config may lack."""
+def _load_whole(source: str, revision: str | None) -> PreTrainedModel:
+    """Loads the source in BF16 as the class that it was saved from, or as its language model if it holds only that."""
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    multimodal = [AutoModelForMultimodalLM] if is_multimodal(AutoConfig.from_pretrained(source, **options)) else []
+    for loader in (*multimodal, AutoModelForCausalLM):
+        loaded: Any = loader.from_pretrained(
+            source, dtype=torch.bfloat16, use_safetensors=True, output_loading_info=True, **options
+        )
+        model: PreTrainedModel = loaded[0]
+        if not (missing := loaded[1]["missing_keys"]):
+            return model
+    raise UserError(f"The model {source!r} lacks {min(missing)!r}, so it is not a whole causal language model.")
+
+
+def _mend(generation: GenerationConfig, end_tokens: Sequence[int | None]) -> None:
+    """Adds the stop tokens that the config lacks, and makes it one that transformers will save."""
     stops = generation.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or ())
-    if end_token is not None and end_token not in stops:
-        generation.eos_token_id = [*stops, end_token] if stops else end_token
+    if lacking := [token for token in dict.fromkeys(end_tokens) if token is not None and token not in stops]:
+        stops += lacking
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     try:
         generation.validate(strict=True)
     except ValueError:  # many have a temperature without sampling, which transformers loads but will not save

@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,8 +19,10 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.binding import bind
 from pulse_swarm.rl.budget import Budget
-from pulse_swarm.rl.model import check_self_contained, problem_with_tokens, quiet_transformers
+from pulse_swarm.rl.head import keep_logits_in_fp32
+from pulse_swarm.rl.model import check_self_contained, is_multimodal, problem_with_tokens, quiet_transformers
 from pulse_swarm.rl.reading import CachedReading, Pick, PlainReading, Reading
+from pulse_swarm.rl.rope import RopeSwitches
 from pulse_swarm.sync.tensors import State
 
 _PROBE_PROMPTS = (1, 2, 3, 4), (5,)
@@ -28,25 +30,33 @@ _PROBE_PROMPTS = (1, 2, 3, 4), (5,)
 
 class Policy:
     def __init__(
-        self, folder: Path, device: torch.device, *, trainable: bool, bf16: bool = False, budget: Budget | None = None
+        self,
+        folder: Path,
+        device: torch.device,
+        *,
+        trainable: bool,
+        bf16: bool | None = None,
+        budget: Budget | None = None,
     ) -> None:
-        """It computes in BF16 on a GPU that can, or if told to. On most CPUs that is several times slower than FP32."""
-        quiet_transformers()
-        check_self_contained(folder)
-        self._bf16_compute = bf16 or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
-        dtype = torch.bfloat16 if self._bf16_compute and not trainable else torch.float32
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        """Computes in BF16 or FP32 as `bf16` says. By default that is BF16 on a GPU that has it, and otherwise FP32."""
+        if bf16 is None:
+            bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16_compute = bf16
+        model = _load(folder, torch.bfloat16 if bf16 and not trainable else torch.float32)
         self.device = device
         self.budget = budget or Budget()
         self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
         with safe_open(folder / WEIGHTS_FILE, "pt") as stored:
             self._bindings = bind(self.model, set(stored.keys()))
         self._head: torch.nn.Module = self.model.get_output_embeddings()
+        if bf16:
+            keep_logits_in_fp32(self._head)
         # transformers renamed this argument, and the output that goes with it, during its 5.x releases.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         stops = self.model.generation_config.eos_token_id
         self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
         self.vocabulary_size: int = self.model.config.get_text_config().vocab_size
+        self.rope = RopeSwitches(self.model.config)
 
     def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
         return problem_with_tokens(self.model.config, sequences, new_tokens)
@@ -149,6 +159,18 @@ class Policy:
         finally:
             for layer in layers:
                 del vars(layer)["forward"]
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    """Loads every tensor of a run's model, with an attention that computes what its config describes."""
+    quiet_transformers()
+    check_self_contained(folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    loader = AutoModelForMultimodalLM if is_multimodal(config) else AutoModelForCausalLM
+    # SDPA cannot cap attention logits, and some releases of transformers choose it all the same.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
+    attention: dict[str, Any] = {"attn_implementation": "eager"} if is_capped else {}
+    return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **attention)
 
 
 def choose_device(name: str) -> torch.device:

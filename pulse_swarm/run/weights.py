@@ -15,6 +15,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import WEIGHTS_FILE, BestRound, BlobRef, Manifest, Snapshot
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.rl.write_errors import writing_to
 from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import load_snapshots, patches_to
@@ -59,7 +60,7 @@ def export(folder: StateFolder, out: Path, on_progress: Callable[[int, int], Non
             if not tries_left:
                 raise folder.damaged(str(error)) from None
 
-    with staged_folder(out) as staged:
+    with writing_to(out), staged_folder(out) as staged:
         for name, blob in run.body.model_files.items():
             if name != WEIGHTS_FILE:
                 shutil.copyfile(folder.blobs.path(blob), staged / name)

@@ -3,6 +3,7 @@ import random
 import torch
 
 from pulse_swarm.protocol.jobs import SamplingJob
+from pulse_swarm.rl.replay import replay
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.rl.scoring import Transcript, score
@@ -32,3 +33,16 @@ def sampled_groups(policy, **changes):
         Group(prompt, tuple(completions[n * size : (n + 1) * size]), tuple(rng.random() for _ in range(size)))
         for n, prompt in enumerate(request.prompts)
     ]
+
+
+def gradient_error(found, expected):
+    """The distance between two gradients, as a share of the second's length."""
+    found, expected = (torch.cat([each[name].flatten() for name in sorted(expected)]) for each in (found, expected))
+    return float((found - expected).norm() / expected.norm())
+
+
+def worst_severity(auditor, request, completions):
+    """What an audit finds in the worst of a job's groups."""
+    size = request.samples_per_prompt
+    groups = {n: Group(p, tuple(completions[n * size : (n + 1) * size]), ()) for n, p in enumerate(request.prompts)}
+    return max(found.finding(request.temperature).severity for found in replay(auditor, request, groups).values())
