@@ -45,34 +45,63 @@ def noise_at(seed: int, samples: Tensor, positions: Tensor, tokens: Tensor) -> T
 
 def _sample_some(policy: Policy, job: SamplingJob, numbers: range, check_in: Callable[[], None]) -> list[Completion]:
     """The first of the samples with these numbers, as many as the budget allows."""
-    numbers, size = numbers[: policy.budget.samples], job.samples_per_prompt
-    stops = torch.tensor(sorted(policy.stop_tokens), dtype=torch.long, device=policy.device)
-    rows = torch.arange(len(numbers), device=policy.device)  # those still running
-    tokens = rows.new_zeros(len(rows), job.max_tokens)
-    log_probs = torch.zeros(tokens.shape, device=policy.device)
-    lengths = torch.zeros_like(rows)
+    batch = _Batch(policy, job, numbers[: policy.budget.samples])
+    while batch.is_running.any():  # more than once only if rows cross a switch of rotary frequencies
+        batch.decode(check_in)
+    return batch.completions()
 
-    # Samples with the same tokens so far share one row of the cache; `branch` says which.
-    reading = policy.reading_logits()
-    logits = reading.begin(job.prompts[numbers[0] // size : numbers[-1] // size + 1])
-    branch = (rows + numbers[0]) // size - numbers[0] // size
-    for position in range(job.max_tokens):
-        check_in()
-        table = (logits[:, 0] / job.temperature).log_softmax(dim=-1)
-        picks = draw(table, branch, job.seed, rows + numbers[0], torch.full_like(rows, position))
-        tokens[rows, position] = picks
-        log_probs[rows, position] = table[branch, picks]
-        lengths[rows] += 1
 
-        running = ~torch.isin(picks, stops)
-        if position + 1 == job.max_tokens or not running.any():
-            break
-        rows = rows[running]
-        forks, branch = torch.stack([branch, picks], dim=1)[running].unique(dim=0, return_inverse=True)
-        reading.select(forks[:, 0])
-        logits = reading.extend(forks[:, 1:])
+class _Batch:
+    """Samples that are drawn together. Each tensor has a row for each of them."""
 
-    return [
-        Completion(tokens=row_tokens[:length], log_probs=row_log_probs[:length])
-        for row_tokens, row_log_probs, length in zip(tokens.tolist(), log_probs.tolist(), lengths.tolist(), strict=True)
-    ]
+    def __init__(self, policy: Policy, job: SamplingJob, numbers: range) -> None:
+        self._policy, self._job, self._first = policy, job, numbers[0]
+        self._prompts = [job.prompts[number // job.samples_per_prompt] for number in numbers]
+        self._prompt_lengths = torch.tensor([len(prompt) for prompt in self._prompts], device=policy.device)
+        self._tokens = self._prompt_lengths.new_zeros(len(numbers), job.max_tokens)
+        self._log_probs = torch.zeros(self._tokens.shape, device=policy.device)
+        self._lengths = torch.zeros_like(self._prompt_lengths)
+        self.is_running = torch.ones_like(self._lengths, dtype=torch.bool)
+
+    def decode(self, check_in: Callable[[], None]) -> None:
+        """Extends the rows that share the shortest one's rotary frequencies, until each ends or outgrows them."""
+        policy, job, totals = self._policy, self._job, self._prompt_lengths + self._lengths
+        stops = torch.tensor(sorted(policy.stop_tokens), dtype=torch.long, device=policy.device)
+        limit = policy.rope.limit(int(totals[self.is_running].min()))
+        rows = (self.is_running & (totals <= limit)).nonzero()[:, 0]
+
+        # Samples with the same tokens so far share one row of the cache; `branch` says which.
+        reading = policy.reading_logits()
+        sequences, branch = self._distinct_sequences(rows)
+        logits = reading.begin(sequences)
+        while True:
+            check_in()
+            positions = self._lengths[rows]
+            table = (logits[:, 0] / job.temperature).log_softmax(dim=-1)
+            picks = draw(table, branch, job.seed, rows + self._first, positions)
+            self._tokens[rows, positions] = picks
+            self._log_probs[rows, positions] = table[branch, picks]
+            self._lengths[rows] += 1
+            self.is_running[rows] = ~torch.isin(picks, stops) & (positions + 1 < job.max_tokens)
+
+            staying = self.is_running[rows] & (self._prompt_lengths[rows] + positions < limit)
+            if not staying.any():
+                return
+            rows = rows[staying]
+            forks, branch = torch.stack([branch, picks], dim=1)[staying].unique(dim=0, return_inverse=True)
+            reading.select(forks[:, 0])
+            logits = reading.extend(forks[:, 1:])
+
+    def completions(self) -> list[Completion]:
+        columns = self._tokens.tolist(), self._log_probs.tolist(), self._lengths.tolist()
+        return [
+            Completion(tokens=tokens[:length], log_probs=log_probs[:length])
+            for tokens, log_probs, length in zip(*columns, strict=True)
+        ]
+
+    def _distinct_sequences(self, rows: Tensor) -> tuple[list[tuple[int, ...]], Tensor]:
+        """The rows' prompts and tokens so far without repeats, and each row's place among those."""
+        columns = rows.tolist(), self._tokens[rows].tolist(), self._lengths[rows].tolist()
+        sequences = [(*self._prompts[row], *tokens[:length]) for row, tokens, length in zip(*columns, strict=True)]
+        places = {sequence: place for place, sequence in enumerate(dict.fromkeys(sequences))}
+        return list(places), rows.new_tensor([places[sequence] for sequence in sequences])

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pulse_swarm.rl.policy import Policy
+from pulse_swarm.rl.rope import RopeSwitches
 from pulse_swarm.rl.samples import Group
 
 # Of log-probs at a time. The backward pass needs about four such tables, at 4 bytes an element.
@@ -71,7 +73,7 @@ def score(
     check_in: Callable[[], None] = lambda: None,
 ) -> None:
     """Shows `see` every token once. What it propagates back from the scores ends up in the policy's gradient."""
-    for rows in _micro_batches(transcript.rows, policy.budget.tokens):
+    for rows in _micro_batches(transcript.rows, policy.budget.tokens, policy.rope):
         check_in()
         states, at, places = _read(policy, rows)
         size = max(1, min(policy.budget.tokens, TABLE_ELEMENTS // policy.vocabulary_size))
@@ -107,16 +109,31 @@ def _read(policy: Policy, rows: Sequence[_Row]) -> tuple[Tensor, Tensor, Tensor]
     return states, at, places
 
 
-def _micro_batches(rows: Sequence[_Row], most_tokens: int) -> Iterator[list[_Row]]:
-    batch: list[_Row] = []
-    prompts: set[tuple[int, ...]] = set()
-    widest = longest = 0
+def _cut_at_switches(rows: Sequence[_Row], rope: RopeSwitches) -> Iterator[_Row]:
+    """Cuts a row where its rotary frequencies change. The later part has the earlier in its prompt."""
     for row in rows:
-        prompts.add(row.prompt)
-        widest, longest = max(widest, len(row.prompt)), max(longest, len(row.tokens))
-        if batch and len(prompts) * widest + (len(batch) + 1) * (longest + PROMPT_SHARE * widest) > most_tokens:
-            yield batch
-            batch, prompts, widest, longest = [], {row.prompt}, len(row.prompt), len(row.tokens)
-        batch.append(row)
-    if batch:
+        while (kept := rope.limit(len(row.prompt)) - len(row.prompt) + 1) < len(row.tokens):
+            yield _Row(row.prompt, row.tokens[:kept], row.starts)
+            row = _Row(row.prompt + row.tokens[:kept], row.tokens[kept:], [start + kept for start in row.starts])
+        yield row
+
+
+def _micro_batches(rows: Sequence[_Row], most_tokens: int, rope: RopeSwitches) -> Iterator[list[_Row]]:
+    """Packs rows that have the same rotary frequencies, and that padding does not carry beyond those."""
+
+    def limit_of(row: _Row) -> int:
+        return rope.limit(len(row.prompt))
+
+    for limit, alike in groupby(sorted(_cut_at_switches(rows, rope), key=limit_of), limit_of):
+        batch: list[_Row] = []
+        prompts: set[tuple[int, ...]] = set()
+        widest = longest = 0
+        for row in alike:
+            prompts.add(row.prompt)
+            widest, longest = max(widest, len(row.prompt)), max(longest, len(row.tokens))
+            size = len(prompts) * widest + (len(batch) + 1) * (longest + PROMPT_SHARE * widest)
+            if batch and (size > most_tokens or widest + longest - 1 > limit):
+                yield batch
+                batch, prompts, widest, longest = [], {row.prompt}, len(row.prompt), len(row.tokens)
+            batch.append(row)
         yield batch
