@@ -1,4 +1,4 @@
-"""How audits treat honest BF16 samplers and cheats. `python -m audits [honest] [cheats] [cost]` prints the tables."""
+"""How audits treat honest BF16 samplers and cheats. `python -m audits [PART ...]` prints the tables."""
 
 import random
 import sys
@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -17,6 +18,7 @@ from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shared import SharedState
 from pulse_swarm.protocol.jobs import SamplingJob
 from pulse_swarm.rl.inspection import AuditError, inspected_step, problem_with_form
+from pulse_swarm.rl.jitter import jittered
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
@@ -26,13 +28,14 @@ from pulse_swarm.rl.scoring import Transcript, score
 from pulse_swarm.rl.task import Share, Task
 from pulse_swarm.run import presets
 from support import cheats
-from support.architectures import CONFIGS
+from support.architectures import CONFIGS, MIXTURES, random_model
 from support.runs import settings_with
 
 CPU = torch.device("cpu")
 DEMO = presets.sums()
 OTHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REAL_GROUPS, TINY_GROUPS = 1000, 200
+MIXTURE_GROUPS, CHEATING_GROUPS = 200, 8
 DEFAULTS = {"learning_rate": 1e-6, "prompts_per_step": 8, "inner_steps": 8, "max_completion_length": 32}
 TRIALS, GROUPS_ALLOWED, GROUPS_PER_BATCH = 40, 10, 2
 
@@ -84,6 +87,54 @@ def honest(scratch):
         digits = lambda: rng.choices(range(10), k=rng.randint(1, 9))  # noqa: E731
         print_honest(f"tiny {kind}", honest_deviations(scratch / kind, digits, TINY_GROUPS, rng, 32))
     print_honest("SmolLM2-135M-Instruct", honest_deviations(real, question, REAL_GROUPS, rng, 64))
+
+
+def jobs_for(groups, rng, **fixed):
+    """Jobs of four random prompts, for a model of `MIXTURES`."""
+    for _ in range(groups // 4):
+        fields = {
+            "prompts": [rng.choices(range(3, 320), k=rng.randint(1, 20)) for _ in range(4)],
+            "samples_per_prompt": rng.choice([2, 4, 8]),
+            "max_tokens": rng.choice([1, 4, 9, 9, 24, 32]),
+            "temperature": rng.choice([1, 1, 1, 0.7, 0.3, 1.3]),
+            "seed": rng.getrandbits(63),
+        }
+        yield SamplingJob(**fields | fixed)
+
+
+def rejected(auditor, work):
+    """How many groups fail, and how many forward passes a group takes. `work` has jobs with their completions."""
+    severities = []
+    with mock.patch("pulse_swarm.rl.replay.jittered", wraps=jittered) as jitter:
+        for job, completions in work:
+            found = replay(auditor, job, dict(enumerate(cheats.groups_of(job, completions))))
+            severities += [deviation.finding(job.temperature).severity for deviation in found.values()]
+    return sum(severity > 1 for severity in severities), f"{1 + jitter.call_count / len(severities):.2f}"
+
+
+def mixtures(scratch, kinds=tuple(MIXTURES)):
+    """Honest BF16 samplers before FP32 and BF16 auditors, and then single groups of each cheat."""
+    tricks = {
+        "Log-probs lowered by 0.5": cheats.shifted_log_probs(0.5),
+        "One chosen text": cheats.one_chosen_text(lambda *_: (5, 6, 7, 2)),
+        "Another seed": cheats.another_seed,
+        "Greedy text": cheats.at_temperature(0.01),
+        "Other weights": cheats.other_weights(0.03),
+    }
+    print_row("Mixture", "Groups", "Rejected without jitter", "In FP32", "Passes", "In BF16", "Passes", *tricks)
+    for kind in kinds:
+        random_model(kind, MIXTURES[kind]).save_pretrained(folder := scratch / f"mixture-{kind}")
+        rng, sampler = random.Random(0), Policy(folder, CPU, trainable=False, bf16=True)
+        work = [(job, sample(sampler, job)) for job in jobs_for(MIXTURE_GROUPS, rng)]
+        exact, mixed = (Policy(folder, CPU, trainable=True, bf16=bf16) for bf16 in (False, True))
+        with mock.patch("pulse_swarm.rl.replay.MAX_JITTERED_REPLAYS", 0):
+            cells = [kind, MIXTURE_GROUPS, rejected(exact, work)[0]]
+        cells += [*rejected(exact, work), *rejected(mixed, work)]
+        for cheat in tricks.values():
+            jobs = jobs_for(CHEATING_GROUPS, rng, samples_per_prompt=8, max_tokens=9, temperature=1)
+            work = [(job, cheat(Policy(folder, CPU, trainable=False), job)) for job in jobs]
+            cells.append(f"{rejected(exact, work)[0]} of {CHEATING_GROUPS}")
+        print_row(*cells)
 
 
 class Bench:
@@ -211,5 +262,6 @@ def print_row(*cells):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for part in sys.argv[1:] or ["honest", "cheats", "cost"]:
-            {"honest": honest, "cheats": cheating, "cost": cost}[part](Path(folder))
+        parts = {"honest": honest, "mixtures": mixtures, "cheats": cheating, "cost": cost}
+        for part in sys.argv[1:] or parts:
+            parts[part](Path(folder))

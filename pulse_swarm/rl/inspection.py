@@ -14,7 +14,7 @@ from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.grpo import Loss
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.replay import Replay, replay
+from pulse_swarm.rl.replay import Replay, replay_each
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.scoring import Scores, Transcript
 from pulse_swarm.sync.tensors import State
@@ -64,7 +64,7 @@ class Inspection:
 
     def audit(self, policy: Policy, check_in: Callable[[], None] = lambda: None) -> None:
         """The policy holds the weights that the sampler names. Raises `AuditError` if a group that is due fails."""
-        for number, deviation in replay(policy, self.job, self.due(), check_in).items():
+        for number, deviation in replay_each(policy, self.job, self.due(), check_in, self.tolerance):
             finding = deviation.finding(self.job.temperature)
             if finding.severity > self.tolerance:
                 raise AuditError(f"samples with {finding.reason}")

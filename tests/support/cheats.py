@@ -1,5 +1,7 @@
 """What a rollout node could return in place of honest samples. Each takes the right policy and the job."""
 
+import torch
+
 from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import sample
@@ -18,6 +20,17 @@ def with_true_log_probs(policy, job, texts):
     blank = [Completion(tokens=tokens, log_probs=[0.0] * len(tokens)) for tokens in texts]
     log_probs = log_probs_of(policy, groups_of(job, blank), job.temperature).split(list(map(len, texts)))
     return [Completion(tokens=t, log_probs=found.tolist()) for t, found in zip(texts, log_probs, strict=True)]
+
+
+def other_weights(distance):
+    """Moves the weights of the policy that it is given."""
+
+    def cheat(policy, job):
+        for weight in policy.model.parameters():
+            weight.data += torch.randn_like(weight) * distance * (weight.dim() == 2)
+        return sample(policy, job)
+
+    return cheat
 
 
 def shifted_log_probs(by):

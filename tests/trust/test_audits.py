@@ -20,6 +20,7 @@ from pulse_swarm.settings import GrpoSettings
 from simulator.toys import ToyLearning
 from simulator.world import World
 from support import cheats
+from support.architectures import MIXTURES, random_model
 from support.groups import job
 from support.runs import settings_with
 from support.tensors import same_state
@@ -52,23 +53,16 @@ def step(learner, weights, request, completions, drawn):
     return inspection
 
 
-def other_weights(distance):
-    def cheat(policy, request):
-        for weight in policy.model.parameters():
-            weight.data += torch.randn_like(weight) * distance * (weight.dim() == 2)
-        return sample(policy, request)
-
-    return cheat
-
-
 CHEATS = {
-    "another model": (other_weights(0.2), "log-probs"),
-    "far weights": (other_weights(0.03), "log-probs"),
+    "another model": (cheats.other_weights(0.2), "log-probs"),
+    "far weights": (cheats.other_weights(0.03), "log-probs"),
     "invented log-probs": (cheats.shifted_log_probs(0.5), "log-probs"),
     "one chosen text": (cheats.one_chosen_text(lambda prompt, honest: (1, 2, 3, 10)), "seeded draw"),
     "greedy text": (cheats.at_temperature(0.01), "seeded draw"),
     "another seed": (cheats.another_seed, "seeded draw"),
 }
+SUBTLE_CHEATS = "invented log-probs", "one chosen text"
+LONGER_PROMPTS = [tuple(range(first, first + 9)) for first in range(10, 310, 50)]
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 1.5])
@@ -90,6 +84,50 @@ def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name,
         step(learner, weights, job(), completions, drawn)
     assert torch.equal(learner.master, before)
     assert learner.adam_state() == {}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(k, marks=[pytest.mark.slow] * (k != "gpt_oss")) for k in MIXTURES])
+def mixture(request, tmp_path_factory):
+    random_model(request.param, MIXTURES[request.param]).save_pretrained(folder := tmp_path_factory.mktemp("mixture"))
+    return folder
+
+
+def audit(auditor, request, completions):
+    groups = cheats.groups_of(request, completions)
+    Inspection(request, groups, 0, frozenset(range(len(groups))), 1.0, 1.0).audit(auditor)
+
+
+def test_a_mixture_of_experts_passes_though_bf16_routes_it_otherwise(mixture, monkeypatch):
+    sampler, request = Policy(mixture, CPU, trainable=False, bf16=True), job(prompts=LONGER_PROMPTS, max_tokens=12)
+    completions, auditors = (
+        sample(sampler, request),
+        [Policy(mixture, CPU, trainable=True, bf16=b) for b in (False, True)],
+    )
+    for auditor in auditors:
+        audit(auditor, request, completions)
+
+    monkeypatch.setattr("pulse_swarm.rl.replay.MAX_JITTERED_REPLAYS", 0)
+    with pytest.raises(AuditError):
+        audit(auditors[0], request, completions)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SUBTLE_CHEATS)) for n in CHEATS])
+def test_a_cheat_is_caught_on_a_mixture_of_experts(mixture, name):
+    request, auditor = job(prompts=LONGER_PROMPTS[:1]), Policy(mixture, CPU, trainable=False)
+    with pytest.raises(AuditError, match=CHEATS[name][1]):
+        audit(auditor, request, CHEATS[name][0](Policy(mixture, CPU, trainable=False), request))
+
+
+def test_a_dense_model_gets_no_jittered_replay(weights, tiny_model):
+    auditor, passes = policy_with(weights, tiny_model), []
+    audit(auditor, job(), honest := sample(auditor, job()))
+    false = cheats.shifted_log_probs(0.5)(auditor, job())
+    auditor.model.register_forward_hook(lambda *_: passes.append(None))
+    audit(auditor, job(), honest)
+    for_honest = len(passes)
+    with pytest.raises(AuditError):
+        audit(auditor, job(), false)
+    assert len(passes) == 2 * for_honest
 
 
 def test_an_audit_leaves_the_step_as_it_would_have_been(weights, tiny_model):
