@@ -1,6 +1,5 @@
 """Patches between checkpoints on disk, in a fixed amount of memory. Output appears whole or not at all."""
 
-import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from pulse_swarm.sync.outputs import (
     check_folder,
     check_no_other_weights,
     is_taken,
+    making_room,
     taken_error,
 )
 from pulse_swarm.sync.patch import Patch
@@ -33,6 +33,8 @@ Counter = Callable[[str, int], Progress]
 
 
 class Applied(NamedTuple):
+    """The output's weights hash, and whether it had to be written."""
+
     weights_hash: str
     is_written: bool
 
@@ -48,7 +50,7 @@ def make(old: OnDisk, new: OnDisk, out: Path, codec: Codec, counter: Counter, *,
     check_file(out, inputs=[*old.data_starts, *new.data_starts])
     if not force and is_taken(out) and _versions(out) is None:
         raise taken_error(out, "is not a patch")
-    with _staged_file(out) as staged:
+    with making_room(out), staged_file(out, private=False) as staged:
         with staged.open("wb") as file:
             write_patch(old, None, new, codec, file.write, advance=counter("comparing", old.nbytes))
         if not force and is_taken(out) and _versions(out) != _versions(staged):
@@ -58,44 +60,47 @@ def make(old: OnDisk, new: OnDisk, out: Path, codec: Codec, counter: Counter, *,
 def apply(base: OnDisk, patch_file: Path, out: Path, counter: Counter, *, force: bool = False) -> Applied:
     """Writes `out` laid out like `base`: the same files with the same headers, and a folder's config and tokenizer.
 
-    Without `force`, it replaces only `base` itself. An `out` that has the result already is left as it is.
+    Without `force`, it replaces only `base` itself, and an `out` that has the result already is left as it is.
     """
     is_folder = base.path.is_dir()
-    names = [file.name for file in (*base.data_starts, *_companions(base))]
-    check_folder(out, base.path, inputs=[patch_file], names=names) if is_folder else check_file(out, [patch_file])
+    names = [file.name for file in (*base.data_starts, *_companions(base))] if is_folder else []
+    check_folder(out, base.path, [patch_file], names) if is_folder else check_file(out, [patch_file])
     in_place = out.exists() and out.samefile(base.path)
+    must_be_free = not force and not in_place
     with open_patch(patch_file) as patch:
         match = Match(patch, base)
         before = hash_tree(base, advance=counter("checking the base", base.nbytes))
         if in_place and match.is_result(before):
             return Applied(before.root, is_written=False)
         match.check_base(before)
-        must_be_free = not force and not in_place
         if must_be_free and is_taken(out):
-            is_complete = not is_folder or all((out / name).is_file() for name in names)
-            if is_complete and (result := _result_in(out, base, match, counter)):
+            if all((out / name).is_file() for name in names) and (result := _result_in(out, base, match, counter)):
                 return Applied(result, is_written=False)
             raise taken_error(out, "is not the result of this patch")
-        if is_folder:
-            check_no_other_weights(out, names)
-
+        check_no_other_weights(out, names)
         with _staged_copy(base, out) as copies:
-
-            def patched(name: str, number: int) -> Array:
-                chunk = base.chunk(name, number)
-                if block := match.block(name, number):
-                    write(chunk, decode_block(patch.directory.codec, base.specs[name].dtype, chunk, block))
-                file, offset = base.extents[name]
-                with copies[file].open("r+b") as content:
-                    content.seek(offset + number * CHUNK_BYTES)
-                    content.write(chunk.data)
-                return chunk
-
-            after = hash_tree(base, patched, counter("patching", base.nbytes))
-            match.check_result(after)
+            result = _write_patched(base, patch.directory.codec, match, copies, counter("patching", base.nbytes))
             if must_be_free and is_taken(out):
                 raise taken_error(out, "was made while this command ran")
-    return Applied(after.root, is_written=True)
+    return Applied(result, is_written=True)
+
+
+def _write_patched(base: OnDisk, codec: Codec, match: Match, copies: dict[Path, Path], advance: Progress) -> str:
+    """Fills the copies of the files, and returns their weights hash once it is checked."""
+
+    def patched(name: str, number: int) -> Array:
+        chunk = base.chunk(name, number)
+        if block := match.block(name, number):
+            write(chunk, decode_block(codec, base.specs[name].dtype, chunk, block))
+        file, offset = base.extents[name]
+        with copies[file].open("r+b") as content:
+            content.seek(offset + number * CHUNK_BYTES)
+            content.write(chunk.data)
+        return chunk
+
+    tree = hash_tree(base, patched, advance)
+    match.check_result(tree)
+    return tree.root
 
 
 def _versions(path: Path) -> tuple[str, str] | None:
@@ -126,26 +131,14 @@ def _companions(base: OnDisk) -> list[Path]:
 
 
 @contextmanager
-def _staged_file(out: Path) -> Iterator[Path]:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with staged_file(out, private=False) as staged:
-        yield staged
-
-
-@contextmanager
 def _staged_copy(base: OnDisk, out: Path) -> Iterator[dict[Path, Path]]:
     """Yields, for each file of weights, its copy with only the header written."""
     is_folder = base.path.is_dir()
-    try:
-        with staged_folder(out) if is_folder else _staged_file(out) as staged:
-            copies = {file: staged / file.name if is_folder else staged for file in base.data_starts}
-            for file, copy in copies.items():
-                with file.open("rb") as content:
-                    copy.write_bytes(content.read(base.data_starts[file]))
-            for file in _companions(base):
-                shutil.copyfile(file, staged / file.name)
-            yield copies
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error.filename = out  # it names no file, a staged one, or the source of a copy
-        raise
+    with making_room(out), staged_folder(out) if is_folder else staged_file(out, private=False) as staged:
+        copies = {file: staged / file.name if is_folder else staged for file in base.data_starts}
+        for file, copy in copies.items():
+            with file.open("rb") as content:
+                copy.write_bytes(content.read(base.data_starts[file]))
+        for file in _companions(base):
+            shutil.copyfile(file, staged / file.name)
+        yield copies

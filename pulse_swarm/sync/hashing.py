@@ -38,9 +38,10 @@ class HashTree:
     def root_as(self, names: Mapping[str, str]) -> str:
         """The weights hash under other names. `names` is sorted, and gives the tensor that each stands for."""
         root = blake3(derive_key_context=_CONTEXT)
+        kinds = {spec: (_description(spec), range(spec.chunks)) for spec in set(self._specs.values())}
         for name, own in names.items():
-            spec, first = self._specs[own], self._first[own]
-            root.update(_description(name, spec) + b"".join([self._leaves[first, n] for n in range(spec.chunks)]))
+            (description, numbers), first = kinds[self._specs[own]], self._first[own]
+            root.update(b"".join([_counted(name), description, *[self._leaves[first, number] for number in numbers]]))
         return root.hexdigest()
 
     def has_layout_of(self, weights: Weights) -> bool:
@@ -82,9 +83,9 @@ def digest(flat: Chunk) -> bytes:
     return blake3(on_host(flat).data.cast("B")).digest()
 
 
-def _description(name: str, spec: Spec) -> bytes:
-    shape = struct.pack(f"<{1 + len(spec.shape)}Q", len(spec.shape), *spec.shape)
-    return _counted(name) + _counted(dtype_name(spec.dtype)) + shape
+def _description(spec: Spec) -> bytes:
+    """A tensor's dtype and shape, as they are hashed."""
+    return _counted(dtype_name(spec.dtype)) + struct.pack(f"<{1 + len(spec.shape)}Q", len(spec.shape), *spec.shape)
 
 
 def _counted(text: str) -> bytes:

@@ -26,6 +26,7 @@ _NAMES_HINT = (
     "A model may name or fuse tensors otherwise than its checkpoint does. If both sides are one model, give Publisher "
     "and Replica the module itself, not its state_dict()"
 )
+_DOWNLOAD_HINT = "A downloaded checkpoint may have tensors that save_pretrained leaves out: load it, and save it again"
 
 
 class Match:
@@ -41,9 +42,8 @@ class Match:
             if name in weights.first:
                 self._names.setdefault(weights.first[name], name)
         if missing := [name for name in distinct_names(weights) if name not in self._names]:
-            hint = _NAMES_HINT if self._specs.keys() - weights.specs.keys() else TIES_HINT
-            raise PatchError(f"tensor {missing[0]!r} is in these weights, but not in the patch. {hint}")
-        self._read_block = patch.blocks_for(self._specs)
+            raise self._not_in_patch(missing[0])
+        self._read_block = patch.block_reader(self._specs)
         self._candidates = {} if self._is_exact else self._candidates_for_extra_names()
         self._aliases: dict[str, str] = {}
 
@@ -122,6 +122,14 @@ class Match:
                 raise _not_at_hand(name)
             candidates[name] = sources
         return candidates
+
+    def _not_in_patch(self, name: str) -> PatchError:
+        if self._specs.keys() - self._weights.specs.keys():
+            hint = _NAMES_HINT
+        else:
+            could_be_tied = self._weights.specs[name] in self._specs.values()
+            hint = f"{TIES_HINT}. {_DOWNLOAD_HINT}" if could_be_tied else _DOWNLOAD_HINT
+        return PatchError(f"tensor {name!r} is in these weights, but not in the patch. {hint}")
 
     def _digest(self, name: str) -> bytes:
         digest = blake3()

@@ -12,7 +12,7 @@ from pulse_swarm.sync.modules import Ties, state_of
 from pulse_swarm.sync.tensors import State, first_names, same_bits
 from pulse_swarm.sync.validation import validated
 
-TIES_HINT = "If it is a tied weight that has come untied, tie it again, as tie_weights() does"
+TIES_HINT = "If it is a copy of a tied weight, tie it again, as tie_weights() does"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """What the output of a `patch` command may take the place of."""
 
+import errno
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pulse_swarm.atomic import PARTIAL_PREFIX
@@ -19,6 +21,22 @@ def is_taken(out: Path) -> bool:
 
 def taken_error(out: Path, reason: str) -> UserError:
     return UserError(f"{out} already exists, and {reason}. Pass another --out, or --force to replace it.")
+
+
+@contextmanager
+def making_room(out: Path) -> Iterator[None]:
+    """Makes the folders above `out`, and removes them again if the block fails. A full disk is blamed on `out`."""
+    missing = [folder for folder in out.parents if not folder.exists()]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException as error:
+        for folder in missing:
+            with suppress(OSError):
+                folder.rmdir()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = out  # it names no file, a staged one, or the source of a copy
+        raise
 
 
 def check_file(out: Path, inputs: Iterable[Path]) -> None:

@@ -105,6 +105,10 @@ class Patch:
     def blocks_for(self, specs: Mapping[str, Spec]) -> Callable[[str, int], bytes]:
         """Checks that the patch is for such tensors, and returns a function that reads the block of a chunk."""
         check_same_specs(specs, members_of(self.directory.tensors), "these weights", "the patch")
+        return self.block_reader(specs)
+
+    def block_reader(self, specs: Mapping[str, Spec]) -> Callable[[str, int], bytes]:
+        """Returns a function that reads the block of a chunk. `specs` are the patch's own tensors, sorted by name."""
         names, twins = list(specs), dict(self.directory.twins)
         starts: list[int] = []
         count = 0

@@ -26,6 +26,8 @@ class View(NamedTuple):
 
 
 class Target(Protocol):
+    """The weights that a replica keeps up to date."""
+
     def current(self) -> InMemory:
         """The weights that the replica's hash is of."""
 
@@ -37,7 +39,7 @@ class Target(Protocol):
 
 
 class ModuleTarget:
-    """It holds no tensors between calls, so a model that leaves a device frees its memory there."""
+    """A module. None of its tensors is held between calls, so it frees its memory on a device that it leaves."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
@@ -77,7 +79,7 @@ class ModuleTarget:
 
 
 class MappingTarget:
-    """It refuses to go on once the model, or the caller's dict, has other tensors than it was given."""
+    """The tensors of a mapping. Patches are refused once their model, or the caller's dict, has others instead."""
 
     def __init__(self, state: State) -> None:
         self._state = validated(state)

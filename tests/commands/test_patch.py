@@ -192,7 +192,7 @@ def test_force_lets_a_loop_reuse_its_names(pair, folder, patch, tmp_path, base):
 
 
 @pytest.mark.parametrize(
-    "command", ["make old new -o out", "apply old step -o out", "apply old step -o old", "apply folder step -o out"]
+    "command", ["make old new -o a/out", "apply old step -o out", "apply old step -o old", "apply folder step -o a/b/c"]
 )
 def test_a_write_that_fails_names_the_output_and_leaves_nothing(folder, patch, tmp_path, command):
     patch("make", "old", "new", "-o", "step")
