@@ -1,49 +1,68 @@
 """Built-in reward functions. They follow TRL's convention: batched, and called by keyword with the data's columns.
 
-A completion is text or, for conversational prompts, a list of messages. None is ever evaluated as code.
+A completion is text or, for conversational prompts, a list of messages. None is ever evaluated as code. Any thread
+may call these functions, and each completion takes bounded time and memory.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pulse_swarm.rewards import answers
+from pulse_swarm.rewards import answers, matching
+from pulse_swarm.rewards.worker import Worker
 
 __all__ = ["exact_match", "format_check", "last_number", "math_answer"]
 
-_Completions = Sequence[str | Sequence[Mapping[str, Any]]]
+_Completion = str | Sequence[Mapping[str, Any]]
+_matches_pattern = Worker("pulse_swarm.rewards.patterns")
 
 
-def exact_match(completions: _Completions, answer: Sequence[object], **_: object) -> list[float]:
-    """1 where the completion is the answer, white space around either aside."""
-    return [float(text.strip() == right.strip()) for text, right in _pairs(completions, answer)]
+def exact_match(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
+    """1 where what follows the thinking is the answer, white space around either aside."""
+    return _grade(str.__eq__, completions, answer)
 
 
-def last_number(completions: _Completions, answer: Sequence[object], **_: object) -> list[float]:
-    """1 where the last number in the completion equals the last number in the answer."""
-    numbers = (map(answers.last_decimal, pair) for pair in _pairs(completions, answer))
-    return [float(given is not None and given == right) for given, right in numbers]
+def last_number(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
+    """1 where the last number after the thinking equals the answer's. A part of an expression is not a number."""
+    return _grade(matching.same_last_number, completions, answer)
 
 
-def math_answer(completions: _Completions, answer: Sequence[object], **_: object) -> list[float]:
-    """1 where the final answers agree: what `\\boxed{}`, `####` or `<answer>` marks, or else the last number."""
-    return [float(answers.agree(text, right)) for text, right in _pairs(completions, answer)]
+def math_answer(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
+    """1 where the final answer after the thinking is equivalent to the answer's, as a number or by Math-Verify."""
+    return _grade(matching.same_final_answer, completions, answer)
 
 
-def format_check(completions: _Completions, format_pattern: str = "", **_: object) -> list[float]:
+def format_check(completions: Sequence[_Completion], format_pattern: str = "", **_: object) -> list[float]:
     """1 where the whole completion matches the regular expression or, without one, where it marks a final answer."""
     texts = (_text(completion).strip() for completion in completions)
     if format_pattern:
-        return [float(re.fullmatch(format_pattern, text, re.DOTALL) is not None) for text in texts]
-    return [float(bool(answers.marked(text))) for text in texts]
+        re.compile(format_pattern)  # a bad pattern raises here, where the worker would only say no
+        return [float(_matches_pattern(format_pattern, text)) for text in texts]
+    return [float(answers.has_mark(_after_thinking(text))) for text in texts]
 
 
-def _pairs(completions: _Completions, answer: Sequence[object]) -> Iterator[tuple[str, str]]:
-    return zip(map(_text, completions), map(str, answer), strict=True)
+def _grade(
+    same: Callable[[str, str], bool], completions: Sequence[_Completion], answer: Sequence[object]
+) -> list[float]:
+    """Compare each reply with its gold answer. An answer that is None, NaN or blank matches nothing."""
+    replies = (_after_thinking(_text(completion)) for completion in completions)
+    golds = ("" if gold is None or gold != gold else _after_thinking(str(gold)) for gold in answer)
+    return [float(bool(reply and gold) and same(reply, gold)) for reply, gold in zip(replies, golds, strict=True)]
 
 
-def _text(completion: str | Sequence[Mapping[str, Any]]) -> str:
-    return completion if isinstance(completion, str) else str(completion[-1]["content"])
+def _text(completion: _Completion) -> str:
+    if isinstance(completion, str):
+        return completion
+    content = completion[-1].get("content") if completion else None
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return "" if content is None else str(content)
+
+
+def _after_thinking(text: str) -> str:
+    """What follows the last `</think>`, or nothing if the thinking is unfinished."""
+    reply = text.rpartition("</think>")[2]
+    return "" if "<think>" in reply else reply.strip()
 
 
 BUILT_IN: dict[str, Callable[..., list[float]]] = {

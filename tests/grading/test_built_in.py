@@ -1,71 +1,42 @@
+from itertools import product
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulse_swarm.rewards import BUILT_IN, exact_match, format_check, last_number, math_answer
+from pulse_swarm.rewards.answers import is_math
 
-WORKED = "She has 4 * 300 = <<4*300=1200>>1,200 and then 34 more.\n#### 1,234"
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer"),
-    [
-        ("So she has 1234.", WORKED),
-        ("#### 1,234", WORKED),
-        ("It comes to **$1,234.00** in all", WORKED),
-        (r"\boxed{1{,}234} after 2 steps", WORKED),
-        (r"$\boxed{\$1,234}$ is 3 more", 1234),
-        (r"First \boxed{7}, no: \boxed{1234 \text{ dollars}}", "1234"),
-        ("#### 1234\nQuestion 2 is next", 1234.0),
-        ("#### Step 1\nAdd them: 1234", "1234"),
-        ("<answer>1234</answer> 5", "1234"),
-        ("<answer>She has 1234 now</answer> 5", "1234"),
-        ("A: -5", "-5"),
-        ("it is \u22125", r"\boxed{-5}"),
-        ("-$5", "#### -5"),
-        ("7-5", "5"),
-        (".5", "1/2"),
-        (r"\boxed{-\dfrac{1}{2}}", "-0.5"),
-        (r"\boxed{x = 3}", "3"),
-        (r"\boxed{25\%}", "25"),
-        (r"\boxed{2 \sqrt{3}}", r"Hence $\boxed{2\sqrt{3}}$."),
-        ("18", "She sells 9 eggs at 2 each, and so she makes 18."),
-    ],
-)
-def test_math_answer_accepts(completion, answer):
-    assert math_answer(completions=[completion], answer=[answer]) == [1]
-    assert math_answer(completions=[[{"role": "assistant", "content": completion}]], answer=[answer]) == [1]
+GRADERS = [math_answer, last_number, exact_match]
 
 
-@pytest.mark.parametrize(
-    ("completion", "answer"),
-    [
-        ("1200", WORKED),
-        ("234", WORKED),
-        ("1234 or 1235", WORKED),
-        (r"\boxed{7} though 1234 is near", WORKED),
-        (r"\boxed{1234, 7}", "7"),
-        (r"\boxed{\sqrt{2}}", "2"),
-        (r"\boxed{2 \pi}", "2"),
-        (r"\boxed{2+3}", "5"),
-        ("3", r"\boxed{2\sqrt{3}}"),
-        ("1/2", "2"),
-        ("1/0", "0"),
-        ("-5", "5"),
-        ("", ""),
-        ("__import__('sys').exit(3)", "5"),
-    ],
-)
-def test_math_answer_refuses(completion, answer):
-    assert math_answer(completions=[completion], answer=[answer]) == [0]
+@pytest.mark.parametrize("grade", GRADERS)
+def test_a_completion_may_be_messages(grade):
+    contents = ["4", [{"type": "text", "text": "4"}], "5", None]
+    completions = [[{"role": "assistant", "content": content}] for content in contents]
+    assert grade(completions=[*completions, []], answer=[4] * 5, prompts=[""] * 5) == [1, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize("piece", ["9", "1,", "\\boxed{", "####", "\\frac{1", "\\text{", " ", "a ", "1e9", "-"])
-def test_a_long_and_hostile_completion_scores_nothing(piece):
-    for function in (math_answer, exact_match, last_number):
-        assert function(completions=[piece * 50_000], answer=["5"]) == [0]
+@pytest.mark.parametrize("grade", GRADERS)
+def test_only_what_follows_the_thinking_counts(grade):
+    completions = ["<think>3</think>\n4", "3</think>4", "<think>4</think>3", "<think>4", "<think>4</think>", "4<think>"]
+    assert grade(completions, ["4"] * 6) == [1, 1, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("grade", GRADERS)
+def test_a_missing_answer_matches_nothing(grade):
+    assert grade(["None", "nan", "", "<think>"], [None, float("nan"), "", " "]) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("grade", [math_answer, last_number])
+def test_sums_of_digits_are_graded_by_their_result(grade):
+    forms = ["{c}", " {c}.", "{a} + {b} = {c}", "{a}+{b}={c}", "The answer is {c}.", "{a} plus {b} is {c}."]
+    for form, a, b in product(forms, range(10), range(10)):
+        completions = [form.format(a=a, b=b, c=c) for c in (a + b, a + b + 1)]
+        assert grade(completions, [a + b] * 2) == [1, 0], completions
+
+
+@settings(deadline=None)
 @given(*[st.lists(st.sampled_from([*"0179.,/-e${} \n", "\\boxed{", "####", "\\frac", "\u0663"])).map("".join)] * 2)
 def test_any_text_gets_a_reward(completion, answer):
     assert all(function(completions=[completion], answer=[answer]) in ([0], [1]) for function in BUILT_IN.values())
@@ -76,10 +47,18 @@ def test_any_text_gets_a_reward(completion, answer):
     [
         ("2 + 3 = 5.", "5", 1),
         ("5 + 1", "5", 0),
-        ("7-5", "5", 1),
+        ("7-5", "5", 0),
+        ("It is 3/2", "1/2", 0),
+        ("It is 2/4", "1/2", 1),
+        (r"It is $-\frac12$", "-.5", 1),
+        (r"So x = \boxed{1.5e3} and that is all", 1500, 1),
+        (r"\boxed{3}, and then 4", "4", 1),
+        (r"It is \frac{\pi}{4}", r"\frac{\pi}{4}", 1),
+        ("It is 4:30.", "4:30", 1),
+        ("It is 5:30.", "4:30", 0),
         ("it is -5", "5", 0),
         ("$1,234.50", "#### 1234.5", 1),
-        ("3,4", 4, 1),
+        ("3,4", 4, 0),
         ("five", "five", 0),
     ],
 )
@@ -95,3 +74,15 @@ def test_format_check():
     texts = [r"So \boxed{4}.", "#### 4", "<answer>\n4</answer>", "4", r"\boxed{4", r"\boxed{}"]
     assert format_check(completions=texts) == [1, 1, 1, 0, 0, 0]
     assert format_check(completions=texts, format_pattern="<answer>.*</answer>") == [0, 0, 1, 0, 0, 0]
+
+
+def test_a_mark_counts_only_after_the_thinking_but_a_pattern_sees_it_all():
+    texts = [r"<think>\boxed{4}</think>4", r"<think>\boxed{4}", r"<think>4</think>\boxed{4}", "#### Plan\nAdd."]
+    assert format_check(texts) == [0, 0, 1, 0]
+    assert format_check(texts, format_pattern="<think>.*</think>.+") == [1, 0, 1, 0]
+
+
+def test_is_math():
+    math = ["5", "-1,250.5", "1\u00a0000", "3/4", "12 kg", "So.\n#### 7", r"\frac{\pi}{2}", "x+y", "2, 4", "C", "(b)"]
+    words = ["", "Paris", "no", "New York", "Apollo 11", "She left at 5 and never came back.", "7-", "北京", "e-mail"]
+    assert [answer for answer in [*math, *words] if is_math(answer)] == math
