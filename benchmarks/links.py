@@ -42,7 +42,7 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
 
     exchange, rate, delay, rounds = CASES[case]
     model = None if IS_TINY else str(grpo.base_model())
-    path = create_run(folder, tiny=IS_TINY, model=model, is_open=True, rounds=rounds, min_trainers=2)
+    path = create_run(folder, tiny=IS_TINY, model=model, is_open=True, rounds=rounds, min_trainers=2).path
     table = RunFile.load(path).model_dump()
     table["swarm"] |= {"exchange": exchange, "exchange_timeout_seconds": 3600.0}
     path.write_text(RunFile.model_validate(table).to_toml())

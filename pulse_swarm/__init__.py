@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pulse_swarm.sync.publisher import Publisher
     from pulse_swarm.sync.replica import Replica
 
+__version__ = "0.2.0"
 __all__ = ["PatchError", "Publisher", "Replica", "weights_hash"]
 
 # Loaded on first use, so that the commands can start without importing torch.

@@ -1,4 +1,4 @@
-"""The settings of a run. Names follow TRL's where it has one, and defaults follow the PULSE paper."""
+"""The settings of a run. Names follow TRL's where it has one, and most defaults the PULSE paper."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -23,13 +23,13 @@ class Section(Frozen):
 
 class TaskSettings(Section):
     reward_funcs: Annotated[Names, Field(min_length=1)] = Field(
-        default=("last_number",), description='built in, or your own as "rewards.py:my_reward"'
+        default=("math_answer",), description='built in, or your own as "rewards.py:my_reward"'
     )
     reward_weights: Annotated[Many[Annotated[float, Field(ge=-1e6, le=1e6)]], Strict(False)] = ()
     reward_files: Names = ()
     reward_timeout_seconds: float = Field(default=120.0, gt=0, le=86400)
     format_pattern: str = ""
-    system_prompt: str = Field(default="", description="put before every prompt, if the model has a chat template")
+    system_prompt: str = Field(default="", description="put before every prompt")
     prompt_form: PromptForm = Field(default="auto", description='"conversational" gives reward functions messages')
     chat_template_kwargs: dict[str, str | bool | int | float] = Field(default={})
     require_stop: bool = Field(default=True, description="whether a truncated completion scores at most 0")
@@ -112,7 +112,7 @@ class SwarmSettings(Section):
     inner_steps: int = Field(default=8, ge=1, description="steps that each trainer takes in a round")
     outer_learning_rate: float = Field(default=0.7, gt=0, le=10)
     outer_momentum: float = Field(default=0.9, ge=0, lt=1)
-    local_momentum: bool = Field(default=False, description="learns in fewer rounds, which are larger")
+    local_momentum: bool = Field(default=True, description="false is the paper's rule: smaller rounds, but more")
     max_staleness: int = Field(default=1, ge=0)
     min_trainers: int = Field(default=1, ge=1, le=255, description="the first round waits for this many")
     shards: int = Field(default=8, ge=1, le=256)

@@ -7,9 +7,19 @@ from rich.filesize import decimal
 from pulse_swarm.events import Event
 
 OPEN_RISK = (
-    "the run is open. Anyone who has its address can read its data, spoil its model or stall it, "
+    "the run is open. Anyone who has its address can spoil its model or stall it, "
     "and come back under a new identity after a ban."
 )
+
+WHO_SEES_THE_DATA = {
+    "approval": (
+        "Anyone who has the run's address can join as a rollout node, and will see the training prompts and the system "
+        "prompt. Answers and held-out rows go only to peers that you admit. To keep the prompts from strangers too, "
+        "begin the run with private = true."
+    ),
+    "private": "Only peers that you admit will see the prompts. They can read all the data, answers included.",
+    "open": "Anyone who has the run's address can read all its data: prompts, answers and held-out rows.",
+}
 
 CHANNEL_NAMES = {"updates": "pseudo-gradients", "patches": "weight patches"}
 
@@ -35,8 +45,8 @@ def describe(event: Event) -> str | None:
             return f"online as {peer}"
         case {"event": "briefing"}:
             return _briefing(event)
-        case {"event": "unscored", "reason": reason}:
-            return f"a batch was dropped. {reason}"
+        case {"event": "unscored", "reason": reason, "unscored": unscored, "samples": samples}:
+            return f"no reward for {unscored} of {samples} {'held-out ' * event['held_out']}completions. {reason}"
         case {"event": "joined", "name": name, "model": model, "rounds": rounds}:
             return f"run {name!r}: {model}, {rounds} rounds"
         case {"event": "dashboard", "url": url}:
@@ -109,6 +119,7 @@ def invitation(event: Event) -> str:
             "Warning: that address is private, so only your own network can reach it. For the internet, have the port "
             "forwarded to this machine, and add --announce /ip4/PUBLIC_IP/tcp/PORT."
         )
+    lines.append(WHO_SEES_THE_DATA[access])
     if access == "open":
         lines.append(f"Warning: {OPEN_RISK}")
     else:

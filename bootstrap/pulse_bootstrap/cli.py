@@ -10,13 +10,14 @@ from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
+    DashboardHost,
     Invite,
     MaxDisk,
     ReportTo,
     check_port,
     default_state_dir,
     new_app,
-    open_dashboard_socket,
+    open_dashboard_port,
     parse_size,
     read_reach,
     typed_wins,
@@ -24,7 +25,7 @@ from pulse_swarm.cli.options import (
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.run.draft import Draft
+from pulse_swarm.run.runfile import RunFile
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
@@ -44,6 +45,7 @@ def bootstrap(
     dashboard: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Default: 127.0.0.1:8787, or a free port.")
     ] = None,
+    dashboard_host: DashboardHost = None,
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For its keys and data. Default: `bootstrap` beside run.toml.")
     ] = None,
@@ -58,24 +60,25 @@ def bootstrap(
     reach, disk_bytes = read_reach(bootstrap or [], listen, announce), parse_size(max_disk, "--max-disk")
     if reach.listen is None:
         raise UserError("A bootstrap has to listen. Give --listen an address like /ip4/0.0.0.0/tcp/31337.")
-    draft = Draft.read(run) if run else None
+    if run:
+        RunFile.load(run)  # a mistyped path must not leave a state folder behind
     state_dir = state_dir or (
         run.parent / "bootstrap" if run else default_state_dir("bootstrap", reach.entry_points[0])
     )
 
     with StateFolder.claim(state_dir) as folder:
-        dashboard_socket = open_dashboard_socket(dashboard)
+        listener = open_dashboard_port(dashboard, dashboard_host or ())
         check_port(reach)
         events = EventLog(folder.events_file)
         with showing(events):
-            if draft:
-                found_run(draft, folder, events)
+            if run:
+                found_run(run, folder, events)
                 hand_back_freed_memory()
             events.working("starting libp2p")
             from pulse_bootstrap.host import host
             from pulse_swarm.swarm.presence import Profile
 
             identity = folder.key()
-            name = "bootstrap" if draft else f"bootstrap-{identity.peer_id[-6:]}"
+            name = "bootstrap" if run else f"bootstrap-{identity.peer_id[-6:]}"
             profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
-            run_until_stopped(host(profile, reach, folder, events, dashboard_socket, report_to or ()))
+            run_until_stopped(host(profile, reach, folder, events, listener, report_to or ()))

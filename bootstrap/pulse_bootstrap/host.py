@@ -1,7 +1,6 @@
 """A bootstrap's life: join, invite, and serve until it is stopped."""
 
 import json
-import socket
 from collections.abc import Sequence
 
 from pulse_bootstrap.mirror import mirror
@@ -10,7 +9,7 @@ from pulse_swarm.dashboard.lookout import Lookout
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.dashboard.state import swarm_state
 from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import PeerAddress, Reach
+from pulse_swarm.net.address import Listener, PeerAddress, Reach
 from pulse_swarm.protocol.methods import STATE, Bytes, StateRequest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.joining import join, own_address
@@ -24,7 +23,7 @@ async def host(
     reach: Reach,
     folder: StateFolder,
     events: EventLog,
-    dashboard: socket.socket,
+    dashboard: Listener,
     trackers: Sequence[str],
 ) -> None:
     async with join(profile, reach, folder, events) as member:
@@ -40,8 +39,10 @@ async def host(
         report_to(trackers, member, lookout)
         await serve_dashboard(member, lookout, dashboard)
 
-        async def on_state(_peer: str, request: StateRequest) -> Bytes:
-            return Bytes(data=json.dumps(swarm_state(await lookout.look(), request.last)).encode())
+        async def on_state(peer: str, request: StateRequest) -> Bytes:
+            scene = await lookout.look()
+            scene = scene if member.chain.orders.may_train(peer) else scene.for_strangers()
+            return Bytes(data=json.dumps(swarm_state(scene, request.last)).encode())
 
         await member.transport.serve(STATE, on_state)
         if address:

@@ -2,7 +2,7 @@ from pulse_swarm.cli.process import run_command
 
 
 def main() -> None:
-    run_command("pulse_node.cli")
+    run_command("pulse_node.cli", takes_invite=True)
 
 
 if __name__ == "__main__":

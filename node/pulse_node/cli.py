@@ -10,20 +10,23 @@ from pulse_node.cores import limit_libraries
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import (
     Announce,
+    DashboardHost,
     Device,
     Invite,
     MaxDisk,
     ReportTo,
+    RewardEnv,
     check_port,
     claim_first_free,
     default_state_dir,
     new_app,
-    open_dashboard_socket,
+    open_dashboard_port,
     parse_size,
     read_reach,
 )
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.events import EventLog
+from pulse_swarm.grading.environment import check_variables
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
@@ -32,6 +35,12 @@ app = new_app()
 class NodeRole(StrEnum):
     trainer = "trainer"
     rollout = "rollout"
+
+
+class Dtype(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
 
 
 @app.command()
@@ -46,11 +55,15 @@ def node(
     ] = None,
     name: Annotated[str | None, typer.Option(help="Shown to everyone in the run.")] = None,
     device: Device = "auto",
+    dtype: Annotated[
+        Dtype, typer.Option(help="What it computes in. auto is bfloat16 on a GPU that has it, and otherwise float32.")
+    ] = Dtype.auto,
     threads: Annotated[
         int | None,
         typer.Option(min=1, help="CPU threads to compute on. Default: an equal share with the other nodes here."),
     ] = None,
     dashboard: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the dashboard here too.")] = None,
+    dashboard_host: DashboardHost = None,
     report_to: ReportTo = None,
     max_disk: MaxDisk = None,
     max_upload: Annotated[
@@ -59,6 +72,7 @@ def node(
     trust_code: Annotated[
         list[str] | None, typer.Option(metavar="HASH", help="Run the reward code that has this hash, without asking.")
     ] = None,
+    reward_env: RewardEnv = None,
     listen: Annotated[
         str | None, typer.Option(metavar="MADDR", help="Like /ip4/0.0.0.0/tcp/31338, or `none`. Default: any port.")
     ] = None,
@@ -78,7 +92,8 @@ def node(
 ) -> None:
     """Join a pulse-swarm run, and work for it until its last round or Ctrl-C."""
     reach, disk_bytes = read_reach(bootstrap, listen, announce, max_upload), parse_size(max_disk, "--max-disk")
-    dashboard_socket = open_dashboard_socket(dashboard) if dashboard else None
+    check_variables(reward_env or ())
+    listener = open_dashboard_port(dashboard, dashboard_host or ()) if dashboard else None
     usual_folder = default_state_dir(role.value, reach.entry_points[0])
     with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
         folder.max_bytes, identity = disk_bytes, folder.key()
@@ -102,11 +117,13 @@ def node(
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
             profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
-            tuning = Tuning(micro_batch_tokens, gradient_checkpointing, outer_state_on_host)
+            tuning = Tuning(micro_batch_tokens, gradient_checkpointing, outer_state_on_host, dtype=dtype.value)
             consent = Consent(
-                [code.strip().lower() for code in trust_code or ()], display.ask if display.can_ask else None
+                [code.strip().lower() for code in trust_code or ()],
+                display.ask if display.can_ask else None,
+                reward_env or (),
             )
             wishes = Wishes(
-                tuning, consent, dashboard_socket, report_to or (), shares_cores=not threads, skips_checks=skip_checks
+                tuning, consent, listener, report_to or (), shares_cores=not threads, skips_checks=skip_checks
             )
             run_until_stopped(work(profile, reach, folder, events, wishes))

@@ -14,6 +14,8 @@ class Consent:
     """Hashes, from the command line."""
     ask: Callable[[str], Awaitable[str]] | None = None
     """None where nobody is there to answer."""
+    variables: Collection[str] = ()
+    """The environment variables that the volunteer passes on to the code."""
 
     async def obtain(self, member: Member) -> None:
         """Puts the code where it can be read. An answer of yes is remembered, for that hash."""

@@ -7,29 +7,27 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from pulse_node.learning import Learning
+from pulse_node.reward_health import RewardHealth
 from pulse_node.scrutiny import Scrutiny
 from pulse_swarm.changes import now
 from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
 from pulse_swarm.protocol.reports import Report, crediting
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import Inspection
-from pulse_swarm.rl.samples import Group
+from pulse_swarm.rl.samples import Group, rewards_in
 from pulse_swarm.rl.task import Share
 from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import StoppingError, Worker
 
 REST_AFTER_FAILURE_SECONDS = 10.0
-REST_AFTER_UNSCORED_SECONDS = 1.0
 OVERDUE_DELIVERIES = 2
 TIMED_DELIVERIES = 16
 
 STALE = "the weights had moved on before its turn came"
-UNSCORED = "the reward functions failed on its samples"
 
 
 @dataclass(frozen=True)
@@ -61,13 +59,16 @@ class _Order:
 class Feed:
     """Keeps one batch for each rollout node on order or in stock: enough to overlap, and as fresh as that allows."""
 
-    def __init__(self, member: Member, worker: Worker, learning: Learning, remark: Callable[[Report], None]) -> None:
+    def __init__(
+        self, member: Member, worker: Worker, learning: Learning, health: RewardHealth, remark: Callable[[Report], None]
+    ) -> None:
         """`remark` is told of the samples that arrive and are not trained on."""
         self.is_sampling = False
         """Whether the trainer is sampling for itself just now."""
         self._member = member
         self._worker = worker
         self._learning = learning
+        self._health = health
         self._remark = remark
         self._scrutiny = Scrutiny(member.settings.swarm.audit_tolerance, member.random)
         self._orders: list[_Order] = []
@@ -80,7 +81,7 @@ class Feed:
     async def take(self, steps_left: int) -> Batch | None:
         """`steps_left` counts the steps still to come in this round, the one that this batch is for included.
 
-        Returns None if the trainer sampled for itself, and the reward functions failed.
+        Returns None if the trainer sampled for itself, and no completion could be scored.
         """
         member, last_call = self._member, now() + self._patience()  # however many orders fail one after another
         while True:
@@ -91,7 +92,7 @@ class Feed:
                     self.order_ahead(steps_left - 1)
                     return self._unpack(order, delivery)
             until = min(last_call, max(map(self._overdue_at, self._orders), default=now()))
-            if now() >= until:
+            if now() >= until or self._health.is_failing:  # only its own samples can show whose fault that is
                 return await self._sample()
             member.events.waiting(f"samples from {member.presence.names(sorted({o.peer for o in self._orders}))}")
             await member.changes.wait(until - now())
@@ -152,22 +153,21 @@ class Feed:
         finally:
             self.is_sampling = False
         if groups is None:
-            await asyncio.sleep(REST_AFTER_UNSCORED_SECONDS)
+            await asyncio.sleep(self._health.pause_after_failure())
             return None
         return Batch(groups, me)
 
     async def _score(
         self, sampler: str, rows: list[Row], job: SamplingJob, completions: Sequence[Completion]
     ) -> list[Group] | None:
-        """Off the worker, so that slow reward functions overlap with training."""
+        """Rewards a batch off the worker, to overlap with training. Returns None if nothing got a reward."""
         try:
             async with self._scoring:  # or batches that wait their turn would use up the threads
-                return await asyncio.to_thread(self._learning.score, rows, job, completions)
-        except RewardError as error:
-            self._member.events.emit("unscored", reason=str(error), sampler=sampler)
+                groups = await asyncio.to_thread(self._learning.score, rows, job, completions)
         except StoppingError:
-            pass
-        return None
+            return None
+        self._health.note(groups, sampler)
+        return groups if rewards_in(groups) else None
 
     def _patience(self) -> float:
         usual = median_low(self._delivery_seconds or [0.0])
@@ -232,8 +232,7 @@ class Feed:
             self.reject(peer, request.job.samples, f"samples with {problem}")
             return None
         if (groups := await self._score(peer, rows, request.job, samples.completions)) is None:
-            self._scrutiny.let_down_by(peer, now())  # its text may have been made to upset them
-            self._remark(crediting(peer, "rejected", request.job.samples, UNSCORED))
+            self._scrutiny.let_down_by(peer, now())  # the fault is most likely the run's, but the text is unaudited
             self._resting[peer] = now() + REST_AFTER_FAILURE_SECONDS
             return None
         self._delivery_seconds.append(now() - began)

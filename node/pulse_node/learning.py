@@ -1,6 +1,6 @@
 """A trainer's model and tensors, and the arithmetic on them. It knows nothing of rounds or peers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -46,19 +46,19 @@ class Learning:
         device: str,
         check_in: Callable[[], None],
         tuning: Tuning = UNTUNED,
+        variables: Collection[str] = (),
     ) -> None:
-        """Runs the reward code in the folder, if the run has any. The caller has seen to consent."""
+        """Runs the run's reward code, if any, with these environment variables. The caller has seen to consent."""
         settings = manifest.settings
         self._manifest = manifest
         self._folder = folder
         self._check_in = check_in
         self._mode, self._gate = settings.swarm.exchange, gate_rule(settings)
-        grader = Grader(
-            settings.task, folder.path / CODE_FOLDER if manifest.code_hash else None, folder.rewards_log, check_in
-        )
+        code = folder.path / CODE_FOLDER if manifest.code_hash else None
+        grader = Grader(settings.task, code, folder.rewards_log, check_in, variables)
         grader.start()
         budget = tuning.budget(Needs("trainer", manifest.parameters, settings), torch.device(device))
-        self._policy = Policy(model, torch.device(device), trainable=True, budget=budget)
+        self._policy = Policy(model, torch.device(device), trainable=True, bf16=tuning.bf16, budget=budget)
         home = tuning.home_of_outer_state(manifest.parameters, self._policy.device)
         self._shared = SharedState(load_base(folder, manifest), settings, home)
         self._residual = Residual(self._shared.layout, settings, home)
@@ -66,8 +66,6 @@ class Learning:
         self._learner = Learner(self._policy, self._shared.layout, settings.grpo)
         rows = parse_rows(folder.blobs.read(manifest.data))
         self.task = Task(model, rows, settings, self._policy.stop_tokens, grader)
-        new_tokens = settings.grpo.max_completion_length
-        self.task.prompter.check(rows, lambda tokens: self._policy.problem_with([tokens], new_tokens))
 
     def close(self) -> None:
         self.task.grader.close()
@@ -91,7 +89,7 @@ class Learning:
         return sample(self._policy, job, self._check_in)
 
     def score(self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion]) -> list[Group]:
-        """May run on any thread. Raises `RewardError` if the reward functions fail."""
+        """May run on any thread."""
         return self.task.score(rows, job, completions, self._learner.steps)
 
     def step(self, groups: Sequence[Group], inspection: Inspection | None) -> Loss:
@@ -100,20 +98,29 @@ class Learning:
             return self._learner.step(groups, self._check_in)
         return inspected_step(self._learner, inspection, self._shared.past.weights, self._check_in)
 
-    def evaluate(self, head: Link) -> Evaluation:
+    def evaluate(self, head: Link) -> tuple[Evaluation | None, list[Group]]:
+        """Scores the held-out prompts. The score is the mean over the completions that have a reward, if any has."""
         rows, job = self.task.held_out, self.task.held_out_job()
         groups = self.score(rows, job, self.sample(job))
+        if not (rewards := rewards_in(groups)):
+            return None, groups
         spread = list(zip(rows, groups, strict=True))[:: max(1, len(rows) // EXAMPLES_SHOWN)][:EXAMPLES_SHOWN]
-        text = self.task.prompter.text
+        reply = self.task.prompter.reply
         examples = tuple(
-            Example(prompt=row.question[:200], completion=text(group.completions[0].tokens)[:200], reward=reward)
+            Example(prompt=row.question[:200], completion=reply(row, group.completions[0].tokens)[:200], reward=reward)
             for row, group in spread
             for reward in scored(group.rewards[:1])
         )
-        score, metrics = fmean(rewards_in(groups)), metrics_of(groups)
-        return Evaluation(
-            round=head.round, commit=head.id, score=score, prompts=len(rows), examples=examples, metrics=metrics
+        prompts = sum(bool(scored(group.rewards)) for group in groups)
+        evaluation = Evaluation(
+            round=head.round,
+            commit=head.id,
+            score=fmean(rewards),
+            prompts=prompts,
+            examples=examples,
+            metrics=metrics_of(groups),
         )
+        return evaluation, groups
 
     # The residual
 

@@ -1,7 +1,6 @@
 """A node's life: join, work in its role, leave."""
 
 import asyncio
-import socket
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.dashboard.lookout import Lookout
 from pulse_swarm.dashboard.server import serve_dashboard
 from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import Reach
+from pulse_swarm.net.address import Listener, Reach
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.joining import join
 from pulse_swarm.swarm.presence import Profile
@@ -33,7 +32,7 @@ class Wishes:
 
     tuning: Tuning
     consent: Consent
-    dashboard: socket.socket | None
+    dashboard: Listener | None
     trackers: Sequence[str]
     shares_cores: bool
     skips_checks: bool

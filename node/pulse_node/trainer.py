@@ -10,14 +10,14 @@ from pulse_node.exchange import Exchange
 from pulse_node.feed import Feed
 from pulse_node.keeper import Keeper
 from pulse_node.learning import Learning
+from pulse_node.reward_health import RewardHealth
 from pulse_node.tuning import UNTUNED, Tuning
 from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now, see_through
 from pulse_swarm.errors import DiskLimitError, PeerError
-from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Evaluation
+from pulse_swarm.protocol.messages import Evaluation, HeldOutExamples
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
 from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.roster import MAX_PEERS
@@ -42,7 +42,7 @@ async def train(
     await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
     learning = await worker.run(
-        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning
+        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning, consent.variables
     )
     engine = Engine(member.profile.identity, member.run, member.folder, learning, asyncio.get_running_loop().time)
     keeper = Keeper(member, worker, engine)
@@ -62,7 +62,8 @@ class Trainer:
         self._worker = worker
         self._engine = engine
         self._keeper = keeper
-        self._feed = Feed(member, worker, engine.learning, engine.remarks.append)
+        self._reward_health = RewardHealth(member.events, member.presence)
+        self._feed = Feed(member, worker, engine.learning, self._reward_health, engine.remarks.append)
         self._witnessing = Witnessing(member, worker, engine)
         self._barred = Recent[str, float](MAX_PEERS)
         self._exchange: Exchange | None = None
@@ -144,14 +145,14 @@ class Trainer:
         member, began = self._member, now()
         member.events.working(f"scoring round {head.round} on held-out prompts")
         try:
-            evaluation = await self._worker.run(self._engine.learning.evaluate, head)
-        except RewardError as error:
-            member.events.emit("unscored", reason=str(error), sampler=member.presence.me)
+            evaluation, groups = await self._worker.run(self._engine.learning.evaluate, head)
         except StoppingError:
-            pass
-        else:
+            return
+        self._reward_health.report(groups, member.presence.me, held_out=True)
+        if evaluation:
             member.events.emit("eval", **evaluation.model_dump())
-            member.presence.announce(evaluation=evaluation)
+            member.examples.add(HeldOutExamples(commit=head.id, examples=evaluation.examples))
+            member.presence.announce(evaluation=evaluation.model_copy(update={"examples": ()}))
             self._engine.remarks.append(Report(scoring_seconds=now() - began))
 
     def _unreported_score(self) -> Evaluation | None:

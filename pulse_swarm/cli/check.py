@@ -1,6 +1,5 @@
 """`pulse-swarm check`: what a run would do, before anyone is invited."""
 
-import gc
 import json
 import tempfile
 from pathlib import Path
@@ -11,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.options import Device, Json, new_app
-from pulse_swarm.cli.process import cleaning_up_on_stop, printable
+from pulse_swarm.cli.options import Device, Json, RewardEnv, new_app
+from pulse_swarm.cli.process import cleaning_up_on_stop, printable, start_collecting_garbage
 from pulse_swarm.events import EventLog
+from pulse_swarm.grading.environment import check_variables
 from pulse_swarm.run.draft import Draft
 from pulse_swarm.wording import counted, parameters, size
 
@@ -36,19 +36,20 @@ def check(
     run_file: Annotated[Path, typer.Argument(metavar="run.toml")],
     prompts: Annotated[int, typer.Option(min=1, help="How many prompts to sample a group for.")] = 8,
     device: Device = "auto",
+    reward_env: RewardEnv = None,
     as_json: Json = False,
 ) -> None:
     """Sample a first batch, run the reward code on it, and say whether the run can learn and what it takes."""
-    draft, events = Draft.read(run_file), EventLog(None)
-    with showing(events, stderr=as_json):
+    check_variables(variables := reward_env or ())
+    with showing(events := EventLog(None), stderr=as_json):
+        draft = Draft.read(run_file, events.working)
         events.working("loading PyTorch")
         from pulse_swarm.rl.policy import choose_device
         from pulse_swarm.run.trial import try_run
 
-        gc.freeze()
-        gc.enable()
+        start_collecting_garbage()
         with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch:
-            report = try_run(draft, prompts, choose_device(device), Path(scratch), events.working)
+            report = try_run(draft, prompts, choose_device(device), Path(scratch), events.working, variables)
     print(json.dumps(report, indent=2)) if as_json else print_report(report)
 
 

@@ -5,19 +5,19 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 
 from pulse_swarm.atomic import require_vacant
-from pulse_swarm.cli.console import Display
+from pulse_swarm.cli.console import Display, showing
 from pulse_swarm.cli.memory import available_memory
 from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
 from pulse_swarm.cli.summary import disagreements, summary
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import Event, EventReader
+from pulse_swarm.events import Event, EventLog, EventReader
 from pulse_swarm.needs import PROCESS_BYTES, Needs, NodeRole
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.orders import Orders
@@ -42,6 +42,7 @@ class Swarm:
     rollouts: int
     run: Path | None = None
     """A run file to rehearse, in place of the demo's own."""
+    reward_variables: Sequence[str] = ()
 
     def memory_bytes(self, manifest: Manifest | None) -> float:
         parameters = manifest.parameters if manifest else 0 if self.tiny else DEMO_PARAMETERS
@@ -58,7 +59,8 @@ class Swarm:
 def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     if swarm.run and swarm.tiny:
         raise UserError("--run brings its own model and task. Leave out --run or --tiny.")
-    draft = Draft.read(swarm.run) if swarm.run else None
+    with showing(events := EventLog(None)):
+        draft = Draft.read(swarm.run, events.working) if swarm.run else None
     if not draft:
         check_memory(swarm, available_memory())
     out = out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
@@ -71,7 +73,7 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     if draft:
         run_file = copy_run(draft, out, rounds=rounds, min_trainers=swarm.trainers)
     else:
-        run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers)
+        run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers).path
     with display.live():
         logs = run_interruptibly(_Stage(swarm, run_file, display).play())
     display.say(summary(logs, time.monotonic() - began))
@@ -149,12 +151,14 @@ class _Stage:
     async def _start_nodes(self, role: str, count: int, address: str) -> list[_Child]:
         threads = max(1, _cores() // (self._swarm.trainers + self._swarm.rollouts))
         flags = ["--role", role, "--bootstrap", address, "--threads", str(threads), "--skip-checks"]
+        flags += (f"--reward-env={name}" for name in self._swarm.reward_variables)
         names = [f"{role}-{number + 1}" for number in range(count)]
         return [await self._start(name, "pulse_node", "--name", name, *flags) for name in names]
 
     async def _start(self, name: str, module: str, *flags: str) -> _Child:
         folder = self._run_file.parent / name
-        folder.mkdir(mode=0o700)
+        with StateFolder.claim(folder):  # or the log in it would make it look like somebody else's
+            (folder / "stderr.log").touch()
         with (folder / "stderr.log").open("wb") as errors:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", module, "--state-dir", str(folder), *flags),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
@@ -13,7 +12,16 @@ from typing import Annotated, Any
 import typer
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.net.address import LOOPBACK, Endpoint, PeerAddress, Reach, bind, default_listen, parse_host_port
+from pulse_swarm.net.address import (
+    LOOPBACK,
+    Endpoint,
+    Listener,
+    PeerAddress,
+    Reach,
+    bind,
+    default_listen,
+    parse_host_port,
+)
 from pulse_swarm.net.uplink import MIN_BYTES_PER_SECOND
 from pulse_swarm.store.folder import FolderInUseError, StateFolder
 
@@ -30,13 +38,22 @@ Announce = Annotated[
     str | None, typer.Option(metavar="MADDR", help="The address that others dial, if a router forwards to this.")
 ]
 Invite = Annotated[
-    str | None, typer.Option(metavar="TOKEN", help="From the organiser. With it, no further approval is needed.")
+    str | None,
+    typer.Option(metavar="TOKEN", help="From the organiser. It saves waiting for approval, and is kept out of `ps`."),
 ]
 MaxDisk = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Delete old rounds sooner, to keep the state folder under, say, 20GB."),
 ]
+DashboardHost = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A host name at which the dashboard answers. May be repeated.")
+]
+RewardEnv = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Pass this variable on to the reward code. May be repeated.")
+]
 
+Tiny = Annotated[bool, typer.Option("--tiny", help="A built-in toy model and task, with no download.")]
+Rounds = Annotated[int | None, typer.Option(min=1, help="How many rounds the run lasts.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -126,11 +143,12 @@ def _scaled(amount: re.Match[str]) -> float:
     return float(float(amount[1]) * (1024 if amount[3] else 1000) ** " kmgt".index((amount[2] or " ").lower()))
 
 
-def open_dashboard_socket(host_port: str | None) -> socket.socket:
+def open_dashboard_port(host_port: str | None, host_names: Sequence[str]) -> Listener:
     """A port that the user chose must be free. The default one need not be."""
     if host_port:
-        return bind(parse_host_port(host_port, "--dashboard"), "--dashboard")
+        endpoint = parse_host_port(host_port, "--dashboard")
+        return Listener(bind(endpoint, "--dashboard"), [endpoint.host, *host_names])
     try:
-        return bind(LOOPBACK.on_port(USUAL_DASHBOARD_PORT), "--dashboard")
+        return Listener(bind(LOOPBACK.on_port(USUAL_DASHBOARD_PORT), "--dashboard"), host_names)
     except UserError:
-        return bind(LOOPBACK, "--dashboard")
+        return Listener(bind(LOOPBACK, "--dashboard"), host_names)

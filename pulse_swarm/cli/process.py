@@ -1,6 +1,7 @@
 """How a command starts and stops: signals, exit statuses, and errors without tracebacks."""
 
 import asyncio
+import atexit
 import errno
 import gc
 import io
@@ -13,6 +14,7 @@ from importlib import import_module
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
+from pulse_swarm import __version__
 from pulse_swarm.errors import DamageError, UserError
 
 Result = TypeVar("Result")
@@ -28,13 +30,15 @@ class StopRequested(BaseException):
         self.status = 128 + signal_number
 
 
-def run_command(module: str) -> None:
+def run_command(module: str, *, takes_invite: bool = False) -> None:
     """Runs the module's Typer `app`.
 
     Until a command has something to clean up, a signal ends it on the spot. That is the only clean way out of
     importing torch, where an exception can turn into another error or an abort.
     """
     _on_stop_signals(_exit_now)
+    if takes_invite:
+        _restart_without_invite()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have letters that the locale lacks
     gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch's world
@@ -52,6 +56,7 @@ def run_command(module: str) -> None:
 
 def command_of(module: str) -> Any:
     """Every flag gets an environment variable, which is the same for all commands: --max-disk has PULSE_MAX_DISK."""
+    import typer
     from typer.main import get_command
 
     def bind(command: Any) -> None:
@@ -61,8 +66,32 @@ def command_of(module: str) -> Any:
         for subcommand in getattr(command, "commands", {}).values():
             bind(subcommand)
 
+    def show_version(is_asked: bool) -> None:
+        if is_asked:
+            print(f"pulse-swarm {__version__}")
+            raise typer.Exit
+
+    option = typer.Option(False, "--version", help="Show the version and exit.", is_eager=True, callback=show_version)
+
+    @(holder := typer.Typer(add_completion=False)).command()
+    def versioned(version: bool = option) -> None:
+        """Only lends its flag, which must come before the required ones and has no variable."""
+
     bind(command := get_command(import_module(module).app))
+    flag = get_command(holder).params[0]
+    flag.expose_value = False
+    command.params.append(flag)
     return command
+
+
+def start_collecting_garbage() -> None:
+    """Turns the collector on after the imports, whose objects it need never look at.
+
+    They are handed back at exit, or extensions such as Triton's would report each of theirs as leaked.
+    """
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)
 
 
 @contextmanager
@@ -82,8 +111,7 @@ def cleaning_up_on_stop() -> Iterator[None]:
 
 def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
     """A signal cancels `work`, waits for it to clean up, and raises `StopRequested`. A second Ctrl-C does not wait."""
-    gc.freeze()
-    gc.enable()
+    start_collecting_garbage()
     received: list[int] = []
     outer_handler = signal.getsignal(signal.SIGINT)
 
@@ -119,6 +147,22 @@ def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
 def printable(text: str, keep: str = "") -> str:
     """Text from a peer or a model must not be able to steer the terminal."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def _restart_without_invite() -> None:
+    """Moves `--invite` from the command line, which every user of the machine can read, to the environment."""
+    arguments, invite = sys.argv[1:], None
+    while found := [place for place, word in enumerate(arguments) if word.partition("=")[0] == "--invite"]:
+        _, equals, invite = arguments.pop(found[0]).partition("=")
+        if not equals and found[0] == len(arguments):
+            return  # the parser says that it lacks a value
+        invite = invite if equals else arguments.pop(found[0])
+    if invite is None:
+        return
+    start = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    is_script = start[1:] == sys.argv[:1] and os.access(sys.argv[0], os.X_OK)  # which keeps the process's name
+    program = sys.argv[:1] if is_script else [sys.executable, *start[1:]]
+    os.execve(program[0], [*program, *arguments], os.environ | {f"{VARIABLE_PREFIX}INVITE": invite})
 
 
 def _fail(error: BaseException) -> NoReturn:

@@ -14,6 +14,7 @@ BOTTLENECK_SHARE = 1 / 3  # of a round's time
 OVERDUE_ROUNDS = 3
 FAR_BEHIND_ROUNDS = 3
 HARDLY_ANY_SIGNAL = 0.95  # the share of groups without any
+MOSTLY_FAILING = 0.5  # the share of completions
 MAX_NAMES = 3
 
 
@@ -23,7 +24,13 @@ class Health(NamedTuple):
 
 
 def health_of(scene: Scene) -> Health:
-    return _disagreement(scene) or _standstill(scene) or _lack_of_signal(scene) or _bottleneck(scene)
+    return (
+        _disagreement(scene)
+        or _failing_rewards(scene)
+        or _standstill(scene)
+        or _lack_of_signal(scene)
+        or _bottleneck(scene)
+    )
 
 
 def _disagreement(scene: Scene) -> Health | None:
@@ -31,6 +38,20 @@ def _disagreement(scene: Scene) -> Health | None:
         verb = "holds" if len(others) == 1 else "hold"
         return Health("bad", f"{_names(scene, others)} {verb} other weights than the chain's: is the network split?")
     return None
+
+
+def _failing_rewards(scene: Scene) -> Health | None:
+    """A trainer that has left over its failures counts for as long as no other is online."""
+    trainers = scene.online("trainer") or {p: seen for p, seen in scene.peers.items() if seen.status.role == "trainer"}
+    shares = {peer: seen.status.reward_failures for peer, seen in trainers.items() if seen.status.reward_failures}
+    if not shares or scene.ending or scene.chronicle.chain.orders.state == "paused":
+        return None
+    worst, gone = max(shares.values()), "" if scene.online("trainer") else ", and no trainer is left"
+    return Health(
+        "bad" if worst >= MOSTLY_FAILING or gone else "warning",
+        f"The reward functions keep failing: on {worst:.0%} of the latest completions of "
+        f"{_names(scene, sorted(shares))}{gone}. A trainer's terminal names the rows and the cause.",
+    )
 
 
 def _standstill(scene: Scene) -> Health | None:

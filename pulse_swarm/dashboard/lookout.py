@@ -9,6 +9,7 @@ from pulse_swarm.dashboard.news import News
 from pulse_swarm.dashboard.scene import Scene, Seen
 from pulse_swarm.events import Event, EventReader
 from pulse_swarm.net.address import PeerAddress
+from pulse_swarm.protocol.messages import Example
 from pulse_swarm.swarm.member import Member
 
 
@@ -44,6 +45,7 @@ class Lookout:
             rejected=member.events.rejections,
             refusals=member.events.refusals,
             entry_point=self._entry_point,
+            examples=self._examples(),
         )
         return replace(scene, news=self._news.items(scene.name_of))
 
@@ -54,6 +56,15 @@ class Lookout:
         scores = [status.evaluation for status in statuses if status.role == "trainer" and status.evaluation]
         self._chronicle.follow(head, [*self._member.presence.scores.values(), *scores])
         return self._chronicle
+
+    def _examples(self) -> tuple[Example, ...] | None:
+        member, scores = self._member, self._chronicle.scores
+        if not member.reception.decide and not member.chain.orders.may_train(member.presence.me):
+            return None
+        if not scores:
+            return ()
+        latest = scores[max(scores)]
+        return heard.examples if (heard := member.examples.at(latest.commit)) else latest.examples
 
     def _peers(self) -> dict[str, Seen]:
         presence, peers = self._member.presence, self._hearsay.peers()

@@ -46,7 +46,6 @@ class Page:
         chronicle, peers = scene.chronicle, peer_rows(scene)
         if (key := (chronicle.edition, view.last)) not in self._curves:
             self._curves[key] = curves(chronicle, view.last)
-        latest = chronicle.scores.get(max(chronicle.scores, default=0))
         return {
             "run": run_facts(chronicle) | _terms(scene),
             "summary": standing(scene) | _summary(scene, peers),
@@ -56,7 +55,7 @@ class Page:
             "map": _map(scene, peers),
             "peers": _table(peers, view),
             "applicants": applicant_rows(scene),
-            "examples": latest and latest.model_dump(include={"round", "examples"}),
+            "examples": _examples(scene),
             "events": scene.news,
         }
 
@@ -70,6 +69,11 @@ def _terms(scene: Scene) -> Json:
         "has_held_out": chronicle.manifest.settings.task.held_out > 0,
         "base_hash": chronicle.chain.root.weights_hash,
     }
+
+
+def _examples(scene: Scene) -> Json:
+    examples = None if scene.examples is None else [example.model_dump() for example in scene.examples]
+    return {"round": max(scene.chronicle.scores, default=None), "examples": examples}
 
 
 def _summary(scene: Scene, peers: Sequence[Json]) -> Json:

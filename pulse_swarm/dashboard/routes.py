@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from ipaddress import ip_address
 from pathlib import Path
 
 from aiohttp import web
@@ -20,7 +21,9 @@ from pulse_swarm.protocol.wire import Message
 from pulse_swarm.schema import first_problem
 
 _STATIC = Path(__file__).with_name("static")
-_PLAIN_HOST = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:\d+)?", re.IGNORECASE)
+_ADDRESS = re.compile(r"localhost|[0-9.]+|\[[0-9a-f:.]+\]")
+_LOOPBACK = re.compile(r"localhost|127[0-9.]+|\[::1\]")
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
 _POLICY = [
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     *(f"{directive} 'none'" for directive in ("default-src", "base-uri", "form-action", "frame-ancestors")),
@@ -34,8 +37,22 @@ _HEADERS = {
 }
 
 
-def application(look: Callable[[], Awaitable[Scene]], *, is_private: bool) -> web.Application:
-    page = Page()
+def application(look: Callable[[], Awaitable[Scene]], host_names: Collection[str] = ()) -> web.Application:
+    """Returns the routes. They answer at localhost, at IP addresses and at `host_names`."""
+    page, names = Page(), {_bare(name) for name in host_names}
+
+    async def scene_for(request: web.Request) -> Scene:
+        scene = await look()
+        return scene if _is_from_this_machine(request) else scene.for_strangers()
+
+    @web.middleware
+    async def check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Any web page could read a dashboard on loopback, by pointing its own site's name there."""
+        if not (_ADDRESS.fullmatch(host := _bare(request.host)) or host in names):
+            raise web.HTTPForbidden(
+                text="The dashboard answers only at localhost, an IP address, or a name given with --dashboard-host."
+            )
+        return await handler(request)
 
     async def index(_: web.Request) -> web.FileResponse:
         return web.FileResponse(_STATIC / "index.html")
@@ -43,14 +60,14 @@ def application(look: Callable[[], Awaitable[Scene]], *, is_private: bool) -> we
     async def sections(request: web.Request) -> web.Response:
         """For the page alone. It names the sections that it has by their digests, and gets the others."""
         view, held = _query(View, request), request.query.get("have", "").split(".")
-        found = page.sections(await look(), view)
+        found = page.sections(await scene_for(request), view)
         digests = {name: blake3(json.dumps([name, body]).encode()).hexdigest(6) for name, body in found.items()}
         changed = {name: body for name, body in found.items() if digests[name] not in held}
         return _json({"have": ".".join(digests.values()), "sections": changed})
 
     async def state(request: web.Request) -> web.Response:
         last = _query(StateRequest, request).last
-        return _json(swarm_state(await look(), last))
+        return _json(swarm_state(await scene_for(request), last))
 
     async def metrics(_: web.Request) -> web.Response:
         body = render_metrics(swarm_state(await look(), last=1))
@@ -59,7 +76,7 @@ def application(look: Callable[[], Awaitable[Scene]], *, is_private: bool) -> we
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS)
 
-    app = web.Application(middlewares=[_by_address_only] * is_private)
+    app = web.Application(middlewares=[check_host])
     routes = {"/": index, "/sections": sections, "/api/v1/state": state, "/metrics": metrics}
     app.add_routes([*(web.get(path, handler) for path, handler in routes.items()), web.static("/static", _STATIC)])
     app.on_response_prepare.append(add_headers)
@@ -79,9 +96,13 @@ def _json(body: Json) -> web.Response:
     return response
 
 
-@web.middleware
-async def _by_address_only(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Any web page could read a dashboard on loopback, by pointing its own site's name there."""
-    if not _PLAIN_HOST.fullmatch(request.host):
-        raise web.HTTPForbidden(text="The dashboard of a private run answers only at localhost or an IP address.")
-    return await handler(request)
+def _bare(host: str) -> str:
+    """Returns a host without its port."""
+    return re.sub(r"\.?(:\d+)?$", "", host.strip().lower(), count=1)
+
+
+def _is_from_this_machine(request: web.Request) -> bool:
+    """Whether the reader is on this machine or has a tunnel to it. One behind a reverse proxy is not."""
+    is_proxied = any(header in request.headers for header in _PROXY_HEADERS)
+    is_local = request.remote is not None and ip_address(request.remote).is_loopback
+    return is_local and not is_proxied and _LOOPBACK.fullmatch(_bare(request.host)) is not None

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
-from typing import Any
+from typing import Any, Self
 
 from pulse_swarm.dashboard.chronicle import Chronicle
 from pulse_swarm.protocol.accounts import Accounts
-from pulse_swarm.protocol.messages import Status
+from pulse_swarm.protocol.messages import Example, Status
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.vitals import Vitals
 
@@ -44,6 +44,12 @@ class Scene:
     refusals: Mapping[str, tuple[int, str]] = field(default_factory=dict)
     entry_point: str | None = None
     """The address that volunteers join at."""
+    examples: Sequence[Example] | None = ()
+    """Of the latest held-out score. None if the reader may not see the run's data."""
+
+    def for_strangers(self) -> Self:
+        """Returns the scene without held-out rows, unless the run is open and so shares its data with anyone."""
+        return self if self.chronicle.chain.orders.is_open else replace(self, examples=None)
 
     def online(self, role: str) -> dict[str, Seen]:
         return {peer: seen for peer, seen in self.peers.items() if seen.online and seen.status.role == role}

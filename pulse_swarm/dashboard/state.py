@@ -25,7 +25,7 @@ def swarm_state(scene: Scene, last: int | None = None) -> Json:
         "links": link_rows(scene),
         "history": [round_row(chronicle, link) for link in chronicle.latest(last)],
         "evaluations": [score_row(chronicle, score) for score in shown],
-        "examples": [example.model_dump() for latest in scores[-1:] for example in latest.examples],
+        "examples": [example.model_dump() for example in scene.examples or ()],
         "events": scene.news,
     }
 

@@ -1,109 +1,176 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reading CSV and TSV, as spreadsheets save them."""
 
 import csv
-import io
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
 
-from pulse_swarm.data.table import Record, Table, folded
+from pulse_swarm.data.number_columns import NumberColumn
+from pulse_swarm.data.table import Progress, Record, Table, folded
+from pulse_swarm.data.text import read_lines
 from pulse_swarm.errors import UserError
 
 MAX_TITLE_LINES = 50
+MAX_HEADER_CHARACTERS = 1 << 16
 MAX_CELL_CHARACTERS = 1 << 30
+MAX_NOTES = 10
 
 _DELIMITERS = ",\t;|"
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9])?", re.ASCII)  # only what is written back the same
-_LOCAL_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}([.\xa0\u202f]\d{3})+)(,\d+)?", re.ASCII)
-_EITHER_WAY = re.compile(r"-?[1-9]\d{0,2},\d{3}", re.ASCII)
+_NOT_A_NAME = re.compile(r"-?[\d.,/]+|.*[?\uff1f=]|(\S+\s+){5}.*|.{60,}", re.DOTALL)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|totale|итого|всего|合计|合計|总计):?", re.IGNORECASE)
+_FIGURE = re.compile(r"[-(]?[\d.,\s]*\)?")
 
 
-def read_delimited(text: str, source: str, known_columns: Collection[str]) -> Table:
+class _StrayQuoteError(UserError):
+    pass
+
+
+def read_delimited(path: Path, known_columns: Collection[str], progress: Progress) -> Table:
+    """Reads a table whose header is the line with the most of `known_columns`."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    lines = list(io.StringIO(text))
-    if not text.strip():
-        return Table(source, [])
-    first, delimiter = _find_header(lines, source, known_columns)
-    (_, header), *body = _rows(lines, first, delimiter, source)
-    names = [name or f"column {number}" for number, name in enumerate(header, start=1)]
-    if len(set(names)) < len(names):
-        raise UserError(f"{source}, line {first + 1} names the column {max(names, key=names.count)!r} twice.")
-
-    table = Table(source, [])
-    if any(line.strip(_DELIMITERS + ' "\n') for line in lines[:first]):
-        table.notes.append(f"{source}: the header is on line {first + 1}, and what is above it is taken for a title.")
-    for place, cells in body:
-        if cells == header:
-            table.notes.append(f"{place} repeats the header, and is passed over.")
-        elif any(cells[len(names) :]) or any(header[len(cells) :]):
-            raise UserError(
-                f"{place} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {len(names)}. "
-                f"Give it one for each column, and put quotes around any with {delimiter!r} or a line break in it."
-            )
-        else:
-            fields = {name: cell for name, title, cell in zip(names, header, cells, strict=False) if title or cell}
-            table.records.append(Record(place, fields))
-    if delimiter == ";":
-        _read_decimal_commas(table)
-    _read_numbers(table)
-    return table
+    top = [line[:MAX_HEADER_CHARACTERS] for line in islice(read_lines(path), MAX_TITLE_LINES)]
+    first, delimiter = _find_header(top, path, {folded(name) for name in known_columns})
+    sheet = _Sheet(path, first, delimiter, is_padded=re.search(rf"{re.escape(delimiter)} ", top[first]) is not None)
+    notes = []
+    if any(line.strip(_DELIMITERS + ' "\n') for line in top[:first]):
+        notes.append(f"{path}: the header is on line {first + 1}, and what is above it is taken for a title.")
+    if delimiter == "\t":
+        with suppress(_StrayQuoteError):
+            return _table(sheet, notes.copy(), progress)
+        sheet = replace(sheet, quote=None)  # most TSV files have no quoting
+    return _table(sheet, notes, progress)
 
 
-def _find_header(lines: list[str], source: str, known_columns: Collection[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most columns of known names. Without any, those that give the most."""
+def _table(sheet: "_Sheet", notes: list[str], progress: Progress) -> Table:
+    """Goes through the sheet once, to find the columns that are numbers."""
+    numbers = defaultdict[str, NumberColumn](lambda: NumberColumn(has_semicolons=sheet.delimiter == ";"))
+
+    def observed() -> Iterator[Record]:
+        for record in sheet.records(lambda note: notes.append(note) if len(notes) < MAX_NOTES else None):
+            for name, cell in record.fields.items():
+                numbers[name].see(record, cell)
+            yield record
+
+    table = Table.scan(str(sheet.path), observed, progress)
+    converters = {name: convert for name, column in numbers.items() if (convert := column.converter())}
+
+    def converted(record: Record) -> Record:
+        for name in converters.keys() & record.fields.keys():
+            record.fields[name] = converters[name](record.fields[name])
+        return record
+
+    return replace(
+        table,
+        records=lambda: map(converted, sheet.records(lambda _: None)),
+        sample=list(map(converted, table.sample)),
+        notes=notes,
+        ambiguities={name: message for name, column in numbers.items() if (message := column.ambiguity())},
+    )
+
+
+def _find_header(lines: list[str], path: Path, known_columns: set[str]) -> tuple[int, str]:
+    """Returns the line and the delimiter that give the most columns of known names, or else the most columns."""
+
+    def cells(candidate: tuple[int, str]) -> list[str]:
+        row = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
+        return [folded(cell) for cell in row if cell.strip()]
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = _cells_in(lines[candidate[0]], candidate[1])
-        known = {folded(cell) for cell in cells}.intersection(map(folded, known_columns))
-        return len(known), len(cells) if known else min(len(cells), 2)
+        known = known_columns.intersection(found := cells(candidate))
+        return len(known), len(found) if known else min(len(found), 2)
 
-    candidates = [(number, mark) for number in range(min(len(lines), MAX_TITLE_LINES)) for mark in _DELIMITERS]
-    first, delimiter = max(candidates, key=merit)
-    if not _cells_in(lines[first], delimiter):
-        raise UserError(f"{source} has no header in its first {MAX_TITLE_LINES} lines. Begin with: prompt,answer")
-    return first, delimiter
-
-
-def _cells_in(line: str, delimiter: str) -> list[str]:
-    return [cell for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) if cell.strip()]
+    best = max(((number, mark) for number in range(len(lines)) for mark in _DELIMITERS), key=merit)
+    if not cells(best) or (not merit(best)[0] and any(map(_NOT_A_NAME.fullmatch, cells(best)))):
+        between = "a tab" if "\t" in lines[best[0]] else repr(best[1])
+        raise UserError(
+            f"{path} has no header: line {best[0] + 1} does not look like the names of columns. "
+            f"Add a header above the rows, such as prompt and answer with {between} between them."
+        )
+    return best
 
 
-def _rows(lines: list[str], first: int, delimiter: str, source: str) -> list[tuple[str, list[str]]]:
-    def read(*, quoted: bool) -> Iterator[tuple[str, list[str]]]:
-        quotes = '"' if quoted else None
-        reader = csv.reader(lines[first:], delimiter=delimiter, quotechar=quotes, skipinitialspace=True, strict=True)
-        place = f"{source}, line {first + 1}"
+@dataclass(frozen=True)
+class _Sheet:
+    """A file and its dialect."""
+
+    path: Path
+    first: int
+    """The number of lines above the header."""
+    delimiter: str
+    is_padded: bool
+    """Whether the header has spaces after its delimiters, so that spaces before a cell are layout."""
+    quote: str | None = '"'
+
+    def records(self, note: Callable[[str], None]) -> Iterator[Record]:
+        """Yields the rows below the header, with every cell as text. `note` is told of each that is passed over."""
+        rows, label = self._rows(), f"{self.path}, line"
+        header = [name.strip() for name in next(rows)[1]]
+        names = [name or f"column {number}" for number, name in enumerate(header, start=1)]
+        if len(set(names)) < len(names):
+            raise UserError(f"{label} {self.first + 1} names the column {max(names, key=names.count)!r} twice.")
+        last: Record | None = None
+        for line, cells in rows:
+            if [cell.strip().lstrip("\ufeff") for cell in cells] == header:
+                note(f"{label} {line} repeats the header, and is passed over.")
+                continue
+            if any(cells[len(names) :]) or any(header[len(cells) :]):
+                raise UserError(
+                    f"{label} {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {len(names)}. "
+                    f"Give it one for each column, and put quotes around any with {self.delimiter!r} or a line break."
+                )
+            if last:
+                yield last
+            fields = {name: cell for name, title, cell in zip(names, header, cells, strict=False) if title or cell}
+            last = Record(label, line, fields)
+        if last and _is_total(last):
+            note(f"{last.place} is a total of the rows above, and is passed over.")
+        elif last:
+            yield last
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yields each row that is not blank, with the line on which it begins."""
+        written: list[str] = []
+
+        def lines() -> Iterator[str]:
+            for text in islice(read_lines(self.path), self.first, None):
+                written.append(text)
+                yield text
+
+        reader = csv.reader(lines(), delimiter=self.delimiter, quotechar=self.quote, skipinitialspace=True, strict=True)
+        line = self.first + 1
         try:
-            for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    yield place, cells
-                place = f"{source}, line {first + reader.line_num + 1}"
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield line, self._without_padding(cells, "".join(written))
+                line += len(written)
+                written.clear()
         except csv.Error as error:
-            raise UserError(f'{place} has a stray quote ({error}). Inside a quoted cell, write " as "".') from None
+            raise _StrayQuoteError(
+                f'{self.path}, line {line} has a stray quote ({error}). Inside a quoted cell, write " as "".'
+            ) from None
 
-    if delimiter == "\t":  # most TSV files have no quoting
-        with suppress(UserError):
-            return list(read(quoted=True))
-    return list(read(quoted=delimiter != "\t"))
+    def _without_padding(self, cells: list[str], written: str) -> list[str]:
+        """Drops the spaces around cells. A quoted cell stays whole, and an indented one keeps its indentation."""
+        cells = [
+            cell if cell == cell.strip() or '"{}"'.format(cell.replace('"', '""')) in written else cell.rstrip()
+            for cell in cells
+        ]
+        if self.is_padded or "  " not in written:
+            return cells
+        with suppress(csv.Error, ValueError):  # a space before an opening quote is padding too
+            (spaced,) = csv.reader([written], delimiter=self.delimiter, quotechar=self.quote)
+            return [
+                text.rstrip() if text.startswith("  ") and text.strip() == cell else cell
+                for cell, text in zip(cells, spaced, strict=True)
+            ]
+        return cells
 
 
-def _read_decimal_commas(table: Table) -> None:
-    """Spreadsheets use semicolons where the comma is the decimal mark. Points and spaces then mark thousands."""
-    cells = [(record, name, cell) for record in table.records for name, cell in record.fields.items()]
-    numbers = [(record, name, cell) for record, name, cell in cells if _LOCAL_NUMBER.fullmatch(cell)]
-    is_certain = any("," in cell and not _EITHER_WAY.fullmatch(cell) for _, _, cell in numbers)
-    for record, name, cell in numbers:
-        if _EITHER_WAY.fullmatch(cell) and not is_certain:
-            whole, fraction = cell.replace(",", ""), cell.replace(",", ".")
-            raise UserError(f"{record.place} has {cell}, which may be {whole} or {fraction}. Write it as one of those.")
-        if is_certain:
-            record.fields[name] = re.sub(r"[.\s]", "", cell).replace(",", ".")
-
-
-def _read_numbers(table: Table) -> None:
-    """A column of nothing but numbers is numbers, as it would be in JSON."""
-    for name in table.columns:
-        filled = [record.fields for record in table.records if record.fields.get(name)]
-        if all(_NUMBER.fullmatch(fields[name]) for fields in filled):
-            for fields in filled:
-                fields[name] = float(fields[name]) if "." in fields[name] else int(fields[name])
+def _is_total(record: Record) -> bool:
+    """Whether a row is a label such as "Total", followed by nothing but figures."""
+    label, *figures = (cell.strip() for cell in record.fields.values() if cell.strip())
+    return bool(_TOTAL.fullmatch(label) and figures and all(map(_FIGURE.fullmatch, figures)))

@@ -1,17 +1,18 @@
 """Reading a table from a file of any supported format, or from the Hugging Face Hub."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pulse_swarm.data.delimited import read_delimited
-from pulse_swarm.data.objects import read_objects
-from pulse_swarm.data.table import Record, Table
-from pulse_swarm.data.text import decode_text, read_file
+from pulse_swarm.data.objects import first_character, read_objects
+from pulse_swarm.data.table import Progress, Record, Table, no_progress
+from pulse_swarm.data.text import read_file
 from pulse_swarm.errors import UserError
 
 FORMATS = "JSON Lines, JSON, CSV, TSV or Parquet"
+BATCH_ROWS = 1024
 
 _DELIMITED, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_DELIMITED, *_JSON, ".parquet", ".txt", ".xlsx", ".gz")
@@ -23,21 +24,21 @@ def is_hub_id(data: str, folder: Path) -> bool:
     return bool(looks_so) and not (folder / data).exists()
 
 
-def read_table(path: Path, known_columns: Collection[str]) -> Table:
-    """`known_columns` tell a header from a title above it."""
-    content, source, suffix = read_file(path, f"Give the path of a {FORMATS} file."), str(path), path.suffix.lower()
-    if content.startswith(b"PAR1") or suffix == ".parquet":
-        return _read_parquet(content, source)
-    if content.startswith(_CONTAINERS):
-        raise UserError(f"{source} is a workbook or an archive. Save or unpack it as {FORMATS}.")
-    text = decode_text(content, source)
-    if suffix in _JSON or (suffix not in _DELIMITED and text.lstrip().startswith(("[", "{"))):
-        return read_objects(text, source)
-    return read_delimited(text, source, known_columns)
+def read_table(path: Path, known_columns: Collection[str], progress: Progress = no_progress) -> Table:
+    """Reads a file in the format that its name or its content shows. `known_columns` tell a header from a title."""
+    start, suffix = read_file(path, f"Give the path of a {FORMATS} file.", 4), path.suffix.lower()
+    if start == b"PAR1" or suffix == ".parquet":
+        return Table.scan(str(path), lambda: _numbered(str(path), _parquet_batches(path)), progress)
+    if start.startswith(_CONTAINERS):
+        raise UserError(f"{path} is a workbook or an archive. Save or unpack it as {FORMATS}.")
+    opening = first_character(path)
+    if not opening or suffix in _JSON or (suffix not in _DELIMITED and opening in "[{"):
+        return Table.scan(str(path), lambda: read_objects(path, known_columns), progress)
+    return read_delimited(path, known_columns, progress)
 
 
-def read_data_set(name: str, config: str | None, split: str) -> Table:
-    """Of the Hub, or a folder that is laid out like one there."""
+def read_data_set(name: str, config: str | None, split: str, progress: Progress = no_progress) -> Table:
+    """Reads a data set of the Hub, or a folder that is laid out like one there."""
     try:
         import datasets
     except ImportError:
@@ -46,24 +47,27 @@ def read_data_set(name: str, config: str | None, split: str) -> Table:
         ) from None
     datasets.disable_progress_bars()
     try:
-        return _numbered(name, datasets.load_dataset(name, config, split=split).to_list())
+        rows = datasets.load_dataset(name, config, split=split)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"{name!r} is not a file, and cannot be loaded as a Hugging Face data set: {' '.join(str(error).split())}\n"
             "A data set with several parts needs dataset_config or dataset_train_split."
         ) from None
+    return Table.scan(name, lambda: _numbered(name, rows.with_format("arrow").iter(BATCH_ROWS)), progress)
 
 
-def _read_parquet(content: bytes, source: str) -> Table:
+def _parquet_batches(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read(use_threads=False)
-        return _numbered(source, table.to_pylist())
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{source} is not a whole Parquet file: {error}") from None
+        raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def _numbered(source: str, rows: Iterable[dict[str, Any]]) -> Table:
-    return Table(source, [Record(f"{source}, row {number}", row) for number, row in enumerate(rows, start=1)])
+def _numbered(source: str, batches: Iterable[Any]) -> Iterator[Record]:
+    """Yields the rows of Arrow batches as records."""
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return (Record(f"{source}, row", number, row) for number, row in enumerate(rows, start=1))

@@ -1,24 +1,33 @@
-"""Text files that a person wrote or saved."""
+"""Reading text files that a person wrote or saved."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from pulse_swarm.errors import UserError
 
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
-def read_file(path: Path, fix: str) -> bytes:
+
+def read_file(path: Path, fix: str, size: int = -1) -> bytes:
+    """Returns the file's first `size` bytes, or all of them. `fix` ends the error for a file that cannot be read."""
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(size)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. {fix}") from None
 
 
-def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, or UTF-16 with a byte order mark as Windows writes it. Every kind of line end becomes a line feed."""
-    try:
-        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        line = text.count("\n", 0, text.index("\0")) + 1 if "\0" in text else None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-    if line:
-        raise UserError(f"{source}, line {line} is not UTF-8 text. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def read_lines(path: Path, fix: str = "") -> Iterator[str]:
+    """Yields the lines of UTF-8 text, or of UTF-16 with a byte order mark. Every line end becomes a line feed."""
+    encoding = "utf-16" if read_file(path, fix, 2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        number = 1
+        try:
+            for line in file:
+                if _NOT_TEXT.search(line):
+                    raise UnicodeError
+                yield line
+                number += 1
+        except UnicodeError:
+            raise UserError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.") from None

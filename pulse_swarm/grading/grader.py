@@ -1,4 +1,4 @@
-"""Calls a run's reward functions in a child process, so that a crash or a hang costs one batch."""
+"""Calls a run's reward functions in a child process, so that a crash or a hang costs one call."""
 
 import json
 import math
@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.grading.environment import reward_environment
 from pulse_swarm.settings import TaskSettings
 
 LOAD_SECONDS = 300.0
@@ -27,15 +28,20 @@ _HINTS = {
     "string indices must be integers": 'If it expects messages, set task.prompt_form = "conversational".',
     "required positional argument": "Reward functions get the data's columns by name.",
     "unexpected keyword argument": "A reward function must take **kwargs.",
+    "KeyError": "If that is an environment variable, pass it on with --reward-env.",
 }
 
 
 class RewardError(UserError):
-    """A batch could not be scored."""
+    """A call of the reward functions failed."""
+
+
+class RewardProcessError(RewardError):
+    """The reward functions hung or crashed, and their process has to be started again."""
 
 
 class Grader:
-    """Any thread may call it. `code` is the folder with the run's reward files, and `log` gets what they print."""
+    """Runs reward functions, one call at a time. Any thread may use it."""
 
     def __init__(
         self,
@@ -43,8 +49,14 @@ class Grader:
         code: Path | None = None,
         log: Path | None = None,
         check_in: Callable[[], None] = lambda: None,
+        variables: Collection[str] = (),
     ) -> None:
-        self._settings, self._code, self._log, self._check_in = settings, code, log, check_in
+        """`code` has the run's reward files, `log` gets what they print, and `variables` are passed on to them."""
+        self.settings = settings
+        self.slowest_seconds = 0.0
+        """The longest that a successful call has taken."""
+        self._code, self._log, self._check_in = code, log, check_in
+        self._environment = reward_environment(variables)
         self._turn = threading.Lock()
         self._child: _Child | None = None
 
@@ -53,13 +65,17 @@ class Grader:
         with self._turn:
             self._ready_child()
 
-    def grade(self, arguments: Mapping[str, Any], trainer_state: Mapping[str, Any]) -> dict[str, list[float]]:
-        """The rewards of each function, under a short name and in the settings' order. None becomes NaN."""
+    def grade(
+        self, arguments: Mapping[str, Any], trainer_state: Mapping[str, Any], seconds: float = math.inf
+    ) -> dict[str, list[float]]:
+        """Returns each function's rewards under its short name, with NaN for None. `seconds` lowers the time limit."""
         with self._turn:
-            seconds = self._settings.reward_timeout_seconds
-            found = self._ready_child().ask("grade", seconds, arguments=arguments, trainer_state=trainer_state)
+            child, seconds = self._ready_child(), min(seconds, self.settings.reward_timeout_seconds)
+            began = time.monotonic()
+            found = child.ask("grade", seconds, arguments=arguments, trainer_state=trainer_state)
+            self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
         rewards = ([math.nan if reward is None else reward for reward in part] for part in found.values())
-        return dict(zip(self._settings.reward_labels, rewards, strict=True))
+        return dict(zip(self.settings.reward_labels, rewards, strict=True))
 
     def close(self) -> None:
         if self._child:
@@ -67,8 +83,8 @@ class Grader:
 
     def _ready_child(self) -> "_Child":
         if self._child is None or not self._child.is_running():
-            names, pattern = self._settings.reward_funcs, self._settings.format_pattern
-            self._child = _Child(self._code, self._log, self._check_in)
+            names, pattern = self.settings.reward_funcs, self.settings.format_pattern
+            self._child = _Child(self._code, self._log, self._environment, self._check_in)
             try:
                 self._child.ask("load", LOAD_SECONDS, names=names, format_pattern=pattern)
             except RewardError:
@@ -78,13 +94,16 @@ class Grader:
 
 
 class _Child:
-    def __init__(self, folder: Path | None, log: Path | None, check_in: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path | None, log: Path | None, environment: dict[str, str], check_in: Callable[[], None]
+    ) -> None:
         self._check_in = check_in
         self._connection, theirs = Pipe()
         with theirs, (log or Path(os.devnull)).open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-PBu", "-m", "pulse_swarm.grading.child", str(theirs.fileno())],
                 cwd=folder or Path(__file__).parent,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -109,7 +128,7 @@ class _Child:
             reply = json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             self.kill()
-            raise RewardError(self._obituary(method, seconds, time.monotonic() - began)) from None
+            raise RewardProcessError(self._obituary(method, seconds, time.monotonic() - began)) from None
         except BaseException:
             self.kill()
             raise
@@ -127,7 +146,7 @@ class _Child:
             return (
                 f"Loading the reward functions took over {seconds:g} s. Their file must not train when it is imported."
             )
-        return f"The reward functions took over {seconds:g} s for one batch, the limit in task.reward_timeout_seconds."
+        return f"The reward functions took over {seconds:.3g} s. See task.reward_timeout_seconds."
 
 
 def _kill_group(process: "subprocess.Popen[bytes]") -> None:

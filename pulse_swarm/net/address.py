@@ -99,6 +99,14 @@ class Reach:
     """In bytes a second."""
 
 
+@dataclass(frozen=True)
+class Listener:
+    """An open port for HTTP, and the names under which it may be reached besides its addresses."""
+
+    socket: socket.socket
+    host_names: Sequence[str] = ()
+
+
 def endpoints_in(addresses: Iterable[str]) -> list[Endpoint]:
     """Those that are plain TCP, the most widely reachable first."""
     found = []

@@ -20,7 +20,7 @@ from pulse_swarm.net.steward import Steward
 from pulse_swarm.packing import unpack
 from pulse_swarm.protocol.identity import Identity, is_signed_by
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
-from pulse_swarm.protocol.wire import PROTOCOL_VERSION
+from pulse_swarm.protocol.methods import PROTOCOL_VERSION
 
 RECORD_SECONDS = 60.0
 MAX_RECORD_SECONDS = 3600.0

@@ -20,8 +20,8 @@ from pulse_swarm.net.transport import Handler, Transport
 from pulse_swarm.net.uplink import Uplink
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 from pulse_swarm.protocol.limits import MAX_STREAMS, Limits, Rates
-from pulse_swarm.protocol.methods import Method, Reply, Request
-from pulse_swarm.protocol.wire import PROTOCOL_VERSION, decode, encode
+from pulse_swarm.protocol.methods import DESCRIBE, PROTOCOL_VERSION, Method, Reply, Request
+from pulse_swarm.protocol.wire import decode, encode
 
 MAX_REFUSAL_CHARACTERS = 200
 # Streams have no half-close, so a server waits for the caller to hang up. After a refusal, only for this long.
@@ -29,6 +29,9 @@ REFUSAL_SECONDS = 1.0
 MAX_LINGERING_REFUSALS = 128
 
 _OK, _REFUSED = b"\x00", b"\x01"
+_UNSUPPORTED = "protocols not supported"  # the daemon's words
+_OLDER_PEER = "it is still starting, or it has an older release of pulse-swarm, which its owner must upgrade"
+_NEWER_PEER = "this run has a newer release of pulse-swarm: upgrade yours"
 
 
 class Rpc:
@@ -63,8 +66,10 @@ class Rpc:
             return decode(method.reply, frame[1:] if frame.startswith(_OK) else b"")
         except LINK_ERRORS as error:
             self._dialer.doubt(peer)
+            if _UNSUPPORTED in str(error) and method.name == DESCRIBE.name:
+                raise UnavailableError(_OLDER_PEER) from error
             kind = UnavailableError if isinstance(error, TimeoutError) else CutOffError
-            raise kind(f"no reply to {method.name} (protocol version {PROTOCOL_VERSION})") from error
+            raise kind(f"no reply to {method.name}") from error
         except PeerError as error:
             self._owner.reject(peer, str(error))
             raise UnavailableError(str(error)) from error
@@ -84,6 +89,13 @@ class Rpc:
                     await self._refuse(str(error), reader, writer)
 
         await self._p2p.add_binary_stream_handler(path_of(method), on_stream)
+        for older in range(1, PROTOCOL_VERSION) if method.callers == "anyone" else ():
+            await self._p2p.add_binary_stream_handler(path_of(method, older), self._tell_to_upgrade)
+
+    async def _tell_to_upgrade(self, _: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with ExitStack() as stack, suppress(*LINK_ERRORS, asyncio.CancelledError):
+            stack.callback(writer.transport.abort)
+            await self._refuse(_NEWER_PEER, reader, writer)
 
     async def _answer(
         self,
@@ -124,8 +136,8 @@ class Rpc:
                     pass
 
 
-def path_of(method: Method[Request, Reply]) -> str:
-    return f"/pulse-swarm/{PROTOCOL_VERSION}/{method.name}"
+def path_of(method: Method[Request, Reply], version: int = PROTOCOL_VERSION) -> str:
+    return f"/pulse-swarm/{version}/{method.name}"
 
 
 async def _read_request(reader: asyncio.StreamReader, max_bytes: int, hold: Callable[[int], None]) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from blake3 import blake3
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.reports import Metrics, Report
@@ -60,6 +60,14 @@ class Manifest(Frozen):
         covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
         return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
 
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _never_the_default_rule(cls, table: object) -> object:
+        """A run keeps its outer rule whatever the default becomes: a manifest that names none has the paper's."""
+        if isinstance(table, dict) and isinstance(swarm := table.get("swarm"), dict):
+            return table | {"swarm": {"local_momentum": False} | swarm}
+        return table
+
     @model_validator(mode="after")
     def _has_its_files(self) -> Self:
         if set(self.settings.task.code_files) != set(self.code_files):
@@ -97,13 +105,26 @@ class Example(Frozen):
     reward: Figure
 
 
+Examples = Annotated[Many[Example], Field(max_length=8)]
+
+
 class Evaluation(Frozen):
+    """A round's score on the held-out prompts."""
+
     round: Count
     commit: Hash
     score: Figure
     prompts: Count
-    examples: Annotated[Many[Example], Field(max_length=8)]
+    examples: Examples = ()
+    """Left out of whatever is signed, since statuses and commits reach strangers."""
     metrics: Metrics = Field(default_factory=dict)
+
+
+class HeldOutExamples(Frozen):
+    """Some held-out prompts with the model's answers at one commit. Only peers that may read the data get them."""
+
+    commit: Hash
+    examples: Examples
 
 
 class BestRound(Frozen):
@@ -232,6 +253,8 @@ class Status(Frozen):
     """The digest of the orders that it obeys."""
     version: Label = ""
     """Of pulse-swarm."""
+    reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of a trainer's latest completions that could not be scored, if that keeps happening."""
 
     @property
     def best(self) -> Position | None:

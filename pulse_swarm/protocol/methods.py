@@ -13,6 +13,7 @@ from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,
     Contribution,
+    HeldOutExamples,
     Manifest,
     Order,
     Plan,
@@ -27,6 +28,10 @@ from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
+
+# Of the requests below, and of what nodes must compute alike, such as the built-in rewards. Signed messages are
+# stored, and so have a version of their own.
+PROTOCOL_VERSION = 2
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
@@ -70,6 +75,7 @@ class Greeting(Frozen):
     status: Signed[Status]
     vitals: Vitals | None = None
     """Only bootstraps get them."""
+    examples: HeldOutExamples | None = None
 
 
 class CensusRequest(Frozen):

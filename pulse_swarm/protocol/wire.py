@@ -12,7 +12,7 @@ from pulse_swarm.packing import unpack
 from pulse_swarm.protocol.identity import Identity, PeerId, is_signed_by
 from pulse_swarm.schema import Frozen, first_problem
 
-PROTOCOL_VERSION = 1
+SIGNED_FORMAT = 1
 
 Message = TypeVar("Message", bound=Frozen)
 Body = TypeVar("Body", bound=Frozen, covariant=True)
@@ -81,16 +81,14 @@ class _Envelope(Frozen):
 def sign(identity: Identity, body: Message) -> Signed[Message]:
     encoded = encode(body)
     digest = _digest(type(body), identity.peer_id, encoded)
-    envelope = _Envelope(
-        version=PROTOCOL_VERSION, author=identity.peer_id, body=encoded, signature=identity.sign(digest)
-    )
+    envelope = _Envelope(version=SIGNED_FORMAT, author=identity.peer_id, body=encoded, signature=identity.sign(digest))
     return Signed(digest.hex(), identity.peer_id, body, encode(envelope))
 
 
 def verify(kind: type[Message], raw: bytes) -> Signed[Message]:
     envelope = decode(_Envelope, raw)
-    if envelope.version != PROTOCOL_VERSION:
-        raise PeerError(f"a message of protocol version {envelope.version}; this release speaks {PROTOCOL_VERSION}")
+    if envelope.version != SIGNED_FORMAT:
+        raise PeerError(f"a signed message of version {envelope.version}; this release reads {SIGNED_FORMAT}")
     digest = _digest(kind, envelope.author, envelope.body)
     if not is_signed_by(envelope.author, digest, envelope.signature):
         raise PeerError(f"a {kind.__name__} with a wrong signature")
@@ -99,5 +97,5 @@ def verify(kind: type[Message], raw: bytes) -> Signed[Message]:
 
 def _digest(kind: type[Frozen], author: str, body: bytes) -> bytes:
     """Covers the class's name, so a signature cannot be moved to another kind of message. Renaming one is a break."""
-    context = f"pulse-swarm {kind.__name__} v{PROTOCOL_VERSION}"
+    context = f"pulse-swarm {kind.__name__} v{SIGNED_FORMAT}"
     return blake3(author.encode() + body, derive_key_context=context).digest()

@@ -101,16 +101,15 @@ def _chosen_letter(reply: str) -> str | None:
     if statement := answers.stated(reply):
         return choices.chosen_letter(statement)
     *lines, last_line = reply.split("\n")
-    if len(bare(last_line)) <= len("(C)") and not any(map(choices.chosen_letter, lines)):
-        return choices.chosen_letter(last_line)
+    if len(bare(last_line)) <= len("(C)") and (letter := choices.chosen_letter(last_line)):
+        return letter if set(map(choices.chosen_letter, lines)) <= {letter, None} else None
     return choices.chosen_letter(reply.replace("\n", ". "))
 
 
 def _result(expression: str, last: bool) -> str:
     """The right side of `4 + 5 = 9`. Of `1/3 \\approx 0.33`, the last side or the exact one."""
-    if _OTHER_THAN_EQUALITY.search(expression) or len(
-        re.findall(r"\{", side := expression.rpartition("=")[2])
-    ) != side.count("}"):
+    side = expression.rpartition("=")[2]
+    if _OTHER_THAN_EQUALITY.search(expression) or side.count("{") != side.count("}"):
         return expression
     exact, _, rounded = (part.strip() for part in side.partition("\\approx"))
     return rounded if rounded and (last or not re.search(r"[\d\\]", exact)) else exact

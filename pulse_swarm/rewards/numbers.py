@@ -29,7 +29,8 @@ def value(text: str) -> Fraction | None:
         return sign * _decimal(digits) * Fraction(10) ** int("".join(exponents) or 0)
     if repeating := _REPEATING.fullmatch(text):
         whole, places, period = repeating.groups()
-        return sign * (int(whole + places or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(places)
+        shifted = int(whole + places or 0) + Fraction(int(period), 10 ** len(period) - 1)
+        return sign * shifted / Fraction(10) ** len(places)
     if (mixed := _MIXED.fullmatch(text)) and (part := _fraction(mixed[2])) and 0 < part < 1:
         return sign * (int(mixed[1]) + part)
     fraction = _fraction(text)

@@ -19,7 +19,7 @@ _MAGNITUDES = {
     for word in words.split()
 }
 # Each unit's spellings, in the singular. A word of one or two letters is a unit only if it is here.
-_UNITS = {
+_UNITS: dict[str, str] = {
     spelling: spellings.split("|")[0]
     for spellings in re.findall(
         r"\S+",
@@ -89,4 +89,4 @@ def conflict(given: frozenset[str], gold: frozenset[str]) -> bool:
 def _canonical(word: str) -> str:
     """A known unit's first spelling. Case counts in a single letter: `5 M` is not 5 metres."""
     word = word.lower() if len(word) > 1 else word
-    return _UNITS.get(word) or _UNITS.get(word.removesuffix("s") if len(word) > 2 else word, word)
+    return _UNITS.get(word, _UNITS.get(word.removesuffix("s") if len(word) > 2 else word, word))

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_swarm.data.rows import Row, split_rows
-from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.grading.grader import Grader
+from pulse_swarm.grading.retries import Grades, grade_with_retries
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.prompts import Prompter
-from pulse_swarm.rl.samples import Group, scored
+from pulse_swarm.rl.samples import Group, failures_in, rewards_in, scored
 from pulse_swarm.settings import Settings
+
+QUOTED_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,19 @@ class Task:
         stops: frozenset[int],
         grader: Grader | None = None,
     ) -> None:
-        self.prompter = Prompter(model_folder, settings.task)
+        self.prompter = Prompter(model_folder, settings.task, stops)
         self.grader = grader or Grader(settings.task)
         self.training, self.held_out = split_rows(rows, settings.task.held_out, settings.seed)
         self._settings = settings
         self._stops = stops
-        self._order: tuple[tuple[int, Share], list[Row]] | None = None
+        self._order: tuple[tuple[int, Share], list[int]] | None = None
 
     def draw(self, share: Share, batch: int) -> list[Row]:
         """Batch number `batch` of an endless, reshuffled walk through a share. Different shares have no common row."""
         size = self._settings.grpo.prompts_per_step
         rows = self.training[share.slot % len(self.training) :: share.trainers]
         places = (divmod(place, len(rows)) for place in range(batch * size, (batch + 1) * size))
-        return [self._shuffled(rows, share, epoch)[index] for epoch, index in places]
+        return [rows[self._shuffled(len(rows), share, epoch)[index]] for epoch, index in places]
 
     def training_job(self, rows: Sequence[Row], seed: int) -> SamplingJob:
         return self._job(rows, self._settings.grpo.num_generations, seed)
@@ -55,24 +58,26 @@ class Task:
     def score(
         self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion], step: int = 0
     ) -> list[Group]:
-        """`step` counts the run's inner steps so far. Raises `RewardError` if the batch cannot be scored."""
+        """Rewards the completions, or says in their group why not. `step` counts the run's inner steps so far."""
         size = job.samples_per_prompt
-        parts = self._grade([row for row in rows for _ in range(size)], completions, step)
-        rewards = [
-            self._total(completion, each) for completion, *each in zip(completions, *parts.values(), strict=True)
-        ]
-        if not scored(rewards):
-            raise RewardError("Every reward function returned None for every completion of a batch.")
-        spans = [slice(start, start + size) for start in range(0, len(completions), size)]
-        return [
-            Group(prompt, tuple(completions[at]), tuple(rewards[at]), {n: tuple(part[at]) for n, part in parts.items()})
-            for prompt, at in zip(job.prompts, spans, strict=True)
-        ]
+        grades = self._grade(rows, size, completions, step)
+        groups = []
+        for number, (row, prompt) in enumerate(zip(rows, job.prompts, strict=True)):
+            span = range(number * size, (number + 1) * size)
+            parts = {name: tuple(part[span.start : span.stop]) for name, part in grades.rewards.items()}
+            own = tuple(completions[span.start : span.stop])
+            rewards = tuple(
+                self._total(completion, each) for completion, *each in zip(own, *parts.values(), strict=True)
+            )
+            failures = tuple(f"{_name(row)}: {grades.failures[index]}" for index in span if index in grades.failures)
+            groups.append(Group(prompt, own, rewards, parts, failures))
+        return groups
 
     def is_truncated(self, completion: Completion) -> bool:
         return completion.tokens[-1] not in self._stops
 
-    def _grade(self, rows: Sequence[Row], completions: Sequence[Completion], step: int) -> dict[str, list[float]]:
+    def _grade(self, asked: Sequence[Row], size: int, completions: Sequence[Completion], step: int) -> Grades:
+        rows = [row for row in asked for _ in range(size)]
         settings, ids = self._settings, [completion.tokens for completion in completions]
         arguments = {name: [row.columns.get(name) for row in rows] for name in rows[0].columns if name != "completion"}
         arguments["prompts"] = list(map(self.prompter.prompt, rows))
@@ -83,7 +88,7 @@ class Task:
             "max_steps": settings.rounds * settings.swarm.inner_steps,
             "epoch": step * settings.grpo.prompts_per_step / len(self.training),
         }
-        return self.grader.grade(arguments, state)
+        return grade_with_retries(self.grader, arguments, state, size)
 
     def _total(self, completion: Completion, rewards: Sequence[float]) -> float:
         task = self._settings.task
@@ -101,7 +106,20 @@ class Task:
             seed=seed,
         )
 
-    def _shuffled(self, rows: list[Row], share: Share, epoch: int) -> list[Row]:
+    def _shuffled(self, count: int, share: Share, epoch: int) -> list[int]:
         if self._order is None or self._order[0] != (epoch, share):
-            self._order = (epoch, share), random.Random(f"{self._settings.seed}:{epoch}").sample(rows, len(rows))
+            self._order = (epoch, share), random.Random(f"{self._settings.seed}:{epoch}").sample(range(count), count)
         return self._order[1]
+
+
+def why_unscored(groups: Sequence[Group]) -> str | None:
+    """Returns what to tell the user of a batch in which a reward function failed, or none applied to anything."""
+    if failures := failures_in(groups):
+        others = sum(bool(group.failures) for group in groups) - 1
+        return failures[0] + (f" It also failed in {others} more of the batch's rows." if others else "")
+    return None if rewards_in(groups) else "Every reward function returned None for every completion of a batch."
+
+
+def _name(row: Row) -> str:
+    start = " ".join(row.question[: 4 * QUOTED_CHARACTERS].split())
+    return f"{row.place} ({start[:QUOTED_CHARACTERS]!r}{'...' * (len(start) > QUOTED_CHARACTERS)})"

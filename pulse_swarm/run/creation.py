@@ -5,14 +5,17 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pulse_swarm.data.cells import describe_columns
 from pulse_swarm.data.columns import Columns
-from pulse_swarm.data.rows import Row, format_rows
+from pulse_swarm.data.review import review
+from pulse_swarm.data.rows import Row, count_prompts, format_rows
 from pulse_swarm.data.sources import is_hub_id
+from pulse_swarm.data.table import Progress, no_progress
 from pulse_swarm.errors import UserError
 from pulse_swarm.rewards import NEED_ANSWERS
-from pulse_swarm.rewards.answers import is_numeric
+from pulse_swarm.rewards.answers import is_math
 from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.run import presets
 from pulse_swarm.run.draft import Draft, load_table, locate, read_code
@@ -20,6 +23,9 @@ from pulse_swarm.run.runfile import RunFile
 from pulse_swarm.settings import Settings, TaskSettings
 
 RUN_FILE = "run.toml"
+ROWS_FOR_EACH_HELD_OUT = 5
+ANSWERS_LOOKED_AT = 1000
+
 _DATA_FILE = "prompts.jsonl"
 _TINY_MODEL_FOLDER = "tiny-model"
 _READS_MESSAGES = re.compile(rb"""\]\[["']content["']\]""")
@@ -27,10 +33,19 @@ _READS_MESSAGES = re.compile(rb"""\]\[["']content["']\]""")
 
 @dataclass(frozen=True)
 class OwnData:
+    """A user's data, and how to read it."""
+
     source: str
     columns: Columns = field(default_factory=Columns)
     config: str | None = None
     split: str = "train"
+    skips_checks: bool = False
+    """Whether to go on though the rows seem not to be the task that was meant."""
+
+
+class NewRun(NamedTuple):
+    path: Path
+    first_row: Row
 
 
 def create_run(
@@ -45,8 +60,9 @@ def create_run(
     rounds: int | None = None,
     min_trainers: int = 1,
     say: Callable[[str], None] = lambda _: None,
-) -> Path:
-    """Without `data`, the run is a preset with its own task and recipe. With it, the run has the paper's settings."""
+    progress: Progress = no_progress,
+) -> NewRun:
+    """Writes a run file. Without `data` it is a preset's task and recipe, and with it the default settings."""
     if tiny and model:
         raise UserError("--tiny brings its own model. Leave out --tiny or --model.")
     if is_open and private:
@@ -64,8 +80,7 @@ def create_run(
     if rewards:
         with_rewards = RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward")
         table["task"] |= _reward_settings(with_rewards, folder)
-    if data:
-        _fit_to_data(table, data, folder, rewards, say)
+    rows = _fit_to_data(table, data, folder, rewards, say, progress) if data else preset.rows
     run_file = RunFile.checked(table, RUN_FILE)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +91,7 @@ def create_run(
     if data is None:
         (folder / _DATA_FILE).write_text(format_rows(preset.rows), encoding="utf-8")
     (folder / RUN_FILE).write_text(run_file.to_toml(), encoding="utf-8")
-    return folder / RUN_FILE
+    return NewRun(folder / RUN_FILE, rows[0])
 
 
 def copy_run(draft: Draft, folder: Path, *, rounds: int | None, min_trainers: int) -> Path:
@@ -103,27 +118,48 @@ def _reward_settings(file: RunFile, folder: Path) -> dict[str, Any]:
 
 
 def _fit_to_data(
-    table: dict[str, Any], data: OwnData, folder: Path, rewards: Sequence[str], say: Callable[[str], None]
-) -> None:
-    found = load_table(data.source, Path(), data.columns, data.config, data.split)
-    columns = data.columns.found_in(found)
-    rows = columns.rows(found, need_answers=not NEED_ANSWERS.isdisjoint(rewards) if rewards else bool(columns.answer))
-    table["data"] = data.source if is_hub_id(data.source, Path()) else _moved(data.source, Path(), folder)
-    table |= {"dataset_config": data.config, "dataset_train_split": data.split, "prompt_template": columns.template}
-    table |= {"prompt_column": columns.prompt, "answer_column": columns.answer}
-    held_out = min(TaskSettings().held_out, len({row.key for row in rows}) // 5)
-    table["task"] |= {"held_out": held_out, "require_stop": False}
-    for note in [*found.notes, f"Read {len(rows):,} rows from {data.source}, of which {held_out} are held out."]:
-        say(note)
+    table: dict[str, Any],
+    data: OwnData,
+    folder: Path,
+    rewards: Sequence[str],
+    say: Callable[[str], None],
+    progress: Progress,
+) -> Sequence[Row]:
+    """Reads the data, puts the settings that follow from it into `table`, and returns its rows."""
+    found = load_table(data.source, Path(), data.columns, data.config, data.split, progress)
+    maker = data.columns.found_in(found)
+    if not (rewards or maker.answer):
+        raise UserError(
+            f"Which column of {found.source} has the answers? None is named answer or solution. "
+            f"{describe_columns(found)}\nName it with --answer-column, or bring a reward of your own with --reward."
+        )
+    rows = maker.rows(need_answers=not rewards or not NEED_ANSWERS.isdisjoint(rewards), progress=progress)
     if not rewards:
-        table["task"]["reward_funcs"] = [_fitting_reward(rows) if columns.answer else "format_check"]
-        reason = "" if columns.answer else ", since no column is named answer or solution"
-        say(f"The reward is {table['task']['reward_funcs'][0]}{reason}. For your own, see task.reward_funcs.")
+        table["task"]["reward_funcs"] = [_fitting_reward(rows)]
+    findings = review(maker, rows, table["task"]["reward_funcs"], progress)
+    if (serious := [finding.text for finding in findings if finding.is_serious]) and not data.skips_checks:
+        raise UserError("\n".join([*serious, "Nothing was written. If the prompts are right, add --skip-checks."]))
+
+    table["data"] = data.source if is_hub_id(data.source, Path()) else _moved(data.source, Path(), folder)
+    table |= {"dataset_config": data.config, "dataset_train_split": data.split, "prompt_template": maker.template}
+    table |= {"prompt_column": maker.prompt and maker.prompt.name, "answer_column": maker.answer and maker.answer.name}
+    held_out = count_prompts(rows, ROWS_FOR_EACH_HELD_OUT * TaskSettings().held_out) // ROWS_FOR_EACH_HELD_OUT
+    table["task"] |= {"held_out": held_out, "require_stop": False}
+    for finding in findings:
+        say(finding.text)
+    say(f"Read {len(rows):,} rows from {data.source}, of which {held_out} are held out.")
+    if not rewards:
+        say(f"The reward is {table['task']['reward_funcs'][0]}. For your own, see task.reward_funcs.")
+    return rows
 
 
 def _fitting_reward(rows: Sequence[Row]) -> str:
-    numeric = sum(is_numeric(str(row.columns["answer"])) for row in rows)
-    return "math_answer" if numeric >= len(rows) / 2 else "exact_match"
+    spread = rows[:: max(1, len(rows) // ANSWERS_LOOKED_AT)]
+    return (
+        "math_answer"
+        if sum(is_math(str(row.columns["answer"])) for row in spread) >= len(spread) / 2
+        else "exact_match"
+    )
 
 
 def _moved_functions(file: RunFile, home: Path, folder: Path) -> list[str]:

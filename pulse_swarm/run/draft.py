@@ -1,83 +1,87 @@
-"""A run file with its data and reward code, read and checked. That takes no time, unlike loading the model."""
+"""A run file with its data and reward code, read and checked without loading the model."""
 
 import ast
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from pulse_swarm.data.columns import Columns
-from pulse_swarm.data.rows import Row, format_rows, split_rows
+from pulse_swarm.data.review import LOST_BACKSLASH, review
+from pulse_swarm.data.rows import Rows, check_held_out
 from pulse_swarm.data.sources import is_hub_id, read_data_set, read_table
-from pulse_swarm.data.table import Table
+from pulse_swarm.data.table import Progress, Table, no_progress
 from pulse_swarm.data.text import read_file
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
 from pulse_swarm.rewards import NEED_ANSWERS
-from pulse_swarm.rewards.answers import is_numeric
 from pulse_swarm.run.runfile import RunFile
 
 
 @dataclass(frozen=True)
 class Draft:
+    """A run that has not been signed yet."""
+
     path: Path
     file: RunFile
-    table: Table
-    rows: list[Row]
+    rows: Rows
     code: dict[str, bytes]
     """By file name."""
+    notes: list[str]
+    """What the organiser should know of the data, though it is no error."""
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        file = RunFile.load(path)
-        table = load_table(file.data, path.parent, file.columns, file.dataset_config, file.dataset_train_split)
-        need_answers = not NEED_ANSWERS.isdisjoint(file.task.reward_funcs)
-        rows = file.columns.found_in(table).rows(table, need_answers=need_answers)
-        split_rows(rows, file.task.held_out, file.seed)
-        return cls(path, file, table, rows, read_code(file, path.parent))
+    def read(cls, path: Path, progress: Progress = no_progress) -> Self:
+        return cls.of(RunFile.load(path), path, progress)
+
+    @classmethod
+    def of(cls, file: RunFile, path: Path, progress: Progress = no_progress) -> Self:
+        """Reads the data and the code that a run file names."""
+        _check_backslashes(file, path)
+        code = read_code(file, path.parent)
+        table = load_table(
+            file.data, path.parent, file.columns, file.dataset_config, file.dataset_train_split, progress
+        )
+        maker = file.columns.found_in(table)
+        rows = maker.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
+        check_held_out(rows, file.task.held_out)
+        notes = [finding.text for finding in review(maker, rows, file.task.reward_funcs, progress)]
+        return cls(path, file, rows, code, notes)
 
     @property
-    def notes(self) -> list[str]:
-        """What the organiser should know of the data, though it is no error."""
-        is_maths = "math_answer" in self.file.task.reward_funcs
-        odd = [row for row in self.rows if is_maths and not is_numeric(str(row.columns["answer"]))]
-        if not odd:
-            return self.table.notes
-        first = f"{odd[0].place} has {str(odd[0].columns['answer'])[:40]!r}"
-        return [*self.table.notes, f"{len(odd):,} of the answers are neither a number nor marked as final: {first}."]
-
-    @property
-    def data(self) -> bytes:
-        return format_rows(self.rows).encode()
-
-    @property
-    def data_without_columns(self) -> bytes:
-        """What a run has pinned if it began before rows kept their other columns."""
-        pairs = ((record.fields.get("prompt"), record.fields.get("answer")) for record in self.table.records)
-        return "".join(json.dumps({"prompt": p, "answer": str(a)}, default=str) + "\n" for p, a in pairs).encode()
-
-    @property
-    def model_folder(self) -> Path | None:
-        folder = locate(self.file.model, self.path.parent)
-        return folder if folder.is_dir() else None
+    def model_source(self) -> str:
+        return model_source(self.file, self.path)
 
     @property
     def model_name(self) -> str:
-        """For all to see, so a folder goes by its last part only."""
-        name = self.model_folder.resolve().name if self.model_folder else self.file.model
-        return f"{name}@{self.file.revision}"[:200] if self.file.revision else name[:200]
+        return model_name(self.file, self.path)
+
+
+def model_source(file: RunFile, path: Path) -> str:
+    """Returns the folder or the Hugging Face id of the model that the run file at `path` names."""
+    folder = locate(file.model, path.parent)
+    return str(folder) if folder.is_dir() else file.model
+
+
+def model_name(file: RunFile, path: Path) -> str:
+    """Returns the model's name for all to see, so a folder goes by its last part only."""
+    folder = locate(file.model, path.parent)
+    name = folder.resolve().name if folder.is_dir() else file.model
+    return f"{name}@{file.revision}"[:200] if file.revision else name[:200]
 
 
 def locate(path: str, folder: Path) -> Path:
     return folder / Path(path).expanduser()
 
 
-def load_table(data: str, folder: Path, columns: Columns, config: str | None, split: str) -> Table:
+def load_table(
+    data: str, folder: Path, columns: Columns, config: str | None, split: str, progress: Progress = no_progress
+) -> Table:
     if is_hub_id(data, folder):
-        return read_data_set(data, config, split)
-    path = locate(data, folder)
-    return read_data_set(str(path.resolve()), config, split) if path.is_dir() else read_table(path, columns.names)
+        return read_data_set(data, config, split, progress)
+    if (path := locate(data, folder)).is_dir():
+        return read_data_set(str(path.resolve()), config, split, progress)
+    return read_table(path, columns.names, progress)
 
 
 def read_code(file: RunFile, folder: Path) -> dict[str, bytes]:
@@ -107,3 +111,15 @@ def _check_source(source: bytes, path: Path, function: str) -> None:
     if names.isdisjoint([function.partition(".")[0], "*", "__getattr__"]):
         defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
         raise UserError(f"{path} does not define {function!r}. Its functions are: {', '.join(defined) or 'none'}.")
+
+
+def _check_backslashes(file: RunFile, path: Path) -> None:
+    """Between double quotes, TOML reads `\\boxed` as a backspace and `oxed`."""
+    task = file.task
+    texts = {"prompt_template": file.prompt_template, "system_prompt": task.system_prompt}
+    for name, text in (texts | {"format_pattern": task.format_pattern}).items():
+        if text and ("\b" in text or LOST_BACKSLASH.search(text)):
+            raise UserError(
+                f"{path}: TOML has read a backslash in {name} as part of a control character. "
+                "Put text with backslashes between single quotes."
+            )

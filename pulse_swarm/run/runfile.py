@@ -11,13 +11,15 @@ from typing import Self
 from pydantic import Field, ValidationError
 
 from pulse_swarm.data.columns import Columns
-from pulse_swarm.data.text import decode_text, read_file
+from pulse_swarm.data.text import read_lines
 from pulse_swarm.errors import UserError
 from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import first_problem
 from pulse_swarm.settings import Section, Settings
 
 FORMAT = 1
+
+_CHANGED_DEFAULTS = ("task", "reward_funcs"), ("swarm", "local_momentum")
 
 # For those who come from TRL: its settings that are something else here, or nothing.
 _FROM_TRL = {
@@ -53,7 +55,7 @@ class RunFile(Settings):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        text = decode_text(read_file(path, "Make one with `pulse-swarm init DIR`."), str(path))
+        text = "".join(read_lines(path, "Make one with `pulse-swarm init DIR`."))
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
@@ -81,6 +83,14 @@ class RunFile(Settings):
         }
         shared = {name: getattr(self, name) for name in Settings.model_fields}
         return Settings.model_validate(shared | {"task": self.task.model_copy(update=bare)})
+
+    def keeping_defaults_of(self, begun: Settings) -> Self:
+        """Returns the file as it was meant when its run began: a default that has changed since keeps its old value."""
+        kept = {}
+        for section, name in _CHANGED_DEFAULTS:
+            if name not in (own := getattr(self, section)).model_fields_set:
+                kept[section] = own.model_copy(update={name: getattr(getattr(begun, section), name)})
+        return self.model_copy(update=kept)
 
     def to_toml(self) -> str:
         """Lists the settings that have a description, and any other that is not at its default."""
@@ -114,6 +124,8 @@ def _advice(text: str, error: str) -> str:
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return 'Replace its curly quotes with straight ones: ".'
+    if re.search("[\xa0\u202f\u3000]", line):
+        return "Replace its no-break spaces with ordinary ones."
     if "\\" in line:
         return "Put text with backslashes between single quotes."
     return f"Correct that line: {line.strip()[:100]}" if line else "Correct it."

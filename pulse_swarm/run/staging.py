@@ -1,32 +1,35 @@
 """Making a draft's model and reward code ready to use, and finding out what is wrong with them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from transformers import AutoConfig
 
+from pulse_swarm.data.table import Progress, tracked
 from pulse_swarm.grading.grader import Grader
 from pulse_swarm.rl.model import problem_with_tokens, write_base_model
 from pulse_swarm.rl.prompts import Prompter
 from pulse_swarm.run.draft import Draft
 
 
-def stage_model(draft: Draft, folder: Path) -> None:
+def stage_model(draft: Draft, folder: Path, progress: Progress) -> None:
     """Writes the base model, and checks that it can read every prompt."""
-    write_base_model(str(draft.model_folder or draft.file.model), draft.file.revision, folder)
-    config, new_tokens = AutoConfig.from_pretrained(folder), draft.file.grpo.max_completion_length
+    progress(f"loading {draft.model_name}")
+    write_base_model(draft.model_source, draft.file.revision, folder)
+    config, new_tokens = AutoConfig.from_pretrained(folder).get_text_config(), draft.file.grpo.max_completion_length
     Prompter(folder, draft.file.task).check(
-        draft.rows, lambda tokens: problem_with_tokens(config, [tokens], new_tokens)
+        tracked(draft.rows, "tokenizing the prompts", len(draft.rows), progress),
+        lambda tokens: problem_with_tokens(config, [tokens], new_tokens),
     )
 
 
 @contextmanager
-def staged_grader(draft: Draft, folder: Path) -> Iterator[Grader]:
+def staged_grader(draft: Draft, folder: Path, variables: Collection[str]) -> Iterator[Grader]:
     """Loads the reward functions from a folder with just the files that trainers will have."""
     folder.mkdir()
     for name, content in draft.code.items():
         (folder / name).write_bytes(content)
-    with closing(Grader(draft.file.settings().task, folder)) as grader:
+    with closing(Grader(draft.file.settings().task, folder, variables=variables)) as grader:
         grader.start()
         yield grader

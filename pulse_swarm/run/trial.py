@@ -1,8 +1,9 @@
 """A first batch of a run on its base model, and what it says about the run's prospects."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from math import ceil, isnan
 from pathlib import Path
@@ -12,13 +13,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from pulse_swarm.data.rows import Row, parse_rows
+from pulse_swarm.data.cells import as_text
+from pulse_swarm.data.rows import Row
+from pulse_swarm.data.table import Progress
+from pulse_swarm.grading.grader import RewardError
 from pulse_swarm.needs import Needs, Traffic
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import Group, parts_in, rewards_in
+from pulse_swarm.rl.samples import Group, failures_in, parts_in, rewards_in
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.task import Task
+from pulse_swarm.rl.task import Task, why_unscored
 from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.staging import stage_model, staged_grader
 
@@ -31,21 +35,24 @@ MOST_TRUNCATED = 0.5
 MOST_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
 
 
-def try_run(draft: Draft, prompts: int, device: torch.device, scratch: Path, say: Callable[..., None]) -> Json:
-    """Returns what `check --json` prints. `say` gets a task, and how much is done of how much."""
+def try_run(
+    draft: Draft, prompts: int, device: torch.device, scratch: Path, say: Progress, variables: Collection[str] = ()
+) -> Json:
+    """Returns what `check --json` prints. `variables` are passed on to the reward code."""
     settings, folder = draft.file.settings(), scratch / "model"
     say("loading the reward functions")
-    with staged_grader(draft, scratch / "code") as grader:
-        say(f"loading {draft.model_name}")
-        stage_model(draft, folder)
+    with staged_grader(draft, scratch / "code", variables) as grader:
+        stage_model(draft, folder, say)
         policy = Policy(folder, device, trainable=False)
-        task = Task(folder, parse_rows(draft.data), settings, policy.stop_tokens, grader)
+        task = Task(folder, draft.rows, settings, policy.stop_tokens, grader)
         rows = random.Random(settings.seed).sample(task.training, min(prompts, len(task.training)))
         job, positions = task.training_job(rows, settings.seed), count()
         total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.budget.samples)
         completions = sample(policy, job, lambda: say("sampling", next(positions), total))
         say("scoring")
         groups = task.score(rows, job, completions)
+    if not rewards_in(groups):
+        raise RewardError(f"No completion could be scored. {why_unscored(groups)}")
 
     parameters = sum(tensor.numel() for tensor in load_file(folder / WEIGHTS_FILE).values())
     trainer, traffic = Needs("trainer", parameters, settings), Traffic.of(parameters, settings)
@@ -61,12 +68,11 @@ def try_run(draft: Draft, prompts: int, device: torch.device, scratch: Path, say
         "code_files": list(draft.code),
         **_Batch(task, rows, groups).figures(),
         "roles": {
-            "trainer": _costs(trainer, download + len(draft.data), traffic.trainer, traffic.trainer),
+            "trainer": _costs(trainer, download + draft.rows.size_bytes, traffic.trainer, traffic.trainer),
             "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),
         },
     }
-    has_template = task.prompter.tokenizer.chat_template is not None
-    return report | {"can_learn": report["no_signal"] < 1, "warnings": list(_warnings(report, draft, has_template))}
+    return report | {"can_learn": report["no_signal"] < 1, "warnings": list(_warnings(report, draft, groups))}
 
 
 @dataclass(frozen=True)
@@ -92,14 +98,14 @@ class _Batch:
 
     def _example(self, row: Row, group: Group) -> Json:
         """With the group's best completion and its worst."""
-        text = self.task.prompter.text
+        text = partial(self.task.prompter.reply, row)
         pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
         pairs.sort(key=lambda pair: -pair[0])
         shown = [
             {"text": text(completion.tokens), "reward": reward} for reward, completion in pairs[:1] + pairs[1:][-1:]
         ]
         answer = row.columns.get("answer")
-        return {"prompt": row.question, "answer": None if answer is None else str(answer), "completions": shown}
+        return {"prompt": row.question, "answer": None if answer is None else as_text(answer), "completions": shown}
 
 
 def _spread(rewards: Sequence[float]) -> Json:
@@ -117,9 +123,11 @@ def _costs(needs: Needs, download: int, down: int, up: int) -> Json:
     }
 
 
-def _warnings(report: Json, draft: Draft, has_template: bool) -> Iterator[str]:
+def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[str]:
     task, grpo = draft.file.task, draft.file.grpo
     remedy = "Try easier prompts, a stronger model, or a reward that gives partial credit."
+    if failures := failures_in(groups):
+        yield f"A reward function failed on {len(failures)} of {report['samples']} completions. {why_unscored(groups)}"
     if report["no_signal"] == 1:
         yield f"The run cannot learn from samples like these: no group has two different rewards. {remedy}"
     elif report["no_signal"] > MOST_WITHOUT_SIGNAL:
@@ -133,7 +141,5 @@ def _warnings(report: Json, draft: Draft, has_template: bool) -> Iterator[str]:
         yield "A reward function returned None for every completion, and is missing above."
     if grpo.learning_rate > MOST_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
         yield f"A learning rate of {grpo.learning_rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
-    if not has_template and task.system_prompt:
-        yield "The model has no chat template, so it may never see task.system_prompt. Use prompt_template."
     if not task.held_out:
         yield "No prompts are held out, so nothing will show whether the model improves."

@@ -24,6 +24,7 @@ from pulse_swarm.protocol.messages import Commit, Manifest, Order
 from pulse_swarm.protocol.wire import Message, Signed, sign, verify
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.blobs import Blobs
+from pulse_swarm.store.ownership import has_format, require_ours
 
 FORMAT = 1
 CODE_FOLDER = "code"
@@ -63,6 +64,9 @@ class StateFolder:
         """Opens the folder for writing, making it if need be. One process at a time may."""
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if has_format(path):
+                cls(path)  # a later release's is left alone
+            require_ours(path, made_anew=(_MODEL_FOLDER, CODE_FOLDER))
             lock = (path / "lock").open("a+")
         except OSError as error:
             raise UserError(
@@ -78,7 +82,7 @@ class StateFolder:
                 ) from None
             lock.truncate(0)
             print(os.getpid(), end="", file=lock, flush=True)
-            if not (path / "format").exists() or not (path / "format").read_bytes().strip().isdigit():
+            if not has_format(path):
                 write_file(path / "format", f"{FORMAT}\n".encode())
             folder = cls(path)
             remove_partials(path)

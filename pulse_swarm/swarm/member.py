@@ -18,6 +18,7 @@ from pulse_swarm.swarm.archive import Archive
 from pulse_swarm.swarm.discovery import Discovery
 from pulse_swarm.swarm.door import RunDoor
 from pulse_swarm.swarm.entry import Entry
+from pulse_swarm.swarm.examples import ExampleStore
 from pulse_swarm.swarm.fetching import RETRY_SECONDS, Fetcher
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.history import History
@@ -49,7 +50,8 @@ class Member:
         self.chain = chain = Chain(run)
         stored = folder.salvage_head(chain)  # and the orders
         transport.door = door = RunDoor(chain, entry_points)
-        self.presence = presence = Presence(profile, run, entry_points, transport, door, events, changes)
+        self.examples = ExampleStore(folder)
+        self.presence = presence = Presence(profile, run, entry_points, transport, door, self.examples, events, changes)
         self.discovery = Discovery(presence, transport, folder, changes, random)
         self.history = history = History(chain, transport, door, presence, changes)
         self._line = Line(transport, presence)
@@ -82,6 +84,7 @@ class Member:
             self.spawn(self.presence.keep_up())
             self.spawn(self.discovery.keep_listing())
             self.spawn(self.discovery.keep_asking())
+            self.spawn(self.examples.keep_saving())
             self.spawn(self.obedience.keep_listening())
             self.spawn(self.history.keep_learning())
             self.spawn(self._archive.keep_stocked())
@@ -92,6 +95,7 @@ class Member:
                     task.cancel()
                 await self.presence.say_goodbye()
                 self.discovery.remember()
+                self.examples.save()
                 self._archive.note_best(self.follower.stored)
 
 

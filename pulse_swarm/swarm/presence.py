@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from typing import Any
 
+from pulse_swarm import __version__
 from pulse_swarm.changes import Changes, now
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
@@ -20,13 +20,13 @@ from pulse_swarm.protocol.roster import Roster, Standing, silence_allowed
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.door import RunDoor
+from pulse_swarm.swarm.examples import ExampleStore
 from pulse_swarm.swarm.pulse import Pulse
 
 HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
 MAX_NAMES = 5
 REMEMBERED_SCORES = 16
-VERSION = version("pulse-swarm")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Presence:
         entry_points: Sequence[str],
         transport: Transport,
         door: RunDoor,
+        examples: ExampleStore,
         events: EventLog,
         changes: Changes,
     ) -> None:
@@ -62,7 +63,7 @@ class Presence:
             device=profile.device,
             head=None,
             activity="",
-            version=VERSION,
+            version=__version__,
         )
         self.scores = Recent[str, Evaluation](REMEMBERED_SCORES)
         """That other trainers have reported, by commit. The last round's is in no commit."""
@@ -71,6 +72,7 @@ class Presence:
         self.me = profile.identity.peer_id
         self._transport = transport
         self._door = door
+        self._examples = examples
         self._events = events
         self._changes = changes
         self._contacts = Contacts(self.me, profile.role, entry_points, self.roster, self.heartbeat_seconds)
@@ -171,7 +173,12 @@ class Presence:
         return self._greeting_for(peer)
 
     def _greeting_for(self, peer: str) -> Greeting:
-        return Greeting(status=self.status(), vitals=self.pulse.vitals() if peer in self.live("bootstrap") else None)
+        score, may_read = self.own.evaluation, not self._door.objection(peer, "trainers")
+        return Greeting(
+            status=self.status(),
+            vitals=self.pulse.vitals() if peer in self.live("bootstrap") else None,
+            examples=self._examples.at(score.commit) if score and may_read else None,
+        )
 
     def _note(self, peer: str, greeting: Greeting) -> None:
         status = greeting.status
@@ -181,6 +188,8 @@ class Presence:
         if (score := status.body.evaluation) and status.body.role == "trainer" and score.commit not in self.scores:
             self.scores[score.commit] = score
             self._changes.notify()
+        if greeting.examples and status.body.role == "trainer":
+            self._examples.add(greeting.examples)
         before, is_trusted = self.roster.status_of(peer), self._door.trusts(peer)
         is_guest = status.body.role == "bootstrap" and not is_trusted
         self.roster.note(status, now(), is_guest=is_guest, vitals=greeting.vitals)

@@ -129,7 +129,7 @@ def _all_modules() -> list[Module]:
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
     select = compress(objects, map(Module.__subclasscheck__, map(type, objects)))
     clear = starmap(objects.clear, [()])
-    modules = list(chain(fill, select, clear))[1:-1]
+    modules: list[Any] = list(chain(fill, select, clear))[1:-1]
     return [module for module in modules if {"_parameters", "_buffers", "_modules"} <= vars(module).keys()]
 
 

@@ -59,7 +59,7 @@ class InMemory:
         self.specs: Mapping[str, Spec] = {
             name: Spec(state[name].dtype, tuple(state[name].shape)) for name in self.first
         }
-        self._bits = {name: _flat(state[name]) for name, first in self.first.items() if name == first}
+        self._bits = {name: chunk_of(bits_of(state[name])) for name, first in self.first.items() if name == first}
         self._gpus = {tensor.device for tensor in state.values() if tensor.is_cuda}
         self.settle()
 
@@ -72,13 +72,6 @@ class InMemory:
         bits = self._bits[self.first[name]]
         length = CHUNK_BYTES // bits.itemsize
         return bits[number * length : (number + 1) * length]
-
-
-def _flat(tensor: Tensor) -> Chunk:
-    """As `bits_of`. NumPy flattens a tensor in host memory in a fraction of torch's time."""
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.itemsize <= 8 and tensor.numel() > 1:
-        return as_integers(tensor).numpy().ravel()
-    return chunk_of(bits_of(tensor))
 
 
 def places(specs: Mapping[str, Spec], names: Iterable[str]) -> Iterator[Place]:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from pulse_swarm import __version__
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import parse_size
 from pulse_swarm.cli.process import printable
@@ -78,9 +79,36 @@ def test_a_state_folder_in_use(tmp_path, dead_address):
         assert_refused(command, "in use by process", "its own --state-dir")
 
 
+def test_a_state_folder_that_is_somebody_elses(tmp_path, dead_address):
+    (tmp_path / "model").mkdir()
+    command = ["pulse-node", "--role", "rollout", "--bootstrap", dead_address, "--state-dir", tmp_path]
+    assert_refused(command, "not a state folder", "'model'")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("command", ["pulse-swarm", "pulse-node", "pulse-bootstrap"])
+def test_the_version(command):
+    result = run(command, "--version")
+    assert (result.returncode, result.stdout) == (0, f"pulse-swarm {__version__}\n")
+
+
+def test_frozen_objects_are_finalised_at_exit():
+    """Triton's extension reports those of its own that are not."""
+    script = """
+import os
+from pulse_swarm.cli.process import start_collecting_garbage
+class Cycle:
+    def __del__(self, write=os.write): write(1, b"finalised")
+cycle = Cycle(); cycle.itself = cycle
+start_collecting_garbage()
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout == b"finalised"
+
+
 def test_an_unknown_model(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    run("pulse-swarm", "init", tmp_path, "--model", "nobody/no-such-model")
+    created = run("pulse-swarm", "init", tmp_path, "--model", "nobody/no-such-model")
+    assert ("What is 0+0?" in created.stdout, "cannot load the tokenizer" in created.stdout) == (True, True)
     assert_refused(["pulse-bootstrap", "--run", tmp_path / "run.toml"], "'nobody/no-such-model'", "Set `model`")
 
 

@@ -49,6 +49,8 @@ def run_file(swarm):
     created = run("pulse-swarm", "init", "run", "--tiny", *flags, "--reward", "rewards.py:fragile", cwd=folder)
     assert "Read 1,000 rows" in created.stdout, created.stderr
     assert "taken for a title" in created.stdout
+    assert "like this (3 tokens):\n-----\n0 0 0\n-----\n" in created.stdout
+    assert "will see the training prompts" in created.stdout
     path = folder / "run" / "run.toml"
     for name, value in SETTINGS.items():
         path.write_text(re.sub(f"(?m)^{name} = .*", f"{name} = {value}", path.read_text()))
@@ -126,7 +128,7 @@ def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
     assert rollout.expect("finished")["round"] == max(hashes_in(trainer)) < SETTINGS["rounds"]
     assert set((folder / "ran").read_text().splitlines()) == {str(trainer / "code")}
     assert not any(b"following" in path.read_bytes() for path in rollout.folder.glob("blobs/*"))
-    assert ["crashed" in event["reason"] for event in events_in(trainer, "unscored")] == [True]
+    assert ((trainer / "code" / "crashed").exists(), events_in(trainer, "unscored")) == (True, []), "it was retried"
     assert events_in(trainer, "step")[0]["rewards"].keys() == {"successor", "fragile"}
 
     best = max(events_in(trainer, "eval"), key=lambda event: event["score"])
@@ -144,6 +146,6 @@ def test_check_and_a_rehearsal(swarm, run_file):
     out, flags = swarm.folder / "rehearsal", ["--rounds", 2, "--trainers", 1, "--rollouts", 0]
     result = run("pulse-swarm", "demo", "--run", run_file, *flags, "--out", out, env=os.environ | {"PULSE_ROLE": "x"})
     assert (result.returncode, result.stderr) == (0, "")
-    assert "a batch was dropped" in result.stdout
+    assert (out / "trainer-1" / "code" / "crashed").exists()
     assert list(hashes_in(out / "trainer-1")) == [0, 1, 2]
     assert not (run_file.parent / "bootstrap").exists()

@@ -111,7 +111,7 @@ def test_every_flag_has_an_environment_variable(module):
     commands, variables = [command_of(module)], {}
     for command in commands:
         commands += getattr(command, "commands", {}).values()
-        variables |= {p.opts[-1]: p.envvar for p in command.params if p.opts[-1].startswith("-")}
+        variables |= {p.opts[-1]: p.envvar for p in command.params if p.opts[-1].startswith("-") and not p.is_eager}
     assert variables["--state-dir"] == "PULSE_STATE_DIR"
     assert all(variable.startswith("PULSE_") for variable in variables.values())
 

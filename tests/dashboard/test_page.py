@@ -100,10 +100,11 @@ def test_hostile_text_stays_text_and_fits_a_phone(browser):
     for name in run.ids:
         run.change(name, **dict.fromkeys(("name", "device", "version", "activity"), HOSTILE))
     examples = [Example(prompt=HOSTILE, completion=HOSTILE, reward=-1e99)]
-    score = Evaluation(round=1, commit=run.head.id, score=-1e99, prompts=1, examples=examples)
+    score = Evaluation(round=1, commit=run.head.id, score=-1e99, prompts=1)
     run.scene().chronicle.follow(run.head, [score])
     more = {
         "me": run.ids["rollout-1"],
+        "examples": examples,
         "applicants": [Applicant(peer=run.me, role="trainer", name=HOSTILE)],
         "news": [{"time": 0, "level": "note", "text": HOSTILE}],
     }

@@ -64,6 +64,16 @@ def test_health_names_what_is_wrong(run):
     )
 
 
+def test_health_says_that_rewards_keep_failing(run):
+    run.change("trainer-1", reward_failures=0.25)
+    level, text = health_of(run.scene())
+    assert (level, "keep failing: on 25% of the latest completions of trainer-1." in text) == ("warning", True)
+    run.change("trainer-1", online=False)
+    assert health_of(run.scene()).level == "good"
+    run.change("trainer-2", online=False)
+    assert "keep failing" in health_of(run.scene()).text
+
+
 def test_a_fork_takes_back_work_bytes_and_scores(run):
     fork = run.commit(5)
     before = swarm_state(run.scene())

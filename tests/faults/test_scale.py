@@ -2,7 +2,7 @@
 
 import pytest
 
-from pulse_bootstrap.founding import Draft, found_run
+from pulse_bootstrap.founding import found_run
 from pulse_node.trainer import train
 from pulse_swarm.events import EventLog
 from pulse_swarm.store.folder import StateFolder
@@ -52,7 +52,7 @@ class RealTensors(World):
 
     def found_run(self, settings):
         folder = self.open_folder(self.bootstrap, None)
-        found_run(Draft.read(self._run_file), folder, EventLog(None))
+        found_run(self._run_file, folder, EventLog(None))
         return folder.run()
 
     def open_folder(self, host, on_write):

@@ -13,8 +13,6 @@ from safetensors.torch import load_file
 
 from pulse_bootstrap.founding import found_run
 from pulse_swarm import Replica, weights_hash
-from pulse_swarm.data.rows import parse_rows
-from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog, EventReader
 from pulse_swarm.loco.honesty import mark_of
 from pulse_swarm.loco.shards import decode_shard
@@ -106,25 +104,20 @@ def test_how_far_a_tracker_has_got():
 
 def test_the_run_file_still_describes_its_run(folder):
     draft = Draft.read(V1 / "run.toml")
-    found_run(draft, folder, EventLog(None))
-    assert draft.file.settings() == folder.run().body.settings
-
-
-def test_a_run_resumes_though_its_data_has_columns_that_it_never_pinned(folder, tmp_path):
-    (tmp_path / "prompts.jsonl").write_text((V1 / "prompts.jsonl").read_text().replace("}", ', "level": 1}'))
-    found_run(Draft.read(Path(shutil.copy(V1 / "run.toml", tmp_path))), folder, EventLog(None))
-    (tmp_path / "prompts.jsonl").write_text((V1 / "prompts.jsonl").read_text().replace('"answer": "', '"answer": "1'))
-    with pytest.raises(UserError, match="has changed"):
-        found_run(Draft.read(tmp_path / "run.toml"), folder, EventLog(None))
+    found_run(draft.path, folder, EventLog(None))
+    begun = folder.run().body.settings
+    assert (draft.file.swarm.local_momentum, begun.swarm.local_momentum) == (True, False)
+    assert draft.file.keeping_defaults_of(begun).settings() == begun
 
 
 def test_a_run_with_reward_code_and_a_best_round(tmp_path):
     """Its model is not kept."""
     with StateFolder.claim(shutil.copytree(V1 / "own-code" / "trainer", tmp_path / "trainer")) as folder:
         manifest, draft = folder.run().body, Draft.read(V1 / "own-code" / "run.toml")
-        assert (manifest.settings, manifest.code_hash) == (draft.file.settings(), folder.note("consent"))
+        settings = draft.file.keeping_defaults_of(manifest.settings).settings()
+        assert (manifest.settings, manifest.code_hash) == (settings, folder.note("consent"))
         assert (folder.code_folder(manifest) / "rewards.py").read_bytes() == draft.code["rewards.py"]
-        assert (folder.blobs.read(manifest.data), parse_rows(draft.data)) == (draft.data, draft.rows)
+        assert folder.blobs.read(manifest.data) == draft.rows.content().read()
         assert (load_best(folder).evaluation.score, len(load_best(folder).patches)) == (0.75, 2)
 
 

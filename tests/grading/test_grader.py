@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.grading.retries import MAX_FRUITLESS_RESTARTS, grade_with_retries
 from pulse_swarm.settings import TaskSettings
 from support.processes import is_running, wait_until
 
@@ -45,6 +46,10 @@ def moody(completions, **_):
     with open("pids", "w") as file:
         json.dump([os.getpid(), subprocess.Popen(["sleep", "60"]).pid], file)
     return eval(completions[0])
+
+def each(completions, **_):
+    print(len(completions))
+    return list(map(eval, completions))
 """
 BATCH = {"prompts": ["ab", "c"], "completions": ["x", "yz"], "completion_ids": [[10], [20, 30]], "level": [1, 2]}
 HANG = "re.match('(a*)*b', 'a' * 99)"  # which never lets another thread run
@@ -89,13 +94,42 @@ def test_sync_and_async_functions_get_the_columns_by_keyword(code):
         ("completions[0][0]['content']", 'prompt_form = "conversational"'),
     ],
 )
-def test_a_failure_costs_one_batch_and_is_explained(code, mood, message):
+def test_a_failure_costs_one_call_and_is_explained(code, mood, message):
     with grader_of(code, "rewards.py:moody", reward_timeout_seconds=1 if mood == HANG else 60) as grader:
         with pytest.raises(RewardError, match=message):
             grader.grade({"prompts": [""], "completions": [mood]}, {})
         started = family(code)
         assert grader.grade({"prompts": [""], "completions": ["[True]"]}, {}) == {"moody": [1]}
     wait_until(lambda: not any(map(is_running, started + family(code))), "all that it started to end", seconds=10)
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "os._exit(3)", "float('inf')", HANG])
+def test_a_failure_costs_only_its_completion(code, fault):
+    completions = ["0", "1", "2", fault, "4", "5"]
+    with grader_of(code, "rewards.py:each", reward_timeout_seconds=1 if fault == HANG else 60) as grader:
+        grades = grade_with_retries(grader, {"prompts": [""] * 6, "completions": completions}, {}, group_size=2)
+    rewards = grades.rewards["each"]
+    assert (list(grades.failures), isnan(rewards.pop(3)), rewards) == ([3], True, [0, 1, 2, 4, 5])
+    sizes = [int(line) for line in (code / "log").read_text().splitlines() if line.isdigit()]
+    assert sizes == [6, 2, 4, 2, 2, 1, 1], "a group is split only once it has failed by itself"
+
+
+@pytest.mark.parametrize(("last", "failures"), [("os._exit(3)", 24), ("1", 12)])
+def test_a_function_that_always_crashes_is_given_up_but_one_bad_row_is_not(code, last, failures):
+    batch = {"prompts": [""] * 24, "completions": ["os._exit(3)"] * 12 + [last] * 12}
+    with grader_of(code, "rewards.py:each") as grader:
+        assert len(grade_with_retries(grader, batch, {}, group_size=12).failures) == failures
+    lone_calls = (code / "log").read_text().split().count("1")
+    assert lone_calls == (MAX_FRUITLESS_RESTARTS if failures == 24 else 12)
+
+
+def test_reward_code_gets_only_the_variables_that_python_needs_or_the_user_names(code, monkeypatch):
+    names = ["HF_TOKEN", "PULSE_INVITE", "PYTHON_API_KEY", "https_proxy", "JUDGE_KEY", "PATH"]
+    for name in names[:-1]:
+        monkeypatch.setenv(name, "secret")
+    batch = {"prompts": names, "completions": [f"{name!r} in os.environ" for name in names]}
+    with closing(Grader(TaskSettings(reward_funcs="rewards.py:each"), code, variables=["JUDGE_KEY"])) as grader:
+        assert grader.grade(batch, {}) == {"each": [0, 0, 0, 0, 1, 1]}
 
 
 def test_a_hang_does_not_outlive_a_trainer_that_is_killed(code):

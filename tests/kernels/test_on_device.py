@@ -54,14 +54,15 @@ def test_patches(codec, monkeypatch):
     assert same_state(held, before)
 
 
-@pytest.mark.parametrize("mode", ["packed", "exact", "dense"])
-def test_rounds(mode, monkeypatch):
+@pytest.mark.parametrize(("mode", "local_momentum"), [("packed", True), ("exact", False), ("dense", False)])
+def test_rounds(mode, local_momentum, monkeypatch):
     from pulse_swarm.loco.residual import Residual
     from pulse_swarm.loco.shards import sum_shards
     from pulse_swarm.loco.shared import SharedState
     from pulse_swarm.settings import Settings
 
-    settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": {"exchange": mode, "shards": 2}})
+    swarm = {"exchange": mode, "local_momentum": local_momentum, "shards": 2}
+    settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": swarm})
     base, steps = {"w": (torch.randn(3001) * 0.05).bfloat16()}, torch.randn(3, 3001) * 2e-5
 
     def play(device):

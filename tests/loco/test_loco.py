@@ -54,7 +54,7 @@ def all_reduce(contributions, shared, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_sent_plus_residual_is_what_went_in(base, mode):
-    settings, shared = start(base, mode)
+    settings, shared = start(base, mode, local_momentum=False)
     residual = Residual(shared.layout, settings)
     for _ in range(5):
         local = trained(shared.theta)
@@ -63,6 +63,20 @@ def test_sent_plus_residual_is_what_went_in(base, mode):
         assert torch.equal(sent + residual.values, went_in)
         share_sent = (sent != 0).float().mean()
         assert share_sent > 0.99 if mode == "dense" else 0.02 < share_sent < 0.5
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_with_local_momentum_sent_plus_residual_is_the_nesterov_steps(base, mode):
+    settings, shared = start(base, mode)
+    residual, sent = Residual(shared.layout, settings), 0
+    moved = torch.zeros_like(shared.theta, dtype=torch.float64)
+    oracle = torch.optim.SGD([moved], lr=0.7, momentum=0.9, nesterov=True)
+    for _ in range(5):
+        local = trained(shared.theta)
+        moved.grad = (shared.theta - local).double()
+        oracle.step()
+        sent += as_vector(contribute(residual, shared, local), shared, settings).double()
+    torch.testing.assert_close(sent + residual.values, -moved, rtol=0, atol=5e-8)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -82,7 +96,7 @@ def test_a_contribution_taken_back_is_as_if_never_sent(base, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_outer_step_is_nesterov_sgd_on_the_mean(base, mode):
-    settings, shared = start(base, mode)
+    settings, shared = start(base, mode, local_momentum=False)
     residuals = [Residual(shared.layout, settings) for _ in range(3)]
     origin, moved = shared.theta.clone(), torch.zeros_like(shared.theta, dtype=torch.float64)
     oracle = torch.optim.SGD([moved], lr=0.7, momentum=0.9, nesterov=True)
@@ -180,4 +194,5 @@ def test_the_mean_counts_steps_not_trainers():
 
 @pytest.mark.parametrize(("rate", "quantum"), [(1e-6, 2.0**-20), (2e-5, 2.0**-16), (2.0**-10, 2.0**-10)])
 def test_the_quantum_is_the_power_of_two_at_or_below_the_learning_rate(rate, quantum):
-    assert gate_rule(settings_with(learning_rate=rate)).quantum == quantum
+    assert gate_rule(settings_with(learning_rate=rate, local_momentum=False)).quantum == quantum
+    assert gate_rule(settings_with(learning_rate=rate / 7 * 1.001)).quantum == quantum  # local momentum's gain is 7

@@ -1,5 +1,6 @@
 import asyncio
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
 from hivemind.utils.multiaddr import Multiaddr
 
 from pulse_swarm.errors import PeerError, UnavailableError, WrongPeerError
+from pulse_swarm.net import rpc
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.methods import Bytes, Method, Nothing
+from pulse_swarm.protocol.methods import DESCRIBE, Bytes, Method, Nothing
 from support.peers import eventually
 
 ECHO = Method("echo", Bytes, Bytes, max_request_bytes=100)
@@ -33,6 +35,16 @@ async def pair(start_peer):
 async def test_a_handler_knows_who_calls(pair):
     server, client = pair
     assert await client.network.call(server.id, ECHO, Bytes(data=b"!")) == Bytes(data=client.id.encode() + b"!")
+
+
+async def test_a_node_of_another_version_is_told_to_upgrade(pair, monkeypatch):
+    server, client = pair
+    with pytest.raises(UnavailableError, match="older release of pulse-swarm, which its owner must upgrade"):
+        await client.network.call(server.id, DESCRIBE, Nothing())
+    await server.network.serve(DESCRIBE, echo)
+    monkeypatch.setattr(rpc, "path_of", partial(rpc.path_of, version=1))
+    with pytest.raises(UnavailableError, match="newer release of pulse-swarm: upgrade yours"):
+        await client.network.call(server.id, DESCRIBE, Nothing())
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_round_and_an_export(source, tmp_path):
     changes = {"inner_steps": 1, "learning_rate": 1e-2, "prompts_per_step": 6, "max_completion_length": 3}
     draft = Draft.read(Swarm(tmp_path, source).write_run(**changes))
     with StateFolder.claim(tmp_path / "state") as folder:
-        found_run(draft, folder, EventLog(None))
+        found_run(draft.path, folder, EventLog(None))
         run, engine = folder.run(), engine_of(folder)
         learning, sampler = engine.learning, Sampler(run.body, folder, folder.path / "model", "cpu", lambda: None)
         engine.open_round(chain := Chain(run))

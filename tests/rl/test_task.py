@@ -1,15 +1,17 @@
 from math import isnan
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UserError
-from pulse_swarm.grading.grader import Grader, RewardError
+from pulse_swarm.grading.grader import Grader
 from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl.grpo import advantages
 from pulse_swarm.rl.prompts import Prompter
-from pulse_swarm.rl.task import Share, Task
+from pulse_swarm.rl.samples import Group
+from pulse_swarm.rl.task import Share, Task, why_unscored
 from pulse_swarm.run import presets
 from pulse_swarm.settings import TaskSettings
 from support.runs import settings_with
@@ -66,8 +68,29 @@ def test_rewards_are_weighted_and_none_means_not_applicable(tiny_model, tmp_path
     assert (group.rewards[:3], isnan(group.rewards[3]), group.parts["small"][:2]) == ((11, 1.5, 10), True, (2, 3))
     assert advantages(group.rewards).tolist() == [*advantages(group.rewards[:3]).tolist(), 0]
     assert not scored(task, [6], [7], [8], [9]).has_signal
-    with pytest.raises(RewardError, match="returned None"):
-        scored(task, [7], [7], [9], [9])
+    assert "returned None for every completion" in why_unscored([scored(task, [7], [7], [9], [9])])
+
+
+def test_a_completion_that_fails_one_function_gets_no_reward_and_names_its_row(tiny_model, tmp_path):
+    (tmp_path / "r.py").write_text("def inverse(completions, **_): return [1 / int(c) for c in completions]")
+    task = task_with(tiny_model, tmp_path, reward_funcs=["exact_match", "r.py:inverse"], num_generations=3)
+    group = scored(task, [4], [0], [2])
+    assert (group.rewards[::2], isnan(group.rewards[1]), len(group.failures)) == ((1.25, 0.5), True, 1)
+    assert why_unscored([group]).startswith("line 9 ('1 2 3'): The reward function r.py:inverse failed: ZeroDivision")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "has_signal"),
+    [
+        ((0.1 + 0.2, 0.3), False),
+        ((0.1 + 0.2 - 0.3, 0), False),
+        ((torch.tensor(0.7).item(), 0.7), False),
+        ((1e-9, 2e-9), True),
+        ((1000, 1000.01), True),
+    ],
+)
+def test_rounding_is_no_signal(rewards, has_signal):
+    assert Group((1,), (), rewards).has_signal == has_signal
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +105,9 @@ def chat_model(tiny_model, tmp_path_factory):
     ("row", "settings", "with_template", "without", "gets_messages"),
     [
         (ROW, {}, "81237", "123", False),
-        (ROW, {"system_prompt": "5", "chat_template_kwargs": {"extra": 6}}, "95812376", "123", False),
+        (ROW, {"system_prompt": "5", "chat_template_kwargs": {"extra": 6}}, "95812376", "5123", False),
         (ROW, {"prompt_form": "standard"}, "123", "123", False),
+        (ROW, {"prompt_form": "standard", "system_prompt": "5"}, "5123", "5123", False),
         (ROW, {"prompt_form": "conversational", "system_prompt": "5"}, "9581237", "5123", True),
         (CHAT, {}, "8182837", "123", True),
     ],

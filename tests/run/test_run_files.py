@@ -19,10 +19,10 @@ ROWS = '{"prompt": "caf\u00e9\u2028?", "answer": 4}\n\n{"prompt": "b", "answer":
 
 
 def test_init_writes_a_run_that_loads_and_never_overwrites_one(tmp_path):
-    path = create_run(tmp_path, rounds=7, is_open=True)
+    path = create_run(tmp_path, rounds=7, is_open=True).path
     loaded = RunFile.load(path)
     assert loaded.settings() == presets.sums().settings.model_copy(update={"rounds": 7, "open": True})
-    assert Draft.read(path).rows == presets.sums().rows
+    assert list(Draft.read(path).rows) == presets.sums().rows
     with pytest.raises(UserError, match="already exists"):
         create_run(tmp_path)
 
@@ -31,7 +31,7 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_model, "my model")
     Path('a "b".jsonl').write_text(ROWS)
-    loaded = RunFile.load(create_run(Path("run"), model="my model", data=OwnData('a "b".jsonl')))
+    loaded = RunFile.load(create_run(Path("run"), model="my model", data=OwnData('a "b".jsonl')).path)
     assert (loaded.model, loaded.data, loaded.grpo) == ("../my model", '../a "b".jsonl', GrpoSettings())
 
 
@@ -48,7 +48,7 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
         ("model =", "modle =", "Did you mean 'model'"),
         ("rounds =", "zzz =", "Remove it"),
         ('"packed"', '"packd"', "swarm.exchange: .*'packed', 'exact' or 'dense'"),
-        ('"last_number"', '"last"', "task.reward_funcs: .*math_answer, exact_match.*FILE.py:FUNCTION"),
+        ('"math_answer"', '"last"', "task.reward_funcs: .*math_answer, exact_match.*FILE.py:FUNCTION"),
         ("[task]", "[task]\nreward_weights = [1, 2]", "one weight for each of the 1 reward_funcs"),
         ("[task]", "[task]\nformat_pattern = '('", "format_pattern: it is not a regular expression"),
         ("held_out = 24", "held_out = 0\ntarget_score = 1", "need held-out prompts"),
@@ -64,7 +64,7 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
     ],
 )
 def test_a_mistake_in_the_run_file_is_named(tmp_path, old, new, message):
-    path = create_run(tmp_path)
+    path = create_run(tmp_path).path
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new, 1))
     with pytest.raises(UserError, match=message):
@@ -73,7 +73,7 @@ def test_a_mistake_in_the_run_file_is_named(tmp_path, old, new, message):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_the_run_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    expected = RunFile.load(path := create_run(tmp_path))
+    expected = RunFile.load(path := create_run(tmp_path).path)
     path.write_bytes(path.read_text().replace("\n", newline).encode(encoding))
     assert RunFile.load(path) == expected
 
@@ -87,24 +87,20 @@ def test_every_kind_of_setting_is_written_as_it_is_read(tmp_path):
     assert decode(Settings, encode(file.settings())).task.reward_funcs == ("exact_match", "r.py:f")
 
 
-@pytest.mark.parametrize(
-    ("content", "reward"),
-    [
-        ("Problem,Answer\na,5\n", "math_answer"),
-        ("prompt,solution\na,Paris\n", "exact_match"),
-        ("prompt\na\n", "format_check"),
-    ],
-)
-def test_init_picks_a_reward_that_fits_the_answers(tmp_path, content, reward):
-    (tmp_path / "a.csv").write_text(content)
-    draft = Draft.read(create_run(tmp_path / "run", data=OwnData(str(tmp_path / "a.csv"))))
-    assert (draft.file.task.reward_funcs, draft.rows[0].prompt) == ((reward,), "a")
+@pytest.mark.parametrize("text", [r"Put it in \boxed{}", r"Use \frac{a}{b}", r"2 \times 3"])
+def test_latex_between_double_quotes_is_not_taken_for_control_characters(tmp_path, text):
+    written = (path := create_run(tmp_path).path).read_text()
+    path.write_text(written.replace('"Be brief."', f'"{text}"'))
+    with pytest.raises(UserError, match=r"backslash in system_prompt.*single quotes"):
+        Draft.read(path)
+    path.write_text(written.replace('"Be brief."', f"'{text}'"))
+    assert Draft.read(path).file.task.system_prompt == text
 
 
-def test_an_answer_that_math_answer_may_misread_gets_a_note(tmp_path):
-    (tmp_path / "a.csv").write_text("prompt,answer\na,5\nb,1\u00a0000\nc,7-\n")
-    (note,) = Draft.read(create_run(tmp_path / "run", data=OwnData(str(tmp_path / "a.csv")))).notes
-    assert note.startswith("1 of the answers") and note.endswith("line 4 has '7-'.")
+def test_a_hand_written_file_gets_the_safe_grader_and_local_momentum():
+    file = RunFile.model_validate({"model": "m", "data": "d"})
+    assert (file.task.reward_funcs, file.swarm.local_momentum) == (("math_answer",), True)
+    assert presets.sums().settings.swarm.local_momentum
 
 
 def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):
@@ -112,7 +108,7 @@ def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):
     Path("r.py").write_text(
         'raise SystemExit\ndef mine(completions, **_): return [c[0]["content"] for c in completions]'
     )
-    task = RunFile.load(create_run(Path("run"), rewards=["r.py:mine", "math_answer"])).task
+    task = RunFile.load(create_run(Path("run"), rewards=["r.py:mine", "math_answer"]).path).task
     assert (task.reward_funcs, task.prompt_form) == (("../r.py:mine", "math_answer"), "conversational")
     Path("bad.py").write_text("\ndef f(:")
     for name, message in (("r.py:min", "does not define 'min'.*: mine"), ("bad.py:f", "line 2"), ("no.py:f", "no.py")):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pulse_bootstrap.founding import Draft, found_run
+from pulse_bootstrap.founding import found_run
 from pulse_swarm.errors import PatchError, PeerError
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.chain import Chain
@@ -19,7 +19,7 @@ from support.runs import commit
 @pytest.fixture(params=[False, True], ids=["shared momentum", "local momentum"])
 def folder(swarm, request):
     with StateFolder.claim(swarm.folder / "trainer") as folder:
-        found_run(Draft.read(swarm.write_run(local_momentum=request.param)), folder, EventLog(None))
+        found_run(swarm.write_run(local_momentum=request.param), folder, EventLog(None))
         yield folder
 
 

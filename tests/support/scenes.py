@@ -129,7 +129,7 @@ class MadeUp:
 
 
 @contextmanager
-def serving(scene, port=0):
+def serving(scene, port=0, host_names=()):
     """Yields the URL of a dashboard of whatever `scene()` returns. It is served on a thread of its own."""
 
     async def look():
@@ -142,7 +142,7 @@ def serving(scene, port=0):
     def finished(work):
         return asyncio.run_coroutine_threadsafe(work, loop).result()
 
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(application(look, is_private=False), shutdown_timeout=1)
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(application(look, host_names), shutdown_timeout=1)
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:

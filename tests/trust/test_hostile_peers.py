@@ -13,6 +13,7 @@ from pulse_node.learning import Learning
 from pulse_node.rollout import serve_rollouts
 from pulse_node.sampler import Sampler
 from pulse_node.trainer import train
+from pulse_swarm import Publisher
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
 from pulse_swarm.loco.shards import encode_shard, sum_shards
 from pulse_swarm.protocol import methods
@@ -244,13 +245,13 @@ async def test_false_blobs(honest, puppet, is_corrupt):
     honest.bootstrap.order("pause")
     await eventually(lambda: all("resume" in process.events("waiting")[-1]["reason"] for process in honest))
     await eventually(lambda: {p.events("synced")[-1]["commit"] for p in list(honest)[1:]} == {honest.head().id})
-    head, run, held = honest.head(), puppet.run, StateFolder(honest.bootstrap.folder).blobs
+    head, run = honest.head(), puppet.run
     span = torch.zeros(run.body.parameters // run.body.settings.swarm.shards)
     entries = int(is_corrupt)  # a trainer that has solved its task has an empty shard already, and would fetch none
     shard = encode_shard(Sparse(torch.arange(entries), torch.ones(entries)), span, "exact")
-    patch = b"only the puppet has this" if is_corrupt else held.read(head.commit.body.outcome.patch)
+    patch = Publisher({"w": torch.zeros(3)}).publish({"w": torch.full([3], 1.0 + is_corrupt)})
     blobs, shards = {reference_to(content): content for content in (shard, patch)}, [reference_to(shard)] * 4
-    outcome = head.commit.body.outcome.model_copy(update={"patch": reference_to(patch)})
+    outcome = head.commit.body.outcome.model_copy(update={"patch": reference_to(patch), "state_hash": digest(0)})
     parts = [contribution(run, puppet.identity, head, shards=shards)]
 
     async def on_chunk(_peer, request):

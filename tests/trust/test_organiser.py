@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 
-from pulse_bootstrap.founding import Draft, found_run
+from pulse_bootstrap.founding import found_run
 from pulse_swarm.errors import RefusedError
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol import methods
@@ -123,7 +123,7 @@ def test_an_open_run_says_what_it_risks(tmp_path, tiny_model):
 def test_mistaken_orders_are_explained_and_one_for_a_stopped_bootstrap_waits(swarm):
     peer = identity("friend").peer_id
     with StateFolder.claim(swarm.folder / "bootstrap") as folder, StateFolder.claim(swarm.folder / "node") as node:
-        found_run(Draft.read(swarm.write_run(open=False)), folder, EventLog(None))
+        found_run(swarm.write_run(open=False), folder, EventLog(None))
         node.pin(folder.run())
     (folder.path / "lock").write_text("")
     for arguments, cause in [

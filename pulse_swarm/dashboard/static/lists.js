@@ -11,9 +11,9 @@ const orElse = (items, text) => (items.length ? items : h("li.empty", text));
 export function showExamples({ run, examples: latest }) {
   const item = ({ prompt, completion, reward }) =>
     h("li", h("div", h("p.note", prompt), h("p.mono", completion || "(nothing)")), h(`span.reward.${reward > 0 ? "good" : ""}`, { title: "Reward" }, score(reward)));
-  render("examples-note", latest && `round ${whole(latest.round)}, with rewards`);
-  const why = run.has_held_out ? "They appear once a trainer has scored the model." : "This run holds no prompts out.";
-  render("examples", orElse((latest?.examples ?? []).map(item), why));
+  render("examples-note", latest.examples?.length > 0 && `round ${whole(latest.round)}, with rewards`);
+  const pending = latest.examples ? "They appear once a trainer has scored the model." : "Only the organiser and admitted peers see them, each on their own machine.";
+  render("examples", orElse((latest.examples ?? []).map(item), run.has_held_out ? pending : "This run holds no prompts out."));
 }
 
 export function showChain({ run, rounds }) {

@@ -1,0 +1,121 @@
+"""`pulse-swarm init`: write a run file, and show what the model will read."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.options import Rounds, Tiny, new_app
+from pulse_swarm.cli.process import printable
+from pulse_swarm.data.cells import as_text
+from pulse_swarm.data.columns import Columns
+from pulse_swarm.data.rows import Row
+from pulse_swarm.data.sources import FORMATS
+from pulse_swarm.errors import UserError
+from pulse_swarm.events import EventLog
+from pulse_swarm.run.creation import OwnData, create_run
+from pulse_swarm.run.draft import model_source
+from pulse_swarm.run.runfile import RunFile
+from pulse_swarm.wording import OPEN_RISK, WHO_SEES_THE_DATA, counted
+
+SHOWN_CHARACTERS = 4000
+
+app = new_app()
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    tiny: Tiny = False,
+    model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face id or a folder.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help=f"{FORMATS}, or a Hugging Face id. Default: small sums.")
+    ] = None,
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A built-in one, FILE.py:FUNCTION or MODULE:FUNCTION. May be repeated."),
+    ] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: prompt, question or problem.")
+    ] = None,
+    answer_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: answer or solution. May be dotted.")
+    ] = None,
+    prompt_template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Or make the prompt of columns, as in 'Solve: {equation}'.")
+    ] = None,
+    dataset_config: Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hugging Face data set.")] = None,
+    dataset_train_split: Annotated[str, typer.Option(metavar="NAME", help="Of a Hugging Face data set.")] = "train",
+    is_open: Annotated[bool, typer.Option("--open", help="Let anyone train, without your approval.")] = False,
+    private: Annotated[bool, typer.Option("--private", help="Let nobody in without your approval.")] = False,
+    rounds: Rounds = None,
+    skip_checks: Annotated[
+        bool, typer.Option("--skip-checks", help="Go on though the prompts seem incomplete.")
+    ] = False,
+) -> None:
+    """Write DIR/run.toml, the description of a new run."""
+    columns = Columns(prompt_column, answer_column, prompt_template)
+    own = OwnData(data, columns, dataset_config, dataset_train_split, skip_checks) if data else None
+    if not own and (columns != Columns() or dataset_config):
+        raise UserError("Those flags describe your own data. Add --data FILE.")
+    notes: list[str] = []
+    with showing(events := EventLog(None)):
+        path, row = create_run(
+            folder,
+            tiny=tiny,
+            model=model,
+            data=own,
+            rewards=reward or (),
+            is_open=is_open,
+            private=private,
+            rounds=rounds,
+            say=notes.append,
+            progress=events.working,
+        )
+    _say(*notes)
+    _say(*_preview(path, row))
+    _say(WHO_SEES_THE_DATA["open" if is_open else "private" if private else "approval"])
+    if is_open:
+        _say(f"Warning: {OPEN_RISK}")
+    quoted = shlex.quote(str(path))
+    _say(f"Wrote {path}. Look it over, try it, and start the run:")
+    _say(f"  pulse-swarm check {quoted}", f"  pulse-bootstrap --run {quoted}")
+
+
+def _preview(path: Path, row: Row) -> list[str]:
+    """Returns lines that show a prompt exactly as the model will read it, and its answer. It loads no weights."""
+    from pulse_swarm.rl.model import quiet_transformers
+    from pulse_swarm.rl.prompts import Prompter
+
+    quiet_transformers()
+    file, remarks = RunFile.load(path), []
+    try:
+        prompter = Prompter(model_source(file, path), file.task, revision=file.revision)
+        prompter.check([row], lambda _: None)
+    except (OSError, ValueError, UserError) as error:
+        heading, text = "The first prompt, before the model's chat template:", row.question
+        cause = str(error).strip().partition("\n")[0]
+        remarks.append(
+            f"Warning: {cause}" if isinstance(error, UserError) else f"Warning: cannot load the tokenizer: {cause}"
+        )
+    else:
+        tokenizer, tokens, (start, text) = prompter.tokenizer, prompter.tokens(row), prompter.model_input(row)
+        heading = f"The model reads the first prompt like this ({counted(len(tokens), 'token')}):"
+        text = tokenizer.decode(list(start)) + text
+        if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text:
+            remarks.append(f"Warning: the tokenizer lacks some of that, and makes it: {_cut(tokenizer.decode(tokens))}")
+    answer = row.columns.get("answer")
+    shown = [] if answer is None else [f"Its answer: {_cut(as_text(answer))}"]
+    return ["", heading, "-----", _cut(text), "-----", *shown, *remarks, ""]
+
+
+def _cut(text: str) -> str:
+    half, left_out = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    return f"{text[:half]}[... {left_out:,} more characters ...]{text[-half:]}" if left_out > 0 else text
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line, keep="\n\t"), flush=True)
