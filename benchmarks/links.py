@@ -57,9 +57,9 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
         )
         address, state, nodes = bootstrap.address, StateFolder(bootstrap.folder), []
         for name in NODES:
-            (folder / name / "blobs").mkdir(parents=True)
-            for blob in state.run().body.model_files.values():  # the one-off download is not what is measured
-                os.link(state.blobs.path(blob), folder / name / "blobs" / blob.hash)
+            with StateFolder.claim(folder / name) as own:
+                for blob in state.run().body.model_files.values():  # the one-off download is not what is measured
+                    os.link(state.blobs.path(blob), own.blobs.path(blob))
             nodes.append(
                 swarm.node(name, address, "--skip-checks", wrapper=sites[name].inside, variables=FRUGAL_MALLOC)
             )

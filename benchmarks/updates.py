@@ -1,4 +1,4 @@
-"""Bytes of real PULSELoCo rounds at the paper's settings: `packed` beside FP32 values with varint gaps."""
+"""Bytes of real PULSELoCo rounds at the default settings: `packed` beside FP32 values with varint gaps."""
 
 from collections.abc import Sequence
 from io import BytesIO
@@ -53,7 +53,7 @@ def main() -> None:
 
     weights, state = Publisher(base).publish(shared.weights()), BytesIO()
     write_state(layout.flatten(base), shared.theta, shared.momentum, state.write)
-    snapshots = ("BF16 weights", len(weights), 2), ("FP32 theta and momentum", state.tell(), 8)
+    snapshots = ("BF16 weights", len(weights), 2), ("FP32 theta", state.tell(), 4)
     rows = [[what, f"{size:,}", f"{width * layout.size / size:.0f}x"] for what, size, width in snapshots]
     print_table([f"A snapshot after {ROUNDS} rounds", "Bytes", "Smaller than raw"], rows)
 

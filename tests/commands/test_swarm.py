@@ -29,6 +29,21 @@ def test_trainers_end_with_the_same_bits(swarm, mode, local_momentum):
     assert [len(event["contributors"]) for event in trainers[0].events("synced")] == [0, 3, 3, 3, 3]
 
 
+def test_nodes_in_bf16_and_fp32_share_a_run_that_learns(swarm):
+    swarm.write_run(rounds=30, min_trainers=2)
+    address = swarm.bootstrap().address
+    rollout = swarm.node("rollout-1", address, "--dtype", "bfloat16")
+    rollout.reach(0)
+    trainers = [swarm.node(f"trainer-{dtype}", address, "--dtype", dtype) for dtype in ("bfloat16", "float32")]
+    for node in (rollout, *trainers):
+        node.finish()
+        assert node.events("rejected") == []
+    assert_agree(rollout, *trainers)
+    assert all(any(step["sampler"] == rollout.peer_id for step in trainer.events("step")) for trainer in trainers)
+    scores = {each["round"]: each["score"] for trainer in trainers for each in trainer.events("eval")}
+    assert scores[30] > scores[0] + 0.5
+
+
 def test_latecomers_catch_up_and_the_run_outlives_its_first_trainer_and_bootstrap(swarm):
     swarm.write_run(rounds=ENDLESS)
     bootstrap = swarm.bootstrap()

@@ -13,7 +13,7 @@ from support.runs import commit, contribution, digest, identity, manifest
 
 def scoring(monkeypatch, score_of):
     def evaluate(_self, head):
-        return Evaluation(round=head.round, commit=head.id, score=score_of(head.round), prompts=1, examples=())
+        return Evaluation(round=head.round, commit=head.id, score=score_of(head.round), prompts=1), []
 
     monkeypatch.setattr(ToyLearning, "evaluate", evaluate, raising=False)
 

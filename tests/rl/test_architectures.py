@@ -19,7 +19,6 @@ from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy, choose_device
 from pulse_swarm.rl.reading import CachedReading
 from pulse_swarm.rl.task import Share
-from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.weights import export
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
@@ -51,9 +50,9 @@ def source(request, tmp_path, tiny_model):
 
 def test_a_round_and_an_export(source, tmp_path):
     changes = {"inner_steps": 1, "learning_rate": 1e-2, "prompts_per_step": 6, "max_completion_length": 3}
-    draft = Draft.read(Swarm(tmp_path, source).write_run(**changes))
+    run_file = Swarm(tmp_path, source).write_run(exchange="exact", **changes)  # one step is below `packed`'s quantum
     with StateFolder.claim(tmp_path / "state") as folder:
-        found_run(draft.path, folder, EventLog(None))
+        found_run(run_file, folder, EventLog(None))
         run, engine = folder.run(), engine_of(folder)
         learning, sampler = engine.learning, Sampler(run.body, folder, folder.path / "model", "cpu", lambda: None)
         engine.open_round(chain := Chain(run))

@@ -20,7 +20,6 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.run.draft import Draft
 from pulse_swarm.run.weights import export
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
@@ -73,7 +72,7 @@ def write_multimodal(kind, folder):
 @contextmanager
 def run_of(model, home):
     with StateFolder.claim(home / "state") as folder:
-        found_run(Draft.read(Swarm(home, model).write_run()), folder, EventLog(None))
+        found_run(Swarm(home, model).write_run(), folder, EventLog(None))
         yield folder
 
 

@@ -17,7 +17,6 @@ from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
 from pulse_swarm.rl.sampling import sample
-from pulse_swarm.run.draft import Draft
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
 from support.architectures import GROUPED, SMALL, random_model
@@ -40,7 +39,7 @@ def gradient_of(policy, groups):
 
 def test_the_dtype_flag_chooses_what_a_sampler_computes_in(tmp_path, tiny_model):
     with StateFolder.claim(tmp_path / "state") as folder:
-        found_run(Draft.read(Swarm(tmp_path, tiny_model).write_run()), folder, EventLog(None))
+        found_run(Swarm(tmp_path, tiny_model).write_run(), folder, EventLog(None))
         manifest = folder.run().body
         model = folder.model_folder(manifest)
         found = {

@@ -52,7 +52,7 @@ def test_trainers_walk_disjoint_shares_that_cover_all_but_the_held_out(tiny_mode
 )
 def test_a_truncated_answer_can_be_made_worthless_but_escapes_no_penalty(tiny_model, require_stop, weight, rewards):
     task = task_with(tiny_model, require_stop=require_stop, num_generations=3, reward_weights=[weight])
-    group = scored(task, (4, END), (1, 4), (5, END))
+    group = scored(task, (4, END), (4,), (5, END))
     assert (group.prompt, group.rewards) == ((1, 2, 3), rewards)
 
 

@@ -249,9 +249,10 @@ async def test_false_blobs(honest, puppet, is_corrupt):
     span = torch.zeros(run.body.parameters // run.body.settings.swarm.shards)
     entries = int(is_corrupt)  # a trainer that has solved its task has an empty shard already, and would fetch none
     shard = encode_shard(Sparse(torch.arange(entries), torch.ones(entries)), span, "exact")
-    patch = Publisher({"w": torch.zeros(3)}).publish({"w": torch.full([3], 1.0 + is_corrupt)})
+    base = load_base(StateFolder(honest.bootstrap.folder), run.body)
+    patch = (publisher := Publisher(base)).publish({name: weight + 1 + is_corrupt for name, weight in base.items()})
     blobs, shards = {reference_to(content): content for content in (shard, patch)}, [reference_to(shard)] * 4
-    outcome = head.commit.body.outcome.model_copy(update={"patch": reference_to(patch), "state_hash": digest(0)})
+    outcome = head.commit.body.outcome.model_copy(update={"patch": reference_to(patch), "weights_hash": publisher.hash})
     parts = [contribution(run, puppet.identity, head, shards=shards)]
 
     async def on_chunk(_peer, request):
@@ -325,7 +326,7 @@ FALSE_MESSAGES = {
     "truncated": (lambda _: framed(b"\x81", length=100), "cut short"),
     "oversized": (lambda _: framed(b"", length=2**32 - 1), "where the limit is"),
     "nested": (lambda _: framed(b"\x91" * 500 + b"\xc0"), "nested"),
-    "another protocol version": (lambda puppet: of_version(2, puppet), "protocol version 2"),
+    "another version": (lambda puppet: of_version(2, puppet), "signed message of version 2"),
 }
 
 
