@@ -79,6 +79,7 @@ def test_the_export_has_the_last_hash_and_answers_held_out_prompts(demo, tmp_pat
     assert right / len(held_out) > 0.6
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_whole_swarm(swarm):
     out = swarm.folder / "out"
     demo = swarm.start(

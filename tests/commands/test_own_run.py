@@ -137,6 +137,7 @@ def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
     assert weights_hash(load_file(folder / "best" / "model.safetensors")) == hashes_in(trainer)[best["round"]]
 
 
+@pytest.mark.slow
 def test_check_and_a_rehearsal(swarm, run_file):
     result = run("pulse-swarm", "check", run_file, "--json")
     report = json.loads(result.stdout)

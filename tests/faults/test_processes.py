@@ -86,6 +86,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swarm):
     swarm.write_run(**QUICK, eval_every=SNAPSHOT_ROUNDS)  # so the best round costs the same disk, whichever it is
     bootstrap = swarm.bootstrap("bootstrap", "--max-disk", "4MB")
