@@ -43,7 +43,10 @@ def review(
     table = maker.table
     findings = [Finding(note) for note in table.notes]
     findings += (Finding(f"{text} Until then, that column stays text.") for text in table.ambiguities.values())
-    findings += [*_template_mistakes(maker), *_parts_left_out(maker, rows), *_numbered_options(maker, rewards)]
+    findings += _template_mistakes(maker)
+    if any(finding.is_serious for finding in findings):  # the prompts are not yet those that were meant
+        return findings
+    findings += [*_parts_left_out(maker, rows), *_numbered_options(maker, rewards)]
     return findings + list(_doubtful_rows(maker, rows, "math_answer" in rewards, progress))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pulse_swarm.errors import UserError
 
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_TEXT = re.compile("[\udc80-\udcff]")
 
 
 def read_file(path: Path, fix: str, size: int = -1) -> bytes:
@@ -25,6 +25,8 @@ def read_lines(path: Path, fix: str = "") -> Iterator[str]:
         number = 1
         try:
             for line in file:
+                if "\0" in line:
+                    raise UserError(f"{path}, line {number} has a NUL character. Remove it, or save the file as UTF-8.")
                 if _NOT_TEXT.search(line):
                     raise UnicodeError
                 yield line

@@ -208,7 +208,7 @@ GOOD = '{"prompt": "a", "answer": "b"}\n'
         ("a.jsonl", GOOD + '{"prompt": ["a"], "answer": 1}', "line 2 needs a prompt that is text, or messages"),
         ("a.jsonl", GOOD + '{"prompt": "\\ud83d", "answer": 1}', "line 2 has half of a Unicode character"),
         ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
-        ("a.jsonl", GOOD.encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("a.jsonl", GOOD.encode("utf-16-le"), "line 1 has a NUL character. Remove it, or save the file as UTF-8"),
         ("a.jsonl", '{"text": "a", "label": 1}', "no column named prompt.*'text', 'label'.*prompt_column"),
         ("a.jsonl", '{"prompt": "a", "label": 1}', "needs answers.*'label'.*answer_column"),
         ("a.jsonl", '{"prompt": "a", "completions": 1}', "'completions', which reward functions get anyway"),
