@@ -1,6 +1,8 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -27,6 +29,21 @@ def staged_file(target: Path, *, private: bool = True) -> Iterator[Path]:
         raise
     finally:
         staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(target: Path) -> Iterator[None]:
+    """Turns a write that finds no room into an `OSError` that names `target`, whichever library made it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = target  # it names no file, a staged one, or the source of a copy
+        raise
+    except Exception as error:  # safetensors and tokenizers have the system's error only as text
+        if not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), target) from None
 
 
 def settle(written: Path, target: Path) -> None:

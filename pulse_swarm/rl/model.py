@@ -23,11 +23,10 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.utils import logging
 
-from pulse_swarm.atomic import staged_folder
+from pulse_swarm.atomic import staged_folder, writing_to
 from pulse_swarm.errors import UserError
 from pulse_swarm.rl.processor_files import read_processor_files
 from pulse_swarm.rl.stop_tokens import end_of_turn_tokens
-from pulse_swarm.rl.write_errors import writing_to
 
 # With these, transformers loads other files, or fetches compiled kernels from the Hub, without `trust_remote_code`.
 _REDIRECTING_FILE = "adapter_config.json"

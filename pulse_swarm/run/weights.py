@@ -9,13 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pulse_swarm.atomic import staged_folder
+from pulse_swarm.atomic import staged_folder, writing_to
 from pulse_swarm.errors import DamageError, PatchError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import WEIGHTS_FILE, BestRound, BlobRef, Manifest, Snapshot
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.rl.write_errors import writing_to
 from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.snapshots import load_snapshots, patches_to

@@ -1,8 +1,5 @@
 """A trainer's full state in one safetensors file. At 20 bytes a parameter, it is written rarely."""
 
-import errno
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pulse_swarm.atomic import staged_file
+from pulse_swarm.atomic import staged_file, writing_to
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Contribution
@@ -81,12 +78,8 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     tensors |= {_ADAM + name: value for name, value in checkpoint.adam.items()}
     bookmark = encode(checkpoint.bookmark).hex()
     metadata = {"pulse_checkpoint": FORMAT, "bookmark": bookmark, "checksum": _checksum(tensors, bookmark)}
-    with staged_file(path) as staged:
-        try:
-            save_file(tensors, staged, metadata)
-        except SafetensorError as error:  # it has the system's error only as text
-            number = int(found[1]) if (found := re.search(r"os error (\d+)", str(error))) else errno.EIO
-            raise OSError(number, os.strerror(number)) from None
+    with staged_file(path) as staged, writing_to(path):
+        save_file(tensors, staged, metadata)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

@@ -1,12 +1,11 @@
 """What the output of a `patch` command may take the place of."""
 
-import errno
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pulse_swarm.atomic import PARTIAL_PREFIX
+from pulse_swarm.atomic import PARTIAL_PREFIX, writing_to
 from pulse_swarm.errors import UserError
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
@@ -29,13 +28,12 @@ def making_room(out: Path) -> Iterator[None]:
     missing = [folder for folder in out.parents if not folder.exists()]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except BaseException as error:
+        with writing_to(out):
+            yield
+    except BaseException:
         for folder in missing:
             with suppress(OSError):
                 folder.rmdir()
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            error.filename = out  # it names no file, a staged one, or the source of a copy
         raise
 
 
