@@ -2,6 +2,7 @@
 
 import random
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.loco.shared import SharedState
 from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.rl.inspection import AuditError, Inspection, inspected_step, problem_with_form
+from pulse_swarm.rl.jitter import jittered
 from pulse_swarm.rl.learner import Learner
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.sampling import sample
@@ -98,17 +100,17 @@ def audit(auditor, request, completions):
 
 
 def test_a_mixture_of_experts_passes_though_bf16_routes_it_otherwise(mixture, monkeypatch):
-    sampler, request = Policy(mixture, CPU, trainable=False, bf16=True), job(prompts=LONGER_PROMPTS, max_tokens=12)
-    completions, auditors = (
-        sample(sampler, request),
-        [Policy(mixture, CPU, trainable=True, bf16=b) for b in (False, True)],
-    )
-    for auditor in auditors:
-        audit(auditor, request, completions)
-
-    monkeypatch.setattr("pulse_swarm.rl.replay.MAX_JITTERED_REPLAYS", 0)
-    with pytest.raises(AuditError):
-        audit(auditors[0], request, completions)
+    """Which ties flip depends on the processor, so jobs are audited until one has needed its jittered replays."""
+    sampler = Policy(mixture, CPU, trainable=False, bf16=True)
+    exact, mixed = (Policy(mixture, CPU, trainable=True, bf16=bf16) for bf16 in (False, True))
+    monkeypatch.setattr("pulse_swarm.rl.replay.jittered", jitter := Mock(wraps=jittered))
+    for seed in range(30):
+        completions = sample(sampler, request := job(prompts=LONGER_PROMPTS, max_tokens=12, seed=seed))
+        audit(exact, request, completions)
+        audit(mixed, request, completions)
+        if jitter.called:
+            break
+    assert jitter.called
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SUBTLE_CHEATS)) for n in CHEATS])
