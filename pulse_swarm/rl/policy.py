@@ -17,12 +17,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
-from pulse_swarm.rl.binding import bind
 from pulse_swarm.rl.budget import Budget
 from pulse_swarm.rl.head import keep_logits_in_fp32
 from pulse_swarm.rl.model import check_self_contained, is_multimodal, problem_with_tokens, quiet_transformers
 from pulse_swarm.rl.reading import CachedReading, Pick, PlainReading, Reading
 from pulse_swarm.rl.rope import RopeSwitches
+from pulse_swarm.sync.binding import bind
 from pulse_swarm.sync.tensors import State
 
 _PROBE_PROMPTS = (1, 2, 3, 4), (5,)
@@ -46,6 +46,8 @@ class Policy:
         self.device = device
         self.budget = budget or Budget()
         self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
+        for parameter in self.model.parameters():  # so that its gradient has the same strides
+            parameter.data = parameter.data.contiguous()
         with safe_open(folder / WEIGHTS_FILE, "pt") as stored:
             self._bindings = bind(self.model, set(stored.keys()))
         self._head: torch.nn.Module = self.model.get_output_embeddings()
