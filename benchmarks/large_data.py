@@ -15,7 +15,12 @@ from pulse_swarm.run.tiny import write_tiny_model
 from timing import print_machine, print_table
 
 # Rows, and characters of a column that the prompt does not use.
-FILES = {"1,000 rows": (1000, 0), "100,000 rows": (10**5, 0), "A million rows": (10**6, 0), "Wide rows": (10**5, 1870)}
+FILES = {
+    "1,000 rows": (1000, 0),
+    "100,000 rows": (10**5, 0),
+    "A million rows": (10**6, 0),
+    "100,000 wide rows": (10**5, 1870),
+}
 HUGE_PROMPT_CHARACTERS = 50_000_000
 
 

@@ -27,6 +27,7 @@ CASES = {
     "dense": ("dense", 20e6, 0.05, 1),
 }
 NODES = "rollout-1", "rollout-2", "trainer-1", "trainer-2"
+LEARNING_RATE = 2e-5  # the paper's outer rule needs twice the demo's to learn in as many rounds
 POLL_SECONDS = 0.2
 
 
@@ -44,7 +45,8 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
     model = None if IS_TINY else str(grpo.base_model())
     path = create_run(folder, tiny=IS_TINY, model=model, is_open=True, rounds=rounds, min_trainers=2).path
     table = RunFile.load(path).model_dump()
-    table["swarm"] |= {"exchange": exchange, "exchange_timeout_seconds": 3600.0}
+    table["swarm"] |= {"exchange": exchange, "exchange_timeout_seconds": 3600.0, "local_momentum": False}
+    table["grpo"] |= {} if IS_TINY else {"learning_rate": LEARNING_RATE}
     path.write_text(RunFile.model_validate(table).to_toml())
 
     wires, number = Wires(rate, delay), list(CASES).index(case)
