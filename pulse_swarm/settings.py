@@ -112,7 +112,7 @@ class SwarmSettings(Section):
     inner_steps: int = Field(default=8, ge=1, description="steps that each trainer takes in a round")
     outer_learning_rate: float = Field(default=0.7, gt=0, le=10)
     outer_momentum: float = Field(default=0.9, ge=0, lt=1)
-    local_momentum: bool = Field(default=True, description="false is the paper's rule: smaller rounds, but more")
+    local_momentum: bool = Field(default=True, description="false is the paper's rule, which learns later")
     max_staleness: int = Field(default=1, ge=0)
     min_trainers: int = Field(default=1, ge=1, le=255, description="the first round waits for this many")
     shards: int = Field(default=8, ge=1, le=256)

@@ -39,8 +39,8 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
     ("old", "new", "message"),
     [
         (
-            "learning_rate = 2e-05",
-            "lerning_rate = 2e-05",
+            "learning_rate = 1e-05",
+            "lerning_rate = 1e-05",
             r"'lerning_rate' under \[grpo\]. Did you mean 'learning_rate'",
         ),
         ("rounds =", "inner_steps =", r"Did you mean 'inner_steps' under \[swarm\]"),
