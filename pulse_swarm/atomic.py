@@ -74,7 +74,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
         staged = Path(scratch, "contents")
         staged.mkdir()
         yield staged
-        for file in staged.iterdir():
+        for file in staged.rglob("*"):
             _sync(file)
         for source in list(staged.iterdir()) if existed else [staged]:
             source.rename(target / source.name if existed else target)

@@ -10,6 +10,22 @@ class BannedError(UserError):
         super().__init__("The run's organiser has banned this node. Only they can lift that, with `pulse-swarm admit`.")
 
 
+class DuplicateError(UserError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"Another process, {name!r}, is already in the run under this one's identity: their state folders are "
+            "copies of each other. Stop that one first, or give this one a new, empty --state-dir."
+        )
+
+
+class CorruptStateError(Exception):
+    """This node's own memory does not hold what it should. No peer is to blame, and the node has to resync."""
+
+
+class NotFiniteError(Exception):
+    """A model's log-probs are NaN. Either its weights in memory are corrupt, or the run has diverged."""
+
+
 class PeerError(Exception):
     """A peer sent something invalid. It is refused and reported."""
 

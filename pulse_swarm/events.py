@@ -47,7 +47,7 @@ class EventLog:
         record = {"event": event, "time": time.time(), **fields}
         if self._path:
             with self._path.open("a") as file:
-                file.write(json.dumps(record) + "\n")
+                file.write(_as_json(record) + "\n")
                 if file.tell() > MAX_LOG_BYTES:
                     self._path.replace(_older(self._path))
         for listener in self._listeners:
@@ -112,6 +112,11 @@ class EventReader:
                 yield json.loads(line)
             except json.JSONDecodeError:
                 continue  # the stump that a crash left
+
+
+def _as_json(record: Event) -> str:
+    """Returns strict JSON, which has null for NaN and the infinities."""
+    return json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
 
 
 def _older(log: Path) -> Path:

@@ -30,7 +30,10 @@ _ORDERS = {
     "resume": "resumed the run",
     "stop": "stopped the run",
     "rollback": "rolled the run back",
+    "recover": "restored the run from a backup",
 }
+
+_REMEDIES = {"resync": "it rebuilds its weights from the run's history", "reset": "it has reset that state"}
 
 
 def activity_of(event: Event) -> str | None:
@@ -41,8 +44,8 @@ def activity_of(event: Event) -> str | None:
 
 def describe(event: Event) -> str | None:
     match event:
-        case {"event": "listening", "peer_id": peer}:
-            return f"online as {peer}"
+        case {"event": "listening", "peer_id": peer, "name": name}:
+            return f"online as {peer}, and listed as {name}"
         case {"event": "briefing"}:
             return _briefing(event)
         case {"event": "unscored", "reason": reason, "unscored": unscored, "samples": samples}:
@@ -61,6 +64,15 @@ def describe(event: Event) -> str | None:
             return f"warning: {file} in the state folder was damaged, and is being replaced"
         case {"event": "met" | "left" as change, "name": name, "role": role}:
             return f"{name} ({role}) {'is here' if change == 'met' else 'has left'}"
+        case {"event": "corrupt", "what": what, "remedy": remedy}:
+            found = f"warning: {what} became corrupt in this node's memory"
+            return f"{found}, so {_REMEDIES[remedy]}. If this recurs, test the machine's memory"
+        case {"event": "unsaved", "saved_round": saved}:
+            return _unsaved(saved)
+        case {"event": "caught_up", "round": number, "orders": orders}:
+            return f"caught up from the backup: the run is at round {number}, after {counted(orders, 'order')}"
+        case {"event": "step", "round": number, "step": step, "skipped": True}:
+            return f"warning: round {number}, step {step} was skipped: its gradient was not finite"
         case {"event": "step", "round": number, "step": step, "reward": reward, "seconds": seconds}:
             return f"round {number}, step {step}: reward {reward:.2f} in {seconds:.1f} s"
         case {"event": "synced" | "mirrored", "round": number, "weights_hash": digest, "contributors": contributors}:
@@ -135,6 +147,14 @@ def parameters(count: int) -> str:
         pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= pair[0] or not pair[1]
     )
     return f"{count / scale:.3g}{unit} parameters"
+
+
+def _unsaved(saved_round: int | None) -> str:
+    since = "since it first started" if saved_round is None else f"since it saved at round {saved_round}"
+    return (
+        "warning: this trainer did not stop cleanly. Every committed round is safe. It has lost the steps that it had "
+        f"not sent, and what its Adam state, momentum and residual had gained {since}"
+    )
 
 
 def _briefing(event: Event) -> str:

@@ -47,7 +47,10 @@ def bootstrap(
     ] = None,
     dashboard_host: DashboardHost = None,
     state_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For its keys and data. Default: `bootstrap` beside run.toml.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="For its keys and data, or a backup to resume. Default: `bootstrap` beside run.toml."
+        ),
     ] = None,
     report_to: ReportTo = None,
     max_disk: MaxDisk = None,
@@ -55,7 +58,7 @@ def bootstrap(
 ) -> None:
     """Be a run's entry point and relay: serve its model and history, and show its dashboard, until Ctrl-C."""
     run, bootstrap = typed_wins(context, run=run, bootstrap=bootstrap)
-    if (run is None) == (not bootstrap):
+    if (run and bootstrap) or not (run or bootstrap or _holds_own_run(state_dir)):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
     reach, disk_bytes = read_reach(bootstrap or [], listen, announce), parse_size(max_disk, "--max-disk")
     if reach.listen is None:
@@ -67,7 +70,7 @@ def bootstrap(
     )
 
     with StateFolder.claim(state_dir) as folder:
-        listener = open_dashboard_port(dashboard, dashboard_host or ())
+        listener = open_dashboard_port(dashboard, dashboard_host or (), folder)
         check_port(reach)
         events = EventLog(folder.events_file)
         with showing(events):
@@ -79,6 +82,11 @@ def bootstrap(
             from pulse_swarm.swarm.presence import Profile
 
             identity = folder.key()
-            name = "bootstrap" if run else f"bootstrap-{identity.peer_id[-6:]}"
+            name = f"bootstrap-{identity.peer_id[-6:]}" if bootstrap else "bootstrap"
             profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
             run_until_stopped(host(profile, reach, folder, events, listener, report_to or ()))
+
+
+def _holds_own_run(state_dir: Path | None) -> bool:
+    """Whether the folder is an organiser's, such as a backup, and so needs no run file."""
+    return state_dir is not None and all((state_dir / name).is_file() for name in ("manifest", "organiser.key"))

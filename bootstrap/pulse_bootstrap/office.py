@@ -1,11 +1,14 @@
-"""The organiser's bootstrap: it sends out the orders that appear in its folder, and admits those with the invite."""
+"""The organiser's bootstrap: it issues orders, admits those with the invite, and finalises commits."""
 
-import asyncio
 from typing import NoReturn
 
+from pulse_bootstrap.catching_up import CatchingUp
+from pulse_bootstrap.finaliser import Finaliser
 from pulse_swarm.changes import now
+from pulse_swarm.errors import RefusedError
 from pulse_swarm.protocol.limits import Rates
-from pulse_swarm.protocol.methods import Application, Verdict
+from pulse_swarm.protocol.messages import Action
+from pulse_swarm.protocol.methods import CATCHING_UP, Application, Verdict
 from pulse_swarm.protocol.orders import MAX_ORDERS
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
@@ -19,36 +22,75 @@ MAX_ORDERS_BY_INVITE = MAX_ORDERS // 2
 
 
 class Office:
+    """Signs nothing after a start until it has caught up with what the run's peers know."""
+
     def __init__(self, member: Member) -> None:
         self._member = member
         self._organiser = Organiser(member.folder)
         self._shown = Recent[str, None](MAX_PEERS)
         self._rates = Rates()
+        self._catching_up: CatchingUp | None = CatchingUp(member)
+        self._finaliser = Finaliser(member, self._organiser)
         member.reception.decide = self._decide
-        if not member.chain.orders.may_train(me := member.profile.identity.peer_id):
-            self._admit(me)
+        self._look()
 
     @property
     def invite(self) -> str | None:
         orders = self._member.chain.orders
-        return None if orders.is_open else self._organiser.invite(orders)
+        return None if orders.is_open or self._member.folder.is_restored else self._organiser.invite(orders)
 
     async def keep_looking(self) -> NoReturn:
+        looked = now()
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            self._look()
+            await self._member.changes.wait(LOOK_SECONDS)
+            if now() - looked >= LOOK_SECONDS or self._catching_up:
+                looked = now()
+                self._look()
+            if not self._catching_up:
+                self._finaliser.advance()
 
     def _look(self) -> None:
-        member = self._member
-        if new := member.folder.orders(member.run, besides=member.chain.orders.log):
-            member.obedience.take(new)
+        """Issues the orders in the outbox, once the bootstrap has caught up or been told to go on without."""
+        member, folder = self._member, self._member.folder
+        posted = sorted(folder.outbox(), key=lambda order: order.body.action != "recover")  # it frees the numbers
+        if self._catching_up:
+            if not self._catching_up.advance() and not any(order.body.action == "recover" for order in posted):
+                return
+            self._catching_up = None
+            folder.clear_outbox()
+        for order in posted:
+            match order.body.action:
+                case "ban":
+                    self._issue("ban", order.body.peer, self._ban_anchor())
+                case "recover" if folder.is_restored:
+                    self._issue("recover", anchor=member.follower.stored.id)
+                case action if action != "recover":
+                    self._issue(action, order.body.peer, order.body.anchor)
+            folder.clear_outbox(order)
+        if folder.is_restored:
+            folder.mark_caught_up()
+            member.events.emit("caught_up", round=member.follower.target().round, orders=len(member.chain.orders.log))
+            member.changes.notify()
+        if not member.chain.orders.may_train(member.presence.me):
+            self._issue("admit", member.presence.me)
+
+    def _ban_anchor(self) -> str:
+        """Stores and returns the latest commit that a ban leaves standing: the best one known that extends the head."""
+        chain, follower = self._member.chain, self._member.follower
+        held = chain.choose([follower.stored.id, chain.final.id, chain.orders.anchor or chain.root.id])
+        target = follower.target()
+        anchor = target if chain.leads_to(held.id, target) else held
+        self._member.folder.save_commits(*filter(None, (link.commit for link in chain.between(held, anchor))))
+        return anchor.id
 
     def _decide(self, application: Application) -> Verdict:
         self._look()
+        if self._catching_up:
+            raise RefusedError(CATCHING_UP)
         orders, peer = self._member.chain.orders, application.peer
         is_invited = application.proof is not None and self._organiser.is_invited(orders, peer, application.proof)
         if is_invited and peer not in orders.banned and len(orders.log) < MAX_ORDERS_BY_INVITE:
-            self._admit(peer)
+            self._issue("admit", peer)
             return Verdict(standing="admitted")
         if peer not in self._shown and self._rates.allows(None, APPLICANTS_SHOWN_PER_SECOND, now()):
             self._shown[peer] = None
@@ -56,5 +98,5 @@ class Office:
             self._member.events.emit("applied", peer_id=peer, name=name, role=role, state_dir=folder)
         return Verdict(standing="wrong invite" if application.proof and not is_invited else "waiting")
 
-    def _admit(self, peer: str) -> None:
-        self._member.obedience.take([self._organiser.give(self._member.chain.orders, "admit", peer)])
+    def _issue(self, action: Action, peer: str | None = None, anchor: str | None = None) -> None:
+        self._member.obedience.take([self._organiser.issue(self._member.chain.orders, action, peer, anchor)])

@@ -93,10 +93,10 @@ def node(
     """Join a pulse-swarm run, and work for it until its last round or Ctrl-C."""
     reach, disk_bytes = read_reach(bootstrap, listen, announce, max_upload), parse_size(max_disk, "--max-disk")
     check_variables(reward_env or ())
-    listener = open_dashboard_port(dashboard, dashboard_host or ()) if dashboard else None
     usual_folder = default_state_dir(role.value, reach.entry_points[0])
     with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
         folder.max_bytes, identity = disk_bytes, folder.key()
+        listener = open_dashboard_port(dashboard, dashboard_host or (), folder) if dashboard else None
         check_port(reach)
         events = EventLog(folder.events_file)
         with showing(events) as display:

@@ -9,7 +9,7 @@ from pulse_node.engine import Engine
 from pulse_node.scrutiny import BARRED_SECONDS
 from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now
-from pulse_swarm.errors import DamageError, PeerError, UnavailableError
+from pulse_swarm.errors import CorruptStateError, DamageError, PeerError, UnavailableError
 from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.protocol.checks import challenge_of, needs_witnesses
 from pulse_swarm.protocol.messages import BlobRef, Contribution, Witness, authors, total_steps
@@ -67,8 +67,8 @@ class Exchange:
             await self._member.changes.wait(TICK_SECONDS)
 
     def is_overruled(self) -> bool:
-        """Whether the organiser has since given an order under which the round cannot go on as it was."""
-        return self._member.chain.orders.terms != self._terms
+        """Whether the round cannot go on as it was: on an order of the organiser, or since the weights are corrupt."""
+        return self._member.chain.orders.terms != self._terms or self._engine.self_check.failure is not None
 
     def close(self) -> None:
         self.is_closed = True
@@ -155,6 +155,8 @@ class Exchange:
             self._bar(sources[error.position][0], str(error))
         except DamageError:
             await self._work(action)
+        except CorruptStateError:
+            self._member.changes.notify()
 
     async def _preview(self, action: Preview) -> None:
         sums, parts = tuple(blob for _, blob in action.sums), action.contributions
@@ -173,6 +175,7 @@ class Exchange:
                 raise
             await self._trace(error.position, action, witnesses)
         else:
+            await self._worker.run(self._engine.self_check.check_shared)  # or the commit's hashes would hide the fault
             self.handle(Previewed(action.plan, sums, outcome, witnesses))
 
     async def _witness(self, contribution: Signed[Contribution], challenge: str) -> Signed[Witness] | None:

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
-from pulse_node.learning import Learning
+from pulse_node.engine import Engine
 from pulse_node.reward_health import RewardHealth
 from pulse_node.scrutiny import Scrutiny
 from pulse_swarm.changes import now
@@ -14,7 +14,7 @@ from pulse_swarm.data.rows import Row
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.methods import SampleRequest, Samples, sampling_of
-from pulse_swarm.protocol.reports import Report, crediting
+from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.roster import MAX_PEERS
 from pulse_swarm.recent import Recent
 from pulse_swarm.rl.inspection import Inspection
@@ -59,17 +59,15 @@ class _Order:
 class Feed:
     """Keeps one batch for each rollout node on order or in stock: enough to overlap, and as fresh as that allows."""
 
-    def __init__(
-        self, member: Member, worker: Worker, learning: Learning, health: RewardHealth, remark: Callable[[Report], None]
-    ) -> None:
-        """`remark` is told of the samples that arrive and are not trained on."""
+    def __init__(self, member: Member, worker: Worker, engine: Engine, health: RewardHealth) -> None:
         self.is_sampling = False
         """Whether the trainer is sampling for itself just now."""
         self._member = member
         self._worker = worker
-        self._learning = learning
+        self._engine = engine
+        self._learning = engine.learning
         self._health = health
-        self._remark = remark
+        self._remark = engine.remarks.append  # for the samples that arrive and are not trained on
         self._scrutiny = Scrutiny(member.settings.swarm.audit_tolerance, member.random)
         self._orders: list[_Order] = []
         self._resting: dict[str, float] = {}
@@ -148,7 +146,7 @@ class Feed:
         self._member.events.working("sampling for itself: no rollout node is ready")
         self.is_sampling = True
         try:
-            completions = await self._worker.run(self._learning.sample, job)
+            completions = await self._worker.run(self._engine.sample, job)
             groups = await self._score(me, rows, job, completions)
         finally:
             self.is_sampling = False

@@ -48,6 +48,10 @@ class Keeper:
             link = member.folder.load_history(member.chain, commit)
         except DamageError:
             link = None
+        if self._engine.is_unsaved:
+            member.events.emit(
+                "unsaved", saved_round=link.round if link and member.folder.checkpoint_file.exists() else None
+            )
         return link if await self._worker.run(self._engine.resume_at, link) and link else member.chain.root
 
     async def save_if_due(self) -> None:

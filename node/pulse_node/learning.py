@@ -14,7 +14,7 @@ from pulse_swarm.data.rows import Row, parse_rows
 from pulse_swarm.grading.grader import Grader
 from pulse_swarm.loco import honesty
 from pulse_swarm.loco.modes import gate_rule
-from pulse_swarm.loco.residual import Residual, Sent
+from pulse_swarm.loco.residual import Residual, Sent, is_sane
 from pulse_swarm.loco.shards import decode_shard, sum_shards
 from pulse_swarm.loco.shared import Preview, SharedState
 from pulse_swarm.loco.snapshot import read_state, write_state
@@ -88,6 +88,14 @@ class Learning:
         self._learner.take_back()
         return sample(self._policy, job, self._check_in)
 
+    def reload(self) -> None:
+        """Sets the model's weights afresh from the master weights."""
+        self._learner.reload()
+
+    def is_sane(self) -> bool:
+        """Whether the master weights are free of NaN and absurd values. Those in the Adam state get there in a step."""
+        return is_sane(self._learner.master)
+
     def score(self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion]) -> list[Group]:
         """May run on any thread."""
         return self.task.score(rows, job, completions, self._learner.steps)
@@ -135,6 +143,10 @@ class Learning:
     def add(self, receipts: Iterable[bytes], sign: int) -> None:
         self._residual.add(receipts, sign)
 
+    def repair(self) -> list[str]:
+        """Resets whatever of this trainer's own state is corrupt, and returns what that was."""
+        return [*self._learner.repair(self._shared.theta), *self._residual.repair()]
+
     def forget(self) -> None:
         self._residual.values.zero_()
         self._residual.momentum.zero_()
@@ -164,6 +176,9 @@ class Learning:
 
     def advance(self, sums: Iterable[bytes], steps: int) -> None:
         self._shared.step(sums, steps)
+
+    def state_hash(self) -> str:
+        return self._shared.state_hash()
 
     def hashes(self) -> tuple[str, str]:
         """Of the weights, and of the state."""

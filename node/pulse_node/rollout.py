@@ -2,7 +2,7 @@
 
 from pulse_node.sampler import Sampler
 from pulse_node.tuning import UNTUNED, Tuning
-from pulse_swarm.errors import PeerError, UnavailableError
+from pulse_swarm.errors import CorruptStateError, NotFiniteError, PatchError, PeerError, UnavailableError
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
@@ -29,7 +29,10 @@ async def serve_rollouts(
     while True:
         await follower.catch_up(node)
         if follower.finished:
-            await member.changes.until(lambda: not member.obedience.stragglers(), member.settings.swarm.grace_seconds)
+            await member.changes.until(
+                lambda: not member.obedience.stragglers() and not member.finality.is_pending(),
+                member.settings.swarm.grace_seconds,
+            )
             if follower.finished and not follower.is_behind():
                 return
             continue
@@ -79,6 +82,9 @@ class RolloutNode:
             samples = await self._worker.run(self._sample, request)
         except StoppingError:
             raise UnavailableError("stopping") from None
+        except NotFiniteError:
+            member.events.warn("the model's log-probs are not finite here, so this node has turned a job down")
+            raise UnavailableError("its log-probs are not finite") from None
         finally:
             self._jobs -= 1
             member.changes.notify()
@@ -103,7 +109,12 @@ class RolloutNode:
 
     def _apply(self, commit: Signed[Commit]) -> None:
         outcome = commit.body.outcome
-        self._sampler.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
+        try:
+            self._sampler.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
+        except PatchError:
+            if self._sampler.hash_weights() != self._member.chain[self._commit].weights_hash:
+                raise CorruptStateError("the weights") from None
+            raise
         self._commit = commit.id
 
     def _jump(self, link: Link, snapshot: Snapshot | None) -> None:

@@ -7,7 +7,7 @@ from typing import IO
 import torch
 
 from pulse_node.tuning import UNTUNED, Tuning
-from pulse_swarm.errors import PeerError
+from pulse_swarm.errors import NotFiniteError, PeerError
 from pulse_swarm.needs import Needs
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.messages import Manifest
@@ -15,6 +15,7 @@ from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.sampling import sample
 from pulse_swarm.run.weights import load_base, write_weights
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.sync.hashing import weights_hash
 from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.replica import Replica
 
@@ -41,11 +42,15 @@ class Sampler:
         self._weights = load_base(self._folder, self._manifest)
         self._replica = Replica(self._weights)
 
-    def apply(self, patch: bytes, weights_hash: str) -> None:
-        """Raises, and changes nothing, unless the patch leads to `weights_hash`."""
-        if Patch.from_bytes(patch).result_hash != weights_hash:
+    def apply(self, patch: bytes, result_hash: str) -> None:
+        """Raises, and changes nothing, unless the patch leads to `result_hash`."""
+        if Patch.from_bytes(patch).result_hash != result_hash:
             raise PeerError("its patch leads to other weights than it names")
         self._replica.apply(patch)
+
+    def hash_weights(self) -> str:
+        """Returns the weights hash of what is in memory now."""
+        return weights_hash(self._weights)
 
     def write_weights(self, file: IO[bytes]) -> None:
         write_weights(self._folder, self._manifest, self._weights, file)
@@ -57,4 +62,8 @@ class Sampler:
         if self._loaded != self._replica.hash:
             self._policy.load(self._weights)
             self._loaded = self._replica.hash
-        return sample(self._policy, job, self._check_in)
+        try:
+            return sample(self._policy, job, self._check_in)
+        except NotFiniteError:
+            self._loaded = None  # the model's copy of the weights may be corrupt
+            raise

@@ -14,7 +14,7 @@ from pulse_node.reward_health import RewardHealth
 from pulse_node.tuning import UNTUNED, Tuning
 from pulse_node.witnessing import Witnessing
 from pulse_swarm.changes import now, see_through
-from pulse_swarm.errors import DiskLimitError, PeerError
+from pulse_swarm.errors import CorruptStateError, DiskLimitError, PeerError
 from pulse_swarm.protocol.checks import check_round_message
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation, HeldOutExamples
@@ -28,6 +28,7 @@ from pulse_swarm.swarm.member import Member
 from pulse_swarm.swarm.worker import StoppingError, Worker
 
 HANDOVER_SECONDS = 120.0
+REMINDER_ROUNDS = 10
 
 
 async def train(
@@ -63,20 +64,26 @@ class Trainer:
         self._engine = engine
         self._keeper = keeper
         self._reward_health = RewardHealth(member.events, member.presence)
-        self._feed = Feed(member, worker, engine.learning, self._reward_health, engine.remarks.append)
+        self._feed = Feed(member, worker, engine, self._reward_health)
         self._witnessing = Witnessing(member, worker, engine)
         self._barred = Recent[str, float](MAX_PEERS)
         self._exchange: Exchange | None = None
+        self._scored: str | None = None  # the last commit
+        self._reminded: int | None = None  # the round at which it last said that the organiser is out of reach
 
     async def run(self, start: Link) -> None:
         member, follower = self._member, self._member.follower
         await member.transport.serve(ROUND, self._on_post)
         await self._witnessing.serve()
         await self._get_bearings()
+        member.presence.update(evaluation=member.folder.record("score", Evaluation))  # perhaps no commit has it yet
         follower.arrive(start)
         while True:
             await follower.catch_up(self._keeper)
-            if follower.finished:
+            self._report_resets()
+            if failure := self._engine.self_check.failure:
+                await follower.resync(self._keeper, failure)
+            elif follower.finished:
                 if await self._hand_over():
                     return
             elif hold_up := member.obedience.hold_up:
@@ -104,6 +111,7 @@ class Trainer:
 
     async def _play_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
+        self._remind_of_organiser()
         self._exchange = Exchange(self._member, self._worker, self._engine, self._witnessing, self._barred)
         with closing(self._exchange) as exchange:
             ticking, learning = self._member.spawn(exchange.run()), self._member.spawn(self._learn(exchange))
@@ -116,7 +124,30 @@ class Trainer:
                 ticking.cancel()
                 learning.cancel()
 
+    def _remind_of_organiser(self) -> None:
+        """Says, now and then, that the rounds cannot become final while the organiser's bootstrap is out of reach."""
+        member, head = self._member, self._member.follower.head
+        if member.finality.is_organiser_online or not member.chain.finality:
+            self._reminded = None
+        elif self._reminded is None or abs(head.round - self._reminded) >= REMINDER_ROUNDS:
+            self._reminded = head.round
+            member.events.warn(
+                "this trainer has lost touch with the organiser's bootstrap. It goes on, but the rounds after "
+                f"{member.chain.final.round} are not final, and may be undone"
+            )
+
+    def _report_resets(self) -> None:
+        while resets := self._engine.self_check.resets:
+            round_number = self._member.follower.head.round
+            self._member.events.emit("corrupt", what=resets.popleft(), round=round_number, remedy="reset")
+
     async def _learn(self, exchange: Exchange) -> None:
+        try:
+            await self._contribute(exchange)
+        except CorruptStateError:
+            self._member.changes.notify()
+
+    async def _contribute(self, exchange: Exchange) -> None:
         member, engine = self._member, self._engine
         full_steps = member.settings.swarm.inner_steps
         self._feed.order_ahead(full_steps)
@@ -145,14 +176,19 @@ class Trainer:
         member, began = self._member, now()
         member.events.working(f"scoring round {head.round} on held-out prompts")
         try:
-            evaluation, groups = await self._worker.run(self._engine.learning.evaluate, head)
-        except StoppingError:
+            evaluation, groups = await self._worker.run(self._engine.evaluate, head)
+        except (StoppingError, CorruptStateError):
+            member.changes.notify()
             return
+        self._scored = head.id
         self._reward_health.report(groups, member.presence.me, held_out=True)
         if evaluation:
             member.events.emit("eval", **evaluation.model_dump())
             member.examples.add(HeldOutExamples(commit=head.id, examples=evaluation.examples))
-            member.presence.announce(evaluation=evaluation.model_copy(update={"examples": ()}))
+            score = evaluation.model_copy(update={"examples": ()})
+            member.folder.set_record("score", score)
+            member.presence.scores.add(score)
+            member.presence.announce(evaluation=score)
             self._engine.remarks.append(Report(scoring_seconds=now() - began))
 
     def _unreported_score(self) -> Evaluation | None:
@@ -163,8 +199,8 @@ class Trainer:
 
     def _should_evaluate(self, head: Link) -> bool:
         """Everyone scores the first and last rounds, when there is nothing else to do. The proposer scores others."""
-        settings, latest = self._member.settings, self._member.presence.own.evaluation
-        if not settings.task.held_out or (latest and latest.commit == head.id):
+        settings = self._member.settings
+        if not settings.task.held_out or self._scored == head.id:
             return False
         if head.commit is None or self._member.follower.finished:
             return True
@@ -191,7 +227,9 @@ class Trainer:
             self._feed.reject(batch.sampler, batch.samples, str(error))
             return
         self._feed.accept(batch)
-        self._member.presence.update(pace_seconds=self._engine.pace_seconds)
+        self._report_resets()
+        skipped_steps = self._member.presence.own.skipped_steps + 1 if loss.is_skipped else 0
+        self._member.presence.update(pace_seconds=self._engine.pace_seconds, skipped_steps=skipped_steps)
         events.emit(
             "step",
             round=number,
@@ -200,6 +238,7 @@ class Trainer:
             rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
             loss=loss.value,
             ratio=loss.mean_ratio,
+            skipped=loss.is_skipped,
             samples=batch.samples,
             sampler=batch.sampler,
             staleness=inspection.staleness if inspection else 0,
@@ -209,21 +248,25 @@ class Trainer:
         )
 
     async def _hand_over(self) -> bool:
-        """Stays until the others have the last round. Returns False if a better history turns up meanwhile."""
+        """Stays until the others have the last round, and it is final. Returns False if this node has to move again."""
         member, follower = self._member, self._member.follower
         await self._open_round()
         await self._keeper.save()
 
+        def is_over() -> bool:
+            return follower.finished and not follower.is_behind() and not self._engine.self_check.failure
+
         def is_done() -> bool:
             live = member.presence.live()
             behind = [peer for peer, status in live.items() if status.head not in (None, follower.head.position)]
-            behind = behind or member.obedience.stragglers()
-            if behind:
+            if behind := behind or member.obedience.stragglers():
                 member.events.waiting(f"{member.presence.names(behind)} to fetch the last round")
-            return not behind or follower.is_behind() or not follower.finished
+            elif member.finality.is_pending():
+                member.events.waiting("the organiser's bootstrap to declare the last round final")
+            return not (behind or member.finality.is_pending()) or not is_over()
 
         await member.changes.until(is_done, HANDOVER_SECONDS)
-        return follower.finished and not follower.is_behind()
+        return is_over()
 
     async def _on_post(self, peer: str, post: RoundPost) -> Nothing:
         for message in post.messages():

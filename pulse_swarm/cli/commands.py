@@ -1,6 +1,7 @@
 """The pulse-swarm command."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -53,23 +54,28 @@ def export(
     ] = None,
     bootstrap: Annotated[str | None, typer.Option(metavar="MADDR", help="Or fetch the model from the run.")] = None,
     best: Annotated[bool, typer.Option("--best", help="The round with the best held-out score.")] = False,
+    unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Count rounds that are not final too.")] = False,
 ) -> None:
-    """Write the latest or best round's model as a folder for `from_pretrained`."""
+    """Write the latest or best final round's model as a folder for `from_pretrained`."""
     state_dir, bootstrap = typed_wins(context, state_dir=state_dir, bootstrap=bootstrap)
     if (state_dir is None) == (bootstrap is None):
         raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
     require_vacant(out, "Pass another --out.")
     source = StateFolder(state_dir) if state_dir else PeerAddress.parse(bootstrap or "")
-    from pulse_swarm.run import weights
+    from pulse_swarm.run.export import Wanted, export
     from pulse_swarm.swarm.visitor import copy_weights
 
-    events = EventLog(None)
+    events, wanted = EventLog(None), Wanted(best, unconfirmed)
     with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch, showing(events):
+        progress = partial(events.working, "applying patches")
         if isinstance(source, PeerAddress):
             with StateFolder.claim(Path(scratch)) as copy:
-                run_interruptibly(copy_weights(source, copy, events, best=best))
-            source = copy
-        head = weights.export(
-            source, out, lambda done, total: events.working("applying patches", done, total), best=best
-        )
-    print(f"Wrote round {head.round} to {out}. Its weights hash is {head.weights_hash}")
+                choice = run_interruptibly(copy_weights(source, copy, events, wanted))
+            export(copy, out, Wanted(), progress)
+        else:
+            choice = export(source, out, wanted, progress)
+    if isinstance(source, StateFolder) and source.is_restored:
+        print("This folder is a backup, so the run may have later rounds.")
+    if choice.remark:
+        print(choice.remark)
+    print(f"Wrote round {choice.link.round} to {out}. Its weights hash is {choice.link.weights_hash}")

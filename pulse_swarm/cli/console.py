@@ -26,7 +26,7 @@ PLAIN_REPEAT_SECONDS = 300.0
 REMEMBERED_ACTIVITIES = 64
 
 _STYLES = dict.fromkeys(("applying", "applied", "briefing"), "bold") | {"rejected": "red"}
-_STYLES |= dict.fromkeys(("damaged", "warning", "unscored"), "yellow")
+_STYLES |= dict.fromkeys(("damaged", "corrupt", "unsaved", "warning", "unscored"), "yellow")
 
 
 class Display:

@@ -192,7 +192,7 @@ class _Stage:
     def _narrate(self, name: str, event: Event) -> None:
         """Says each thing once, though several nodes report it."""
         kind, key = event["event"], (event["event"], event.get("round", 0))
-        if kind in ("rejected", "fork", "warning", "damaged", "unscored"):
+        if kind in ("rejected", "fork", "warning", "damaged", "corrupt", "unscored") or event.get("skipped"):
             self._display.log(f"{name}: {describe(event)}", "red")
         elif kind in ("joined", "dashboard", "eval", "mirrored") and key not in self._reported:
             self._reported.add(key)

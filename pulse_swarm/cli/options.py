@@ -20,6 +20,7 @@ from pulse_swarm.net.address import (
     Reach,
     bind,
     default_listen,
+    first_free,
     parse_host_port,
 )
 from pulse_swarm.net.uplink import MIN_BYTES_PER_SECOND
@@ -143,12 +144,11 @@ def _scaled(amount: re.Match[str]) -> float:
     return float(float(amount[1]) * (1024 if amount[3] else 1000) ** " kmgt".index((amount[2] or " ").lower()))
 
 
-def open_dashboard_port(host_port: str | None, host_names: Sequence[str]) -> Listener:
-    """A port that the user chose must be free. The default one need not be."""
-    if host_port:
-        endpoint = parse_host_port(host_port, "--dashboard")
-        return Listener(bind(endpoint, "--dashboard"), [endpoint.host, *host_names])
-    try:
-        return Listener(bind(LOOPBACK.on_port(USUAL_DASHBOARD_PORT), "--dashboard"), host_names)
-    except UserError:
-        return Listener(bind(LOOPBACK, "--dashboard"), host_names)
+def open_dashboard_port(host_port: str | None, host_names: Sequence[str], folder: StateFolder) -> Listener:
+    """Listens for the dashboard. Where any port will do, the last one is best: an open page still has it."""
+    chosen = parse_host_port(host_port, "--dashboard") if host_port else None
+    endpoint = chosen or LOOPBACK
+    ports = [*folder.last_port("dashboard-port"), *([] if chosen else [USUAL_DASHBOARD_PORT])]
+    socket = bind(first_free(endpoint, ports), "--dashboard")
+    folder.set_note("dashboard-port", str(socket.getsockname()[1]))
+    return Listener(socket, [*([chosen.host] if chosen else []), *host_names])

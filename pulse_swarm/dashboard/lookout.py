@@ -54,7 +54,7 @@ class Lookout:
         follower, statuses = self._member.follower, (seen.status for seen in (peers or self._peers()).values())
         head = follower.stored if follower.stored.round > follower.head.round + 1 else follower.head
         scores = [status.evaluation for status in statuses if status.role == "trainer" and status.evaluation]
-        self._chronicle.follow(head, [*self._member.presence.scores.values(), *scores])
+        self._chronicle.follow(head, [*self._member.presence.scores.uncommitted(), *scores])
         return self._chronicle
 
     def _examples(self) -> tuple[Example, ...] | None:

@@ -13,6 +13,9 @@ from pulse_swarm.loco.modes import gate_rule
 from pulse_swarm.loco.shards import decode_shard, encode_shard
 from pulse_swarm.settings import Settings
 
+# No weight, update or Adam moment comes near this. One whose top exponent bit has flipped is far beyond it.
+MAX_SANE = 2.0**60
+
 
 class Sent(NamedTuple):
     shard: bytes
@@ -50,6 +53,15 @@ class Residual:
             indices, values = entries.to(self.values.device)
             self.values[span][indices] += values.float() * (sign * (self._rule.quantum or 1.0))
 
+    def repair(self) -> list[str]:
+        """Zeroes the entries that are corrupt, and returns where there were any."""
+        tensors = {"the residual": self.values, "the momentum": self.momentum}
+        corrupt = [name for name, tensor in tensors.items() if not is_sane(tensor)]
+        for name in corrupt:
+            for piece in (tensors[name][span] for span in self._spans):
+                piece.copy_(piece.where(piece.abs() < MAX_SANE, 0.0))
+        return corrupt
+
     def read(self, receipts: Iterable[bytes]) -> Iterator[Sparse]:
         """Touches no tensor, so any thread may call it."""
         for span, data in zip(self._spans, receipts, strict=True):
@@ -63,6 +75,11 @@ class Residual:
         progress, beta = theta[span] - reached, self._outer.outer_momentum
         momentum = self.momentum[span].mul_(beta).add_(progress)
         return progress.add_(momentum, alpha=beta).mul_(-self._outer.outer_learning_rate).add_(theta[span])
+
+
+def is_sane(tensor: Tensor) -> bool:
+    """Whether no entry is NaN or absurdly large. It takes one pass, and no scratch memory."""
+    return not tensor.numel() or all(bool(extreme.abs() < MAX_SANE) for extreme in tensor.aminmax())
 
 
 def _zeros(span: slice) -> Tensor:

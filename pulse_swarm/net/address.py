@@ -129,6 +129,15 @@ def parse_host_port(text: str, flag: str) -> Endpoint:
     return Endpoint(_family_of(host) or "dns", host, int(port))
 
 
+def first_free(endpoint: Endpoint, ports: Iterable[int]) -> Endpoint:
+    """Returns the endpoint on the first of these ports that is free, if it leaves the port open and one is."""
+    for port in () if endpoint.port else ports:
+        with suppress(UserError):
+            bind(endpoint.on_port(port), "").close()
+            return endpoint.on_port(port)
+    return endpoint
+
+
 def bind(endpoint: Endpoint, flag: str) -> socket.socket:
     """Also serves as a probe for the daemon, which shares a port with another daemon without a word."""
     try:

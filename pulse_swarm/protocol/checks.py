@@ -9,6 +9,7 @@ from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,
     Contribution,
+    Finality,
     Manifest,
     Plan,
     RoundMessage,
@@ -67,6 +68,11 @@ def check_backing(run: Signed[Manifest], orders: Orders, commit: Signed[Commit])
     for trainer in (commit.author, *authors(commit.body.contributions)):
         if objection := orders.objection_to(trainer, "trainer"):
             raise PeerError(f"a commit signed by {objection}")
+
+
+def check_finality(run: Signed[Manifest], finality: Signed[Finality]) -> None:
+    _require(finality.author == run.author, "a finality that the organiser did not sign")
+    _require(finality.body.run == run.id, "a finality of another run")
 
 
 def check_witness(witness: Signed[Witness], contribution: Signed[Contribution], challenge: str) -> None:

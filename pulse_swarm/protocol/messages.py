@@ -79,7 +79,7 @@ class Manifest(Frozen):
         return self
 
 
-Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback"]
+Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback", "recover"]
 
 
 class Order(Frozen):
@@ -93,7 +93,7 @@ class Order(Frozen):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        needed = self.action in ("admit", "ban"), self.action in ("ban", "rollback")
+        needed = self.action in ("admit", "ban"), self.action in ("ban", "rollback", "recover")
         if (bool(self.peer), bool(self.anchor)) != needed:
             raise ValueError("its peer and anchor do not fit its action")
         return self
@@ -215,6 +215,23 @@ class Position(Frozen):
     weights_hash: Hash
 
 
+class Finality(Frozen):
+    """The organiser's word that a commit is final: only a rollback can undo it."""
+
+    run: Hash
+    epoch: Count
+    position: Position
+    bootstrap: PeerId
+    """The peer that signs these."""
+    halt: Count = 0
+    """The number of the pause or stop that takes effect at this commit, if one does."""
+
+    @property
+    def rank(self) -> tuple[int, int, int, str]:
+        """A finality replaces those of lower rank."""
+        return self.epoch, self.position.round, self.halt, self.position.commit
+
+
 class Snapshot(Frozen):
     """The run at one commit, as patches against the base model. The commit's hashes say whether it is right."""
 
@@ -255,6 +272,14 @@ class Status(Frozen):
     """Of pulse-swarm."""
     reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of a trainer's latest completions that could not be scored, if that keeps happening."""
+    skipped_steps: Count = 0
+    """How many of a trainer's latest steps in a row it had to skip, because their gradient was not finite."""
+    finality: Signed[Finality] | None = None
+    """The latest that it has. It can supply the commits that lead there."""
+    refused: Hash | None = None
+    """The latest commit that it found to be wrong."""
+    started: Count = 0
+    """When the process began, by the clock of `serial`."""
 
     @property
     def best(self) -> Position | None:

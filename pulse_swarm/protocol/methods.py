@@ -13,6 +13,7 @@ from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,
     Contribution,
+    Finality,
     HeldOutExamples,
     Manifest,
     Order,
@@ -37,6 +38,7 @@ MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
 MAX_APPLICANTS = 32
 PRIVATE_RUN = "the run is private"  # why `describe` is refused
+CATCHING_UP = "it has just started, and is catching up with the run's peers"
 _KIB, _MIB = 1 << 10, 1 << 20
 
 Request = TypeVar("Request", bound=Frozen)
@@ -68,7 +70,11 @@ class Description(Frozen):
     run: Signed[Manifest]
     head: Hash
     snapshots: Snapshots = ()
-    best: BestRound | None = None
+    best: Annotated[Many[BestRound], Field(max_length=2)] = ()
+    """Of the whole history, and of its final rounds."""
+    finality: Signed[Finality] | None = None
+    is_restored: bool = False
+    """Whether this is a bootstrap that was restored from a backup, and has not caught up yet."""
 
 
 class Greeting(Frozen):
@@ -76,6 +82,8 @@ class Greeting(Frozen):
     vitals: Vitals | None = None
     """Only bootstraps get them."""
     examples: HeldOutExamples | None = None
+    duplicate: Signed[Status] | None = None
+    """In a reply: the status of another process that runs under the caller's identity."""
 
 
 class CensusRequest(Frozen):

@@ -28,7 +28,11 @@ class Orders:
         self.banned: set[str] = set()
         self.expulsions = 0
         """How often an admitted peer has been banned. Each time, the invite changes."""
+        self.recovery = 0
+        """The number of the latest `recover`. The invite changes with it too."""
         self.state: State = "running"
+        self.halt = 0
+        """The number of the pause or stop that is in force, if one is."""
         self.epoch = 0
         """The number of the latest rollback."""
         self.anchor: str | None = None
@@ -81,9 +85,12 @@ class Orders:
 
     def _carry_out(self, order: Order) -> None:
         self.anchor = order.anchor or self.anchor
-        self.state = _STATES.get(order.action, self.state)
-        if order.action == "rollback":
+        if order.action in _STATES:
+            self.state = _STATES[order.action]
+            self.halt = 0 if self.state == "running" else order.number
+        elif order.action in ("rollback", "recover"):
             self.epoch = order.number
+            self.recovery = order.number if order.action == "recover" else self.recovery
         elif order.peer and order.action == "admit":
             self.admitted.add(order.peer)
             self.banned.discard(order.peer)

@@ -23,6 +23,8 @@ class Loss:
     value: float
     mean_ratio: float
     """Of the trainer's probability to the sampler's, over the tokens that had an advantage. 1 on fresh samples."""
+    is_skipped: bool = False
+    """Whether the optimiser left the step out, because its gradient was not finite."""
 
 
 def advantages(rewards: Sequence[float]) -> Tensor:

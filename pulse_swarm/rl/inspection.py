@@ -7,7 +7,7 @@ pass, at no cost but with weights that have moved on since. So the screen only p
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
@@ -86,8 +86,7 @@ def inspected_step(
         audit()
     loss, gradients = learner.gradients(inspection.groups, check_in, inspection.screen)
     audit()
-    learner.descend(gradients)
-    return loss
+    return replace(loss, is_skipped=not learner.descend(gradients))
 
 
 def problem_with_form(job: SamplingJob, completions: Sequence[Completion], stops: frozenset[int]) -> str | None:

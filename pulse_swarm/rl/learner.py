@@ -1,11 +1,13 @@
 """The inner optimiser: AdamW on FP32 master weights, fed by gradients taken at their BF16 rounding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pulse_swarm.loco.layout import Layout
+from pulse_swarm.loco.residual import MAX_SANE, is_sane
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.policy import Policy
 from pulse_swarm.rl.samples import Group
@@ -20,6 +22,7 @@ class Learner:
         self.steps = 0
         self._settings = settings
         self._is_lent = False
+        self._spans = layout.shards
         self._tensors = layout.views(self.master)
         self._optimizer = torch.optim.AdamW(
             self._tensors.values(),
@@ -33,7 +36,7 @@ class Learner:
         """Adam's moments carry over from round to round. The warm-up goes by the run's steps, not by this trainer's."""
         self.steps = steps_so_far
         self.master.copy_(theta)
-        self._load()
+        self.reload()
 
     @property
     def learning_rate(self) -> float:
@@ -42,8 +45,7 @@ class Learner:
 
     def step(self, groups: Sequence[Group], check_in: Callable[[], None] = lambda: None) -> grpo.Loss:
         loss, gradients = self.gradients(groups, check_in)
-        self.descend(gradients)
-        return loss
+        return replace(loss, is_skipped=not self.descend(gradients))
 
     def gradients(
         self, groups: Sequence[Group], check_in: Callable[[], None], screen: grpo.Screen | None = None
@@ -63,20 +65,45 @@ class Learner:
 
     def take_back(self) -> None:
         if self._is_lent:
-            self._load()
+            self.reload()
 
-    def descend(self, gradients: State) -> None:
-        """Takes one clipped AdamW step. Without a gradient, or with one that overflowed, nothing moves."""
+    def descend(self, gradients: State) -> bool:
+        """Takes one clipped AdamW step. Returns False, and moves nothing, if the gradient is not finite."""
         self.steps += 1
         if not gradients:
-            return
+            return True
         self._optimizer.param_groups[0]["lr"] = self.learning_rate
         for name, gradient in gradients.items():
             self._tensors[name].grad = gradient
-        if torch.nn.utils.clip_grad_norm_(self._tensors.values(), self._settings.max_grad_norm).isfinite():
+        norm = torch.nn.utils.clip_grad_norm_(self._tensors.values(), self._settings.max_grad_norm)
+        if has_stepped := bool(norm.isfinite()):
             self._optimizer.step()
-            self._load()
+            self.reload()
         self._optimizer.zero_grad(set_to_none=True)
+        return has_stepped
+
+    def repair(self, theta: Tensor) -> list[str]:
+        """Resets what is corrupt, and returns what that was. A master weight goes back to its value in `theta`."""
+        reset = []
+        moments = (moment for state in self._optimizer.state.values() for moment in state.values())
+        is_master_sane = is_sane(self.master)
+        if not all(map(is_sane, moments)):
+            reset.append("the Adam state")
+        elif not is_master_sane:
+            reset.append("the master weights")
+        if reset:  # moments that look sane may still be the cause
+            self._optimizer.state.clear()
+        if not is_master_sane:
+            for span in self._spans:
+                own = self.master[span]
+                own.copy_(own.where(own.abs() < MAX_SANE, theta[span].to(own.device)))
+            self.reload()
+        return reset
+
+    def reload(self) -> None:
+        """Sets the policy's weights afresh from the master weights."""
+        self.policy.load(self._tensors)
+        self._is_lent = False
 
     def adam_state(self) -> dict[str, Tensor]:
         """Named `<moment>/<tensor>`."""
@@ -90,7 +117,3 @@ class Learner:
         for key, value in saved.items():
             moment, name = key.split("/", 1)
             self._optimizer.state[self._tensors[name]][moment] = value.to(self.master.device, copy=True)
-
-    def _load(self) -> None:
-        self.policy.load(self._tensors)
-        self._is_lent = False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pulse_kernels.splitmix import splitmix
+from pulse_swarm.errors import NotFiniteError
 from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.rl.policy import Policy
 
@@ -93,6 +94,8 @@ class _Batch:
             logits = reading.extend(forks[:, 1:])
 
     def completions(self) -> list[Completion]:
+        if not self._log_probs.isfinite().all():
+            raise NotFiniteError
         columns = self._tokens.tolist(), self._log_probs.tolist(), self._lengths.tolist()
         return [
             Completion(tokens=tokens[:length], log_probs=log_probs[:length])

@@ -20,7 +20,7 @@ from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Commit, Manifest, Order
+from pulse_swarm.protocol.messages import Commit, Finality, Manifest, Order
 from pulse_swarm.protocol.wire import Message, Signed, sign, verify
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.blobs import Blobs
@@ -28,6 +28,7 @@ from pulse_swarm.store.ownership import has_format, require_ours
 
 FORMAT = 1
 CODE_FOLDER = "code"
+RESTORED_NOTE = "restored"
 _MODEL_FOLDER = "model"
 
 
@@ -86,6 +87,8 @@ class StateFolder:
                 write_file(path / "format", f"{FORMAT}\n".encode())
             folder = cls(path)
             remove_partials(path)
+            if folder.has_key("organiser") and not (path / "blobs").is_dir():  # only its keys were backed up
+                folder.set_note(RESTORED_NOTE, "")
             (path / "blobs").mkdir(exist_ok=True)
             folder.blobs.scrub()
             yield folder
@@ -94,6 +97,15 @@ class StateFolder:
         """By the process that the lock names. Trying the lock itself could keep a starting one out."""
         owner = self.note("lock") or ""
         return owner.isdecimal() and psutil.pid_exists(int(owner))
+
+    @cached_property
+    def is_restored(self) -> bool:
+        """Whether this is a backup of the organiser's folder, which may lack orders and final commits."""
+        return self.note(RESTORED_NOTE) is not None
+
+    def mark_caught_up(self) -> None:
+        self._delete(RESTORED_NOTE)
+        self.is_restored = False
 
     def has_key(self, name: str) -> bool:
         return self._load(f"{name}.key") is not None
@@ -115,6 +127,11 @@ class StateFolder:
 
     def set_note(self, name: str, text: str) -> None:
         self._store(name, f"{text}\n".encode())
+
+    def last_port(self, note: str) -> list[int]:
+        """Returns the port that a note names, if it names one."""
+        port = self.note(note) or ""
+        return [int(port)] if port.isdecimal() and int(port) <= 65535 else []
 
     def record(self, name: str, kind: type[Message]) -> Message | None:
         signed = self._read(kind, name)
@@ -160,6 +177,27 @@ class StateFolder:
                 self._unreadable_orders.add(name)
         return found
 
+    def post(self, order: Signed[Order]) -> None:
+        """Leaves an order in the outbox, for the bootstrap to number and send out."""
+        self._store(f"outbox/{order.id}", order.raw)
+
+    def outbox(self) -> list[Signed[Order]]:
+        """Returns the orders that the bootstrap has yet to send out, oldest first."""
+        posted = (self._read(Order, f"outbox/{name}") for name in self._names_in("outbox"))
+        return sorted(filter(None, posted), key=lambda order: order.body.number)
+
+    def clear_outbox(self, sent: Signed[Order] | None = None) -> None:
+        """Removes an order that has been sent out, or else the files that are damaged."""
+        for name in [sent.id] if sent else self._names_in("outbox"):
+            if sent or self._read(Order, f"outbox/{name}") is None:
+                self._delete(f"outbox/{name}")
+
+    def finality(self) -> Signed[Finality] | None:
+        return self._read(Finality, "final")
+
+    def save_finality(self, finality: Signed[Finality]) -> None:
+        self._store("final", finality.raw)
+
     def count_orders(self) -> int:
         return len(self._names_in("orders"))
 
@@ -180,22 +218,26 @@ class StateFolder:
         return chain[newest]
 
     def load_head(self, chain: Chain) -> Link:
-        """The best commit that this folder holds with all that leads to it, as far as the stored orders allow."""
-        chain.obey(chain.orders.merged(self.orders(chain.run)))
-        with suppress(DamageError):
-            self.load_history(chain, chain.orders.anchor or chain.root.id)
-        return chain.choose([self.load_history(chain, self.note("head") or chain.root.id).id])
+        """Returns the best commit that this folder holds, for a command that reads it. Orders in the outbox count."""
+        chain.obey(chain.orders.merged(self.outbox()))
+        if self._load("final") and not self.finality():
+            raise DamageError("the record of the final commit is altered")
+        head = self._load_head(chain)
+        if (finality := self.finality()) and finality.body.position.commit not in chain:
+            self.load_history(chain, finality.body.position.commit)  # which raises, unless it is brand new
+        return head
 
     def salvage_head(self, chain: Chain) -> Link:
-        """As `load_head`, but after damage it makes do with the commits that are left."""
+        """Returns the best commit that this folder holds, for its process. After damage it uses what is left."""
         try:
-            return self.load_head(chain)
+            return self._load_head(chain)
         except DamageError:
             self.damage.append("head")
         commits = [c for name in self._names_in("commits") if (c := self._read(Commit, f"commits/{name}"))]
         for commit in sorted(commits, key=lambda commit: commit.body.round):
             with suppress(PeerError):
                 chain.add(commit)
+        self._load_finality(chain)
         return chain.choose(commit.id for commit in commits)
 
     def model_folder(self, manifest: Manifest) -> Path:
@@ -227,6 +269,20 @@ class StateFolder:
     def damaged(self, what: str) -> UserError:
         return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
 
+    def _load_head(self, chain: Chain) -> Link:
+        chain.obey(chain.orders.merged(self.orders(chain.run)))
+        with suppress(DamageError):
+            self.load_history(chain, chain.orders.anchor or chain.root.id)
+        self._load_finality(chain)
+        return chain.choose([self.load_history(chain, self.note("head") or chain.root.id).id])
+
+    def _load_finality(self, chain: Chain) -> None:
+        if finality := self.finality():
+            with suppress(DamageError):
+                self.load_history(chain, finality.body.position.commit)
+            if chain.can_take(finality):
+                chain.finalise(finality)
+
     def _room(self) -> float:
         if self.max_bytes is None:
             return inf
@@ -255,6 +311,9 @@ class StateFolder:
     def _store(self, name: str, content: bytes) -> None:
         (self.path / name).parent.mkdir(exist_ok=True)
         write_file(self.path / name, content)
+
+    def _delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
 
     def _names_in(self, folder: str) -> list[str]:
         return sorted(path.name for path in (self.path / folder).glob("[!.]*"))

@@ -9,7 +9,19 @@ from pulse_swarm.errors import UserError
 
 _KEYS = "identity.key", "organiser.key"
 # What a backup or an interrupted first start may have left.
-_OWN_FILES = {*_KEYS, "format", "lock", "manifest", "head", "peers", "port", "orders", "commits", "events.jsonl"}
+_OWN_FILES = {
+    *_KEYS,
+    "format",
+    "lock",
+    "manifest",
+    "head",
+    "peers",
+    "port",
+    "final",
+    "orders",
+    "commits",
+    "events.jsonl",
+}
 _SYSTEM_FILES = {"lost+found", ".DS_Store"}
 
 

@@ -1,6 +1,6 @@
 """Keeps on disk what it takes to reach a node's head, and little else: a snapshot, and the rounds since.
 
-It also keeps the way to the round with the best held-out score.
+It also keeps the way to the final commit, and to the round with the best held-out score.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot
-from pulse_swarm.protocol.retention import Kept, plan_retention
+from pulse_swarm.protocol.retention import MAX_HELD_ROUNDS, Kept, plan_retention
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
-from pulse_swarm.store.best import find_best, load_best
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import leading_to, load_snapshots, save_snapshots
+from pulse_swarm.store.snapshots import blobs_to, leading_to, load_snapshots, save_snapshots
+from pulse_swarm.swarm.best import BestRounds
 from pulse_swarm.swarm.fetching import LINE_ROUNDS, Fetcher
 from pulse_swarm.swarm.presence import Presence
 
@@ -39,6 +39,7 @@ class Archive:
         folder: StateFolder,
         presence: Presence,
         fetcher: Fetcher,
+        best: BestRounds,
         events: EventLog,
         max_disk: int | None,
     ) -> None:
@@ -57,8 +58,7 @@ class Archive:
         self._bad: set[Snapshot] = set()
         self._times_over_limit = 0
         self._has_warned = False
-        self.best = load_best(folder)
-        self._scores_weighed: object = None
+        self._best = best
         self._snapshots = load_snapshots(folder)
         self._offer()
 
@@ -78,25 +78,20 @@ class Archive:
         self._record([other for other in self._snapshots if other.weights != snapshot.weights])
         return [peer for peer, status in self._presence.live().items() if snapshot in status.snapshots]
 
-    def note_best(self, head: Link) -> None:
-        heard = [score for score in (self._presence.own.evaluation, *self._presence.scores.values()) if score]
-        if self._scores_weighed != (head, heard):
-            self._scores_weighed = head, heard
-            if (best := find_best(self._folder, self._chain, head, self.best, heard)) and best != self.best:
-                self._folder.set_record("best", best)
-            self.best = best
+    def holds(self, link: Link) -> bool:
+        """Whether this node alone could bring another of its role there."""
+        return all(blob in self._folder.blobs for blob in blobs_to(link, self._snapshots, self._role))
 
     def tidy(self, head: Link, in_use: Iterable[BlobRef]) -> None:
         """Call between rounds. A blob that is new since the last call may belong to a round still under way."""
-        self.note_best(head)
-        if head is self._head or self._folder.orders(self._chain.run, besides=self._chain.orders.log):
-            return  # an order that has not been carried out yet may be a rollback
+        self._best.update(head)
+        if head is self._head or self._folder.outbox():  # which may hold a rollback
+            return
         sizes, own = self._folder.blobs.sizes(), leading_to(head, self._chain, self._snapshots)
         # The next snapshot is written before the last one goes.
         reserved = sum(blob.size for snapshot in own[:1] for blob in snapshot_blobs(self._role, snapshot))
         reserved += RESERVED_ROUNDS * _size(round_blobs(self._role, head) if head.parent else ())
-        keeps_best = self._role == "bootstrap" or not self._max_disk
-        best = self.best.patches or () if self.best and keeps_best else ()
+        promised = self._promised(head, own) if self._role == "bootstrap" or not self._max_disk else ()
         room = self._max_disk - self._folder.bytes_besides_blobs() - reserved if self._max_disk else inf
         read_by_laggards, snapshots_read = self._being_read(head)
         kept = plan_retention(
@@ -106,7 +101,7 @@ class Archive:
             role=self._role,
             sizes=sizes,
             pinned=[
-                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use, *best)),
+                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use, *promised)),
                 *(sizes.keys() - self._seen),
                 *snapshots_read,
             ],
@@ -132,7 +127,16 @@ class Archive:
             if self._head:
                 with suppress(UnavailableError):
                     await self._restock(self._head)
+                if self._role == "bootstrap":
+                    await self._best.fetch_missing()
             await asyncio.sleep(RESTOCK_SECONDS)
+
+    def _promised(self, head: Link, snapshots: list[Snapshot]) -> list[BlobRef]:
+        """Returns what an export of the best or the final round needs, besides the newest snapshot and later rounds."""
+        final = self._chain.fork_point(head, self._chain.final)
+        is_older = snapshots and final.round < self._chain[snapshots[0].commit].round
+        way = takewhile(self._folder.blobs.__contains__, blobs_to(final, snapshots, self._role)) if is_older else ()
+        return [*self._best.blobs, *way]
 
     def _being_read(self, head: Link) -> tuple[set[str], set[str]]:
         """What peers that are behind have read, and the snapshots that the others have.
@@ -153,6 +157,7 @@ class Archive:
     def _release_commits(self, head: Link, kept: Kept) -> None:
         """From the latest round that has been pruned backwards, memory holds only each round's figures."""
         oldest = self._chain[kept.snapshots[-1].commit].round if kept.snapshots else 0
+        oldest = max(oldest, head.round - MAX_HELD_ROUNDS)  # the final commit's snapshot may be far older
         links = takewhile(lambda link: link.is_in_memory, self._chain.ancestry(head))
         old = (link for link in links if link.round <= min(oldest, head.round - COMMITS_IN_MEMORY))
         for link in dropwhile(lambda link: round_blobs(self._role, link)[0].hash in kept.blobs, old):

@@ -26,7 +26,7 @@ _LISTED: tuple[Role, ...] = ("bootstrap", "trainer")
 
 
 class Acquaintances(Frozen):
-    """The last that was heard of each. The statuses also hold the scores that no later commit carries."""
+    """The record `peers` of a state folder: the last status that was heard of each."""
 
     statuses: tuple[Signed[Status], ...]
 
@@ -44,6 +44,8 @@ class Discovery:
         for status in remembered.statuses if remembered else ():
             presence.roster.sightings[status.author] = Sighting(status, now() - LIVE_SECONDS)
             presence.introduce(status.author, status.body.role, status.body.addresses)
+            if status.body.evaluation and status.body.role == "trainer":
+                presence.scores.add(status.body.evaluation)
         self._remembered = _gist(self._acquaintances())
 
     async def keep_listing(self) -> None:
@@ -93,4 +95,4 @@ class Discovery:
 
 
 def _gist(statuses: tuple[Signed[Status], ...]) -> object:
-    return {status.author: (status.body.addresses, status.body.evaluation) for status in statuses}
+    return {status.author: status.body.addresses for status in statuses}

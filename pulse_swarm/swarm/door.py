@@ -6,7 +6,7 @@ from pulse_swarm.changes import Changes
 from pulse_swarm.errors import PeerError, RefusedError
 from pulse_swarm.net.transport import Door
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.checks import check_snapshot
+from pulse_swarm.protocol.checks import check_finality, check_snapshot
 from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.methods import Callers
 from pulse_swarm.recent import Recent
@@ -51,6 +51,8 @@ class RunDoor(Door):
             raise PeerError(objection) if has_heard else RefusedError("this node is behind in orders")
         for snapshot in status.snapshots:
             check_snapshot(self._chain.run.body, snapshot)
+        if status.finality:
+            check_finality(self._chain.run, status.finality)
 
     def _is_entry_point(self, peer: str) -> bool:
         return peer in self._entry_points and peer not in self._chain.orders.banned

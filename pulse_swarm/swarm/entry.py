@@ -7,7 +7,17 @@ from pulse_swarm.errors import BannedError, UnavailableError, UserError, WrongPe
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import Manifest
-from pulse_swarm.protocol.methods import APPLY, DESCRIBE, PRIVATE_RUN, Application, Method, Nothing, Reply, Request
+from pulse_swarm.protocol.methods import (
+    APPLY,
+    CATCHING_UP,
+    DESCRIBE,
+    PRIVATE_RUN,
+    Application,
+    Method,
+    Nothing,
+    Reply,
+    Request,
+)
 from pulse_swarm.protocol.orders import Orders
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
@@ -49,7 +59,10 @@ class Entry:
     async def _knock(self) -> None:
         """Pins the entry points' run, or says what the node waits for."""
         try:
-            self._folder.pin((await self._ask(DESCRIBE, Nothing())).run)
+            description = await self._ask(DESCRIBE, Nothing())
+            if description.is_restored:  # a newcomer would begin another history, from the backup's round
+                raise UnavailableError(CATCHING_UP)
+            self._folder.pin(description.run)
         except UnavailableError as error:
             if str(error) == PRIVATE_RUN:
                 await self._apply()

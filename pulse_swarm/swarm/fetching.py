@@ -106,9 +106,10 @@ class Fetcher:
         if sources:
             self._events.emit("fetched", what=what, round=0, sources=dict(sources))
 
-    async def file(self, blob: BlobRef) -> None:
+    async def file(self, blob: BlobRef, holders: Sequence[str] = ()) -> None:
+        """Fetches one blob from `holders`, or else from the peers that are likely to have the run's files."""
         if blob not in self._blobs:
-            await self._fetch(blob, self._some_peers(_may_hold_files))
+            await self._fetch(blob, holders or self._some_peers(_may_hold_files))
 
     def holders_of(self, link: Link) -> list[str]:
         """Those who have come at least as far, though perhaps on another branch."""

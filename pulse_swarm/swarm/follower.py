@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from pulse_swarm.changes import Changes, now
-from pulse_swarm.errors import DamageError, PatchError, PeerError, RefusedError, UnavailableError
+from pulse_swarm.errors import CorruptStateError, DamageError, PatchError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.accounts import Accounts
@@ -14,6 +14,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.route import Route, is_snapshot_round, plan_route
+from pulse_swarm.protocol.votes import outvoted
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.archive import Archive
@@ -30,7 +31,10 @@ class Holder(Protocol):
     """Whatever a role keeps in step with the chain. The blobs that a move needs are stored before it is asked for."""
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
-        """Moves on by one commit, or raises and stays where it is. It has been this way before if `is_checked`."""
+        """Moves on by one commit, or raises and stays where it is. It has been this way before if `is_checked`.
+
+        Raises `CorruptStateError` if the fault is its own.
+        """
 
     async def jump(self, link: Link, snapshot: Snapshot | None) -> None:
         """Moves to a snapshot, or else to the base model. If it raises, it is at the base model."""
@@ -74,6 +78,7 @@ class Follower:
         self._stuck: tuple[float, int] | None = None  # since when, and the bytes fetched by then
         self._unreachable = chain.root  # the link that last could not be fetched
         self._set_aside: dict[str, float] = {}  # commit -> until when
+        self._missing_final: Link | None = None  # the last that it warned of
         presence.announce(stored=self.stored.position)
 
     @property
@@ -84,15 +89,14 @@ class Follower:
     def ending(self) -> str | None:
         """Why the run is over, if it is."""
         if self.chain.orders.state == "stopped":
-            return "the organiser has stopped it"
+            return "the organiser has stopped it" if self.chain.is_stopped and self.head is self.chain.final else None
         if self.head.round >= self._settings.rounds:
             return "its rounds are done"
         return self.head.scoreboard.reason_to_stop(self._settings.task)
 
     def target(self) -> Link:
-        self._set_aside = {commit: until for commit, until in self._set_aside.items() if until > now()}
         heads = (head.commit for head in self._history.heads().values())
-        return self.chain.choose([self.head.id, self.stored.id, *heads], avoiding=self._set_aside)
+        return self._choose(self.head.id, self.stored.id, self.chain.final.id, *heads)
 
     def is_behind(self) -> bool:
         return self.target() is not self.head
@@ -117,17 +121,20 @@ class Follower:
             contributors=link.contributors,
             received_bytes=dict(self._fetcher.received),
             dense_bytes=dict(self._fetcher.dense),
+            final_round=self.chain.final.round,
             work=self.accounts.of(self._presence.me).summary,
         )
         self._changes.notify()
 
     async def store_history(self, link: Link) -> None:
-        """Of a commit that need not be the best."""
-        await asyncio.to_thread(self._save_commits, self.chain.fork_point(self.stored, link), link)
+        """Stores the commits that lead to one that need not be the best."""
+        forks = (self.chain.fork_point(stored, link) for stored in (self.chain.final, self.stored))
+        if (last_stored := max(forks, key=lambda fork: fork.round)) is not link:
+            await asyncio.to_thread(self._save_commits, last_stored, link)
 
     def fall_back(self) -> None:
         """The stored commit may be among those that have just been ruled out."""
-        self.stored = self.chain.choose([self.head.id, self.stored.id], avoiding=self._set_aside)
+        self.stored = self._choose(self.head.id, self.stored.id)
         self._folder.set_note("head", self.stored.id)
         is_there = self._presence.own.head == self.stored.position
         self._presence.announce(stored=None if is_there else self.stored.position)
@@ -146,10 +153,24 @@ class Follower:
             if not self.is_behind():
                 break
             if route := await self._prepare():
-                await self._walk(holder, route)
+                try:
+                    await self._walk(holder, route)
+                except CorruptStateError as error:
+                    await self.resync(holder, error)
         self._stuck = None
         if self._presence.own.head != self.head.position:  # it went back for a history that then fell through
             self.arrive(self.head)
+
+    async def resync(self, holder: Holder, cause: CorruptStateError) -> None:
+        """Goes back to the base model, from where `catch_up` rebuilds the weights and checks every round again."""
+        self._events.emit("corrupt", what=str(cause), round=self.head.round, remedy="resync")
+        await holder.jump(self.chain.root, None)
+        self.arrive(self.chain.root)
+
+    def _choose(self, *heads: str) -> Link:
+        self._set_aside = {commit: until for commit, until in self._set_aside.items() if until > now()}
+        doubted = () if self._role == "trainer" else outvoted(self.chain, self._presence.live("trainer").values())
+        return self.chain.choose(heads, avoiding=[*self._set_aside, *doubted])
 
     async def _prepare(self) -> Route | None:
         """Fetches a whole route before the node leaves where it is. Returns None after a failure."""
@@ -203,6 +224,14 @@ class Follower:
             return
         fork = self.chain.fork_point(self.head, target)
         first = self.chain.ancestor_at(target, max(fork.round + 1, self._unreachable.round))
+        if first.round <= self.chain.final.round:
+            if first is not self._missing_final:
+                self._events.warn(
+                    f"no peer serves round {first.round}, which is final, so this node waits for it. "
+                    "If it is lost for good, the organiser has to roll back to an earlier round"
+                )
+            self._missing_final, self._stuck = first, None
+            return
         self._events.warn(f"no peer serves round {first.round} of the best history: going on without it for now")
         self._set_aside[first.id], self._stuck = now() + patience, None
         self.fall_back()
@@ -226,14 +255,18 @@ class Follower:
                 return
             except (PeerError, PatchError) as error:
                 self.chain.refuse(link.id)
+                self._presence.announce(refused=link.id)
                 self.fall_back()
                 self._transport.reject(link.commit.author, f"the commit of round {link.round}: {error}")
                 return
             self.head = link
+            if not self._counts(link):
+                return
             if is_new:
                 if is_snapshot_round(link.round, route.links[-1].round) and (snapshot := await holder.snapshot(link)):
                     self._archive.add(snapshot)
-                self.arrive(link)
+                if self._counts(link):
+                    self.arrive(link)
 
     async def _jump(self, holder: Holder, route: Route) -> bool:
         start, snapshot = route.start, route.snapshot
@@ -248,13 +281,19 @@ class Follower:
                     self._transport.reject(peer, f"the snapshot of round {start.round}: {error}")
             return False
         self.head = start
+        if not self._counts(start):
+            return False
         if snapshot and start.round > route.fork.round:
             self._archive.add(snapshot)
             self.arrive(start)
         return True
 
+    def _counts(self, link: Link) -> bool:
+        """Whether a commit still counts. An order or a finality may rule it out while the node is on its way there."""
+        return self.chain.choose([link.id]) is link
+
     def _note_stored(self, link: Link) -> None:
-        if link is not self.stored and self.chain.choose([link.id, self.stored.id]) is link:
+        if link is not self.stored and self._choose(link.id, self.stored.id) is link:
             self._save_commits(self.chain.fork_point(self.stored, link), link)
             self._folder.set_note("head", link.id)
             self.stored = link

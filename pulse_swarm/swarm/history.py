@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, islice
 
 from pulse_swarm.changes import Changes, now
@@ -38,7 +39,11 @@ class History:
         return {peer: best for peer, status in statuses.items() if (best := status.best)}
 
     def unknown_heads(self) -> dict[str, Position]:
-        unknown = ((peer, head) for peer, head in self.heads().items() if head.commit not in self._chain)
+        """Returns the commit to ask each peer for. Its final one comes first, as that vouches for the rounds before."""
+        finals = {
+            peer: final for peer in self._presence.live("trainer", "bootstrap") if (final := self._final_of(peer))
+        }
+        unknown = ((peer, head) for peer, head in (self.heads() | finals).items() if head.commit not in self._chain)
         return {p: head for p, head in unknown if self._dead_ends.get(p) != (head.commit, self._chain.orders.digest)}
 
     async def serve(self) -> None:
@@ -54,22 +59,29 @@ class History:
                     if peer not in self._busy and head.commit not in asked and self._can_judge(peer):
                         self._busy.add(peer)
                         asked[head.commit] = now()
-                        tasks.create_task(self._learn(peer, head, self._orders_of(peer)))
+                        tasks.create_task(self._learn(peer, head, self._orders_of(peer), head == self._final_of(peer)))
                 await (self._changes.wait(SECOND_OPINION_SECONDS / 2) if unknown else self._changes.wait())
 
     def _orders_of(self, peer: str) -> str | None:
         return self._presence.roster.sightings[peer].status.body.orders
 
+    def _final_of(self, peer: str) -> Position | None:
+        """Returns a peer's final commit, if this node lacks it and no rollback has come since."""
+        chain, finality = self._chain, self._presence.roster.sightings[peer].status.body.finality
+        is_wanted = (
+            finality and finality.body.position.commit not in chain and finality.body.epoch == chain.orders.epoch
+        )
+        return finality.body.position if finality and is_wanted and chain.is_newer(finality) else None
+
     def _can_judge(self, peer: str) -> bool:
         return self._door.has_heard(peer, self._orders_of(peer)) and not self._chain.lacks_anchor
 
-    async def _learn(self, peer: str, head: Position, its_orders: str | None) -> None:
+    async def _learn(self, peer: str, head: Position, its_orders: str | None, is_final: bool) -> None:
         chain, own = self._chain, self._presence.own.best
         expected = head.round - (own.round if own else 0)
+        check = None if is_final else partial(check_backing, chain.run, chain.orders)
         try:
-            await fetch_history(
-                self._transport, peer, chain, head.commit, expected, lambda c: check_backing(chain.run, chain.orders, c)
-            )
+            await fetch_history(self._transport, peer, chain, head.commit, expected, check)
         except UnavailableError:
             await asyncio.sleep(SECOND_OPINION_SECONDS + RETRY_SECONDS)
         except PeerError as error:
@@ -94,7 +106,7 @@ async def fetch_history(
     chain: Chain,
     newest: str,
     expected: int,
-    check: Callable[[Signed[Commit]], None] = lambda _: None,
+    check: Callable[[Signed[Commit]], None] | None = None,
 ) -> None:
     """Adds the commits that lead to `newest` to the chain. `expected` is a guess at how many are missing."""
     missing: list[Signed[Commit]] = []
@@ -114,7 +126,8 @@ async def fetch_history(
                 raise PeerError("commits that do not form a chain")
             if commit.body.round > chain.run.body.settings.rounds:
                 raise PeerError("a commit after the run's last round")
-            check(commit)
+            if check:
+                check(commit)
             missing.append(commit)
             wanted = commit.body.parent
     for commit in reversed(missing):

@@ -5,9 +5,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from random import SystemRandom
 
-from pulse_swarm.errors import UserError
 from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import Endpoint, PeerAddress, Reach, bind, endpoints_in
+from pulse_swarm.net.address import PeerAddress, Reach, endpoints_in, first_free
 from pulse_swarm.net.network import open_network
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import Manifest
@@ -24,12 +23,12 @@ async def join(
     events: EventLog,
     on_run: Callable[[Manifest], None] = lambda _: None,
 ) -> AsyncIterator[Member]:
-    reach = replace(reach, listen=reach.listen and _usual_port(reach.listen, folder))
+    reach = replace(reach, listen=reach.listen and first_free(reach.listen, folder.last_port("port")))  # peers know it
     async with open_network(profile.identity, profile.role, reach, events) as network:
         address = own_address(profile, network)
         if address and not reach.announce:
             folder.set_note("port", str(address.endpoint.port))
-        listening = {"peer_id": profile.identity.peer_id, "address": address and str(address)}
+        listening = {"peer_id": profile.identity.peer_id, "name": profile.name, "address": address and str(address)}
         if reach.entry_points:
             events.emit("listening", **listening)
         entry_points = list(dict.fromkeys(entry.peer_id for entry in reach.entry_points))
@@ -45,15 +44,3 @@ def own_address(profile: Profile, transport: Transport) -> PeerAddress | None:
     """The one that others are most likely to reach."""
     endpoints = endpoints_in(transport.addresses)
     return PeerAddress(endpoints[0], profile.identity.peer_id) if endpoints else None
-
-
-def _usual_port(listen: Endpoint, folder: StateFolder) -> Endpoint:
-    """Where any port will do, the last one is best: peers and join lines still have it."""
-    port = folder.note("port")
-    if listen.port or not port or not port.isdecimal() or int(port) > 65535:
-        return listen
-    try:
-        bind(listen.on_port(int(port)), "--listen").close()
-    except UserError:
-        return listen
-    return listen.on_port(int(port))

@@ -15,17 +15,20 @@ from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.archive import Archive
+from pulse_swarm.swarm.best import BestRounds
 from pulse_swarm.swarm.discovery import Discovery
 from pulse_swarm.swarm.door import RunDoor
 from pulse_swarm.swarm.entry import Entry
 from pulse_swarm.swarm.examples import ExampleStore
 from pulse_swarm.swarm.fetching import RETRY_SECONDS, Fetcher
+from pulse_swarm.swarm.finality import FinalityTracker
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.history import History
 from pulse_swarm.swarm.line import Line
 from pulse_swarm.swarm.obedience import Obedience
 from pulse_swarm.swarm.presence import Presence, Profile
 from pulse_swarm.swarm.reception import Reception
+from pulse_swarm.swarm.scores import ScoreStore
 
 
 class Member:
@@ -48,19 +51,23 @@ class Member:
         self.random = random
         self.changes = changes = Changes()
         self.chain = chain = Chain(run)
-        stored = folder.salvage_head(chain)  # and the orders
+        stored = folder.salvage_head(chain)  # and the orders and the finality
         transport.door = door = RunDoor(chain, entry_points)
         self.examples = ExampleStore(folder)
-        self.presence = presence = Presence(profile, run, entry_points, transport, door, self.examples, events, changes)
+        scores = ScoreStore(chain, folder)
+        presence = Presence(profile, run, entry_points, transport, door, self.examples, scores, events, changes)
+        self.presence = presence
         self.discovery = Discovery(presence, transport, folder, changes, random)
         self.history = history = History(chain, transport, door, presence, changes)
         self._line = Line(transport, presence)
         self.fetcher = fetcher = Fetcher(run.body, folder.blobs, transport, presence, self._line, events, random)
-        self._archive = archive = Archive(run.body, chain, folder, presence, fetcher, events, profile.max_disk)
+        self._best = best = BestRounds(chain, folder, transport, presence, fetcher, random)
+        self.archive = archive = Archive(run.body, chain, folder, presence, fetcher, best, events, profile.max_disk)
         follower = Follower(chain, stored, folder, transport, presence, history, fetcher, archive, events, changes)
         self.follower = follower
         self.obedience = Obedience(chain, folder, transport, door, presence, follower, events, changes)
-        self.reception = Reception(transport, presence, follower, archive, changes)
+        self.finality = FinalityTracker(chain, folder, presence, follower, events, changes)
+        self.reception = Reception(folder, transport, presence, follower, best, changes)
         self._group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
@@ -87,7 +94,8 @@ class Member:
             self.spawn(self.examples.keep_saving())
             self.spawn(self.obedience.keep_listening())
             self.spawn(self.history.keep_learning())
-            self.spawn(self._archive.keep_stocked())
+            self.spawn(self.finality.keep_adopting())
+            self.spawn(self.archive.keep_stocked())
             try:
                 yield
             finally:
@@ -96,7 +104,8 @@ class Member:
                 await self.presence.say_goodbye()
                 self.discovery.remember()
                 self.examples.save()
-                self._archive.note_best(self.follower.stored)
+                self.presence.scores.save()
+                self._best.update(self.follower.stored)
 
 
 @asynccontextmanager

@@ -49,18 +49,26 @@ class Obedience:
     @property
     def hold_up(self) -> str | None:
         """What no round may go ahead without."""
-        if self._chain.orders.state == "paused":
-            return "the organiser to resume the run"
-        return "the commit that the organiser's last order names" if self._chain.lacks_anchor else None
+        chain, final = self._chain, self._chain.final
+        if self._folder.is_restored:
+            return "the run's trainers, to catch up from its backup. If they are gone for good: pulse-swarm recover"
+        if chain.choose([final.id]) is not final:
+            return f"a rollback: round {final.round} is final, but this node has found it or an earlier one wrong"
+        if chain.orders.state != "running":
+            is_paused = chain.orders.state == "paused"
+            return "the organiser to resume the run" if is_paused else "the organiser to name the run's last round"
+        return "the commit that the organiser's last order names" if chain.lacks_anchor else None
 
     def is_up_to_date(self) -> bool:
         statuses = self._presence.live("trainer", "bootstrap").items()
         return all(self._door.has_heard(peer, status.orders) for peer, status in statuses)
 
     def stragglers(self) -> list[str]:
-        """The trainers that have yet to hear that the run is stopped, and so may still commit a round."""
-        orders, trainers = self._chain.orders, self._presence.live("trainer").items()
-        return [peer for peer, status in trainers if orders.state == "stopped" and status.orders != orders.digest]
+        """Returns the trainers that have yet to hear where the run is stopped, and may have no other way to."""
+        own, trainers = self._presence.own, self._presence.live("trainer").items()
+        return [
+            p for p, s in trainers if self._chain.is_stopped and (s.orders, s.finality) != (own.orders, own.finality)
+        ]
 
     async def serve(self) -> None:
         await self._transport.serve(ORDERS, self._on_request)

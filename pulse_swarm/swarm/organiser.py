@@ -1,4 +1,4 @@
-"""What only the holder of a run's key can do: give orders, and invite."""
+"""What only the holder of a run's key can do: give orders, declare commits final, and invite."""
 
 import hmac
 
@@ -8,18 +8,17 @@ from blake3 import blake3
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Action, Order
+from pulse_swarm.protocol.messages import Action, Finality, Order
 from pulse_swarm.protocol.orders import MAX_ORDERS, Orders
-from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import leading_to, load_snapshots
+from pulse_swarm.store.snapshots import blobs_to, leading_to, load_snapshots
 
 TOKEN_BYTES = 16
 
 
 class Organiser:
-    """An order is a file in the state folder. The bootstrap finds it there, now or when it next runs."""
+    """Signs with the run's key. A command posts an order in the folder's outbox, and the bootstrap issues it."""
 
     def __init__(self, folder: StateFolder) -> None:
         run = folder.run()
@@ -32,45 +31,56 @@ class Organiser:
         self._folder = folder
         self._key = folder.key("organiser")
 
-    def give(
+    def post(
         self, orders: Orders, action: Action, peer: str | None = None, anchor: Link | None = None
     ) -> Signed[Order]:
-        if len(orders.log) >= MAX_ORDERS:
-            raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
-        # Damaged files count too: peers may still have those orders, and this one must come after them.
-        number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders()) + 1
-        body = Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor.id if anchor else None)
-        order = sign(self._key, body)
+        """Puts an order in the outbox. Its number holds only until the bootstrap, which may know more, issues it."""
+        order = self._sign(orders, action, peer, anchor.id if anchor else None)
+        self._folder.post(order)
+        return order
+
+    def issue(
+        self, orders: Orders, action: Action, peer: str | None = None, anchor: str | None = None
+    ) -> Signed[Order]:
+        """Gives an order its number for good, and stores it."""
+        order = self._sign(orders, action, peer, anchor)
         self._folder.save_orders(order)
         return order
 
-    def ban(self, chain: Chain, head: Link, peer: str) -> Signed[Order]:
-        """The history so far stays, and it must reach at least as far as the last ban's did."""
-        return self.give(chain.orders, "ban", peer, chain.choose([head.id, chain.orders.anchor or head.id]))
+    def finalise(self, orders: Orders, link: Link, halt: int) -> Signed[Finality]:
+        bootstrap = self._folder.key().peer_id
+        body = Finality(run=self.run.id, epoch=orders.epoch, position=link.position, bootstrap=bootstrap, halt=halt)
+        return sign(self._key, body)
 
     def roll_back(self, chain: Chain, head: Link, round_number: int) -> Signed[Order]:
         if round_number > head.round:
             raise UserError(f"There is no round {round_number} yet: the run is at round {head.round}.")
-        if not self._keeps(chain, anchor := chain.ancestor_at(head, round_number)):
+        if not self._keeps(anchor := chain.ancestor_at(head, round_number)):
             starts = [chain[s.commit] for s in leading_to(head, chain, load_snapshots(self._folder))[-1:]]
-            later = "".join(f", as are those from {start.round} on" for start in starts if self._keeps(chain, start))
+            later = "".join(f", as are those from {start.round} on" for start in starts if self._keeps(start))
             raise UserError(f"Round {round_number} has been pruned. Round 0 is kept{later}.")
-        return self.give(chain.orders, "rollback", anchor=anchor)
+        return self.post(chain.orders, "rollback", anchor=anchor)
 
     def invite(self, orders: Orders) -> str:
         """It changes when an admitted peer is banned, who could otherwise come back under a new identity."""
-        secret = self._key.key_file() + f"{self.run.id}:{orders.expulsions}".encode()
+        edition = f"{orders.expulsions}:{orders.recovery}" if orders.recovery else orders.expulsions
+        secret = self._key.key_file() + f"{self.run.id}:{edition}".encode()
         return base58.b58encode(blake3(secret, derive_key_context="pulse-swarm invite v1").digest(TOKEN_BYTES)).decode()
 
     def is_invited(self, orders: Orders, peer: str, proof: str) -> bool:
         return hmac.compare_digest(proof, proof_of(self.invite(orders), peer))
 
-    def _keeps(self, chain: Chain, link: Link) -> bool:
+    def _sign(self, orders: Orders, action: Action, peer: str | None, anchor: str | None) -> Signed[Order]:
+        if len(orders.log) >= MAX_ORDERS:
+            raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
+        # Peers may have orders whose files are damaged here, or that came after a backup. This one must follow them.
+        number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders()) + 1
+        number += MAX_ORDERS if action == "recover" else 0
+        return sign(self._key, Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor))
+
+    def _keeps(self, link: Link) -> bool:
         """Whether this folder alone could bring a new trainer there."""
-        snapshots = leading_to(link, chain, load_snapshots(self._folder))[:1]
-        links = chain.between(chain[snapshots[0].commit] if snapshots else chain.root, link)
-        needed = [*(snapshot_blobs("trainer", s) for s in snapshots), *(round_blobs("trainer", k) for k in links)]
-        return all(blob in self._folder.blobs for blobs in needed for blob in blobs)
+        return all(blob in self._folder.blobs for blob in blobs_to(link, load_snapshots(self._folder), "trainer"))
 
 
 def proof_of(invite: str, peer: str) -> str:

@@ -9,24 +9,24 @@ from typing import Any
 
 from pulse_swarm import __version__
 from pulse_swarm.changes import Changes, now
-from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
+from pulse_swarm.errors import DuplicateError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.contacts import Contacts
+from pulse_swarm.protocol.duplicates import Duplicates, proves_duplicate
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Evaluation, Manifest, Role, Status
+from pulse_swarm.protocol.messages import Manifest, Role, Status
 from pulse_swarm.protocol.methods import GREET, Greeting
 from pulse_swarm.protocol.roster import Roster, Standing, silence_allowed
 from pulse_swarm.protocol.wire import Signed, sign
-from pulse_swarm.recent import Recent
 from pulse_swarm.swarm.door import RunDoor
 from pulse_swarm.swarm.examples import ExampleStore
 from pulse_swarm.swarm.pulse import Pulse
+from pulse_swarm.swarm.scores import ScoreStore
 
 HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
 MAX_NAMES = 5
-REMEMBERED_SCORES = 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Presence:
         transport: Transport,
         door: RunDoor,
         examples: ExampleStore,
+        scores: ScoreStore,
         events: EventLog,
         changes: Changes,
     ) -> None:
@@ -64,9 +65,9 @@ class Presence:
             head=None,
             activity="",
             version=__version__,
+            started=time.time_ns(),
         )
-        self.scores = Recent[str, Evaluation](REMEMBERED_SCORES)
-        """That other trainers have reported, by commit. The last round's is in no commit."""
+        self.scores = scores
         self.pulse = Pulse(transport, events)
         self._identity = profile.identity
         self.me = profile.identity.peer_id
@@ -79,6 +80,9 @@ class Presence:
         self._errands = Changes()
         self._edition = 0
         self._signed: Signed[Status] | None = None
+        self._signed_at = now()
+        self._duplicates = Duplicates()
+        self._original: Status | None = None  # of the process that this one duplicates
 
     def live(self, *roles: Standing) -> Mapping[str, Status]:
         """Of these roles, or of all if none is given. It may change at the next `await`."""
@@ -86,6 +90,9 @@ class Presence:
         if len(roles) == 1:
             return live[roles[0]]
         return {peer: status for role in roles or live for peer, status in live[role].items()}
+
+    def trusts(self, peer: str) -> bool:
+        return self._door.trusts(peer)
 
     def names(self, peers: Sequence[str]) -> str:
         names = ["this node" if peer == self.me else self.roster.name_of(peer) for peer in peers[:MAX_NAMES]]
@@ -95,7 +102,7 @@ class Presence:
         """Changes this node's status. Peers hear of it with the next heartbeat. Returns whether anything is new."""
         if all(getattr(self.own, name) == value for name, value in fields.items()):
             return False
-        self.own = self.own.model_copy(update={**fields, "serial": max(self.own.serial + 1, time.time_ns())})
+        self._renew(**fields)
         return True
 
     def announce(self, **fields: Any) -> None:
@@ -107,8 +114,10 @@ class Presence:
     def status(self) -> Signed[Status]:
         trainers = len(self.live("trainer")) + (self.own.role == "trainer")
         self.update(activity=self._events.activity[:200], addresses=self._transport.addresses, trainers=trainers)
+        if now() - self._signed_at >= self.heartbeat_seconds:  # a duplicate stops only for a recent status
+            self._renew()
         if self._signed is None or self._signed.body is not self.own:
-            self._signed = sign(self._identity, self.own)
+            self._signed, self._signed_at = sign(self._identity, self.own), now()
         return self._signed
 
     def introduce(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
@@ -138,6 +147,9 @@ class Presence:
 
         async with asyncio.TaskGroup() as tasks:
             while True:
+                if self._original:
+                    raise DuplicateError(self._original.name)
+                self.scores.save()
                 for status in self.roster.sweep(now()):
                     self._report(status, "left", silent=True)
                     tasks.create_task(self._transport.hang_up(status.author))
@@ -148,10 +160,15 @@ class Presence:
                 await self._errands.wait(self.heartbeat_seconds / 2)
 
     async def say_goodbye(self) -> None:
+        if self._original:  # peers would take it for the other process's
+            return
         self.update(leaving=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(GOODBYE_SECONDS):
                 await asyncio.gather(*map(self._greet, self.live()))
+
+    def _renew(self, **fields: Any) -> None:
+        self.own = self.own.model_copy(update={**fields, "serial": max(self.own.serial + 1, time.time_ns())})
 
     async def _greet(self, peer: str) -> None:
         edition = self._edition
@@ -170,7 +187,9 @@ class Presence:
         self._note(peer, greeting)
         if self.roster.status_of(peer):
             self._contacts.told(peer, self._edition, now())
-        return self._greeting_for(peer)
+        reply = self._greeting_for(peer)
+        original = self._duplicates.original_of(greeting.status)
+        return reply.model_copy(update={"duplicate": original}) if original else reply
 
     def _greeting_for(self, peer: str) -> Greeting:
         score, may_read = self.own.evaluation, not self._door.objection(peer, "trainers")
@@ -181,12 +200,15 @@ class Presence:
         )
 
     def _note(self, peer: str, greeting: Greeting) -> None:
-        status = greeting.status
+        status, duplicate = greeting.status, greeting.duplicate
         if status.author != peer or status.body.run != self.own.run:
             raise PeerError("a status of another peer or another run")
+        if duplicate and duplicate.author == self.me and proves_duplicate(self.own, duplicate.body):
+            self._original = duplicate.body
+            self._errands.notify()
         self._door.vet(peer, status.body)
-        if (score := status.body.evaluation) and status.body.role == "trainer" and score.commit not in self.scores:
-            self.scores[score.commit] = score
+        self._duplicates.note(status)
+        if (score := status.body.evaluation) and status.body.role == "trainer" and self.scores.add(score):
             self._changes.notify()
         if greeting.examples and status.body.role == "trainer":
             self._examples.add(greeting.examples)
@@ -199,7 +221,7 @@ class Presence:
             self._transport.locate(peer, role, after.addresses)
             self._contacts.add(peer, role, now())
         if before and after:
-            if _essence(before) != _essence(after):
+            if _essence(before) != _essence(after) or _rank(after) > max(_rank(before), _rank(self.own)):
                 self._changes.notify()
         elif before or after:
             self._report(status, "met" if after else "left", **({} if after else {"silent": False}))
@@ -213,4 +235,9 @@ class Presence:
 
 def _essence(status: Status) -> object:
     """What a node's waits depend on."""
-    return status.head, status.stored, status.snapshots, status.trainers, status.orders
+    halt = status.finality and status.finality.body.halt
+    return status.head, status.stored, status.snapshots, status.trainers, status.orders, status.refused, halt
+
+
+def _rank(status: Status) -> tuple[int, int, int, str] | tuple[()]:
+    return status.finality.body.rank if status.finality else ()

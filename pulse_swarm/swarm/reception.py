@@ -8,6 +8,7 @@ from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.methods import (
     APPLY,
+    CATCHING_UP,
     CENSUS,
     DESCRIBE,
     MAX_APPLICANTS,
@@ -23,7 +24,8 @@ from pulse_swarm.protocol.methods import (
 )
 from pulse_swarm.protocol.roster import LIVE_SECONDS, MAX_PEERS
 from pulse_swarm.recent import Recent
-from pulse_swarm.swarm.archive import Archive
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.best import BestRounds
 from pulse_swarm.swarm.follower import Follower
 from pulse_swarm.swarm.presence import Presence
 
@@ -32,14 +34,21 @@ ORDER_SECONDS = 5.0
 
 class Reception:
     def __init__(
-        self, transport: Transport, presence: Presence, follower: Follower, archive: Archive, changes: Changes
+        self,
+        folder: StateFolder,
+        transport: Transport,
+        presence: Presence,
+        follower: Follower,
+        best: BestRounds,
+        changes: Changes,
     ) -> None:
         self.decide: Callable[[Application], Verdict] | None = None
         """Set on the organiser's bootstrap. Any other member passes applications on to the bootstraps."""
         self._transport = transport
         self._presence = presence
         self._follower = follower
-        self._archive = archive
+        self._folder = folder
+        self._best = best
         self._changes = changes
         self._applied = Recent[str, tuple[Applicant, float]](MAX_APPLICANTS)
 
@@ -70,11 +79,20 @@ class Reception:
         run, orders = self._follower.chain.run, self._follower.chain.orders
         if orders.is_private and self._transport.door.objection(peer, "members"):
             raise RefusedError(PRIVATE_RUN)
-        snapshots = self._presence.own.snapshots
-        return Description(run=run, head=self._follower.stored.id, snapshots=snapshots, best=self._archive.best)
+        self._best.update(self._follower.stored)
+        return Description(
+            run=run,
+            head=self._follower.stored.id,
+            snapshots=self._presence.own.snapshots,
+            best=self._best.rounds,
+            finality=self._follower.chain.finality,
+            is_restored=self._folder.is_restored,
+        )
 
     async def _on_application(self, caller: str, application: Application) -> Verdict:
         orders = self._follower.chain.orders
+        if self._folder.is_restored:  # whatever it knows of this peer may be out of date
+            raise RefusedError(CATCHING_UP)
         if application.peer in orders.banned:
             if caller == application.peer:
                 self._transport.reject(caller, "an application from a peer that the organiser has banned")

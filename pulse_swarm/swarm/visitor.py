@@ -13,10 +13,11 @@ from pulse_swarm.net.transfer import Download
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, STATE, Nothing, StateRequest
-from pulse_swarm.run.weights import way_to_export
+from pulse_swarm.protocol.methods import CATCHING_UP, DESCRIBE, PRIVATE_RUN, STATE, Nothing, StateRequest
+from pulse_swarm.run.export import Choice, Wanted, choose_round
+from pulse_swarm.store.best import RECORDS
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import leading_to, save_snapshots
+from pulse_swarm.store.snapshots import save_snapshots
 from pulse_swarm.swarm.history import fetch_history
 
 MAX_COPY_TRIES = 5
@@ -46,33 +47,37 @@ async def watch_state(address: PeerAddress, last: int, show: Callable[[bytes | N
             await asyncio.sleep(max(WATCH_SECONDS, len(state or b"") / WATCH_BYTES_PER_SECOND))
 
 
-async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, *, best: bool) -> None:
-    """Fills a state folder with what an export needs: the base model, a snapshot, the commits and the patches since."""
+async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, wanted: Wanted) -> Choice:
+    """Fills a state folder with the base model, the commits up to the wanted round, and the patches that lead there."""
     async with _visit(address) as transport:
         for _ in range(MAX_COPY_TRIES - 1):
             with suppress(RefusedError):  # the run has moved on and pruned something: ask where it is now
-                return await _copy(transport, address.peer_id, folder, events, best)
-        return await _copy(transport, address.peer_id, folder, events, best)
+                return await _copy(transport, address.peer_id, folder, events, wanted)
+        return await _copy(transport, address.peer_id, folder, events, wanted)
 
 
-async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog, best: bool) -> None:
+async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog, wanted: Wanted) -> Choice:
     description = await transport.call(peer, DESCRIBE, Nothing())
+    if description.is_restored:
+        raise UserError(f"Cannot read the run from that bootstrap yet: {CATCHING_UP}.")
     manifest, chain = description.run.body, Chain(description.run)
     folder.pin(description.run)
     await fetch_history(transport, peer, chain, description.head, manifest.settings.rounds)
-    head = chain[description.head]
-    snapshots = leading_to(head, chain, description.snapshots)[:1]
-    _, patches = way_to_export(chain, head, snapshots, description.best, best=best)
-    blobs = [*patches, *manifest.model_files.values()]  # the model last, as it alone is never pruned
+    if final := description.finality and description.finality.body.position.commit:
+        await fetch_history(transport, peer, chain, final, 1)
+    head, snapshots = chain[description.head], description.snapshots
+    choice = choose_round(chain, head, chain[final] if final else None, snapshots, description.best, wanted)
+    blobs = [*choice.patches, *manifest.model_files.values()]  # the model last, as it alone is never pruned
     advance = events.counter("downloading the model", sum(blob.size for blob in blobs if blob not in folder.blobs))
     for blob in blobs:
         if blob not in folder.blobs:
             await Download(transport, blob, [peer], lambda _, size: advance(size)).into(folder.blobs)
     folder.save_commits(*chain.commits())
     save_snapshots(folder, snapshots)
-    if description.best:
-        folder.set_record("best", description.best)
-    folder.set_note("head", description.head)
+    for record, best in zip(RECORDS, description.best, strict=False):
+        folder.set_record(record, best)
+    folder.set_note("head", choice.link.id)
+    return choice
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from pulse_swarm import weights_hash
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
-from pulse_swarm.run.weights import export
+from pulse_swarm.run.export import Wanted, export
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
@@ -134,7 +134,7 @@ def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swa
     assert weights_hash(load_file(swarm.folder / "export" / "model.safetensors")) in exported.stdout
     assert_agree(trainer, rollout)
     for node in (trainer, rollout):
-        head = export(StateFolder(node.folder), node.folder / "export", lambda *_: None)
+        head = export(StateFolder(node.folder), node.folder / "export", Wanted(), lambda *_: None).link
         assert weights_hash(load_file(node.folder / "export" / "model.safetensors")) == head.weights_hash
 
 

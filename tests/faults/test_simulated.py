@@ -101,20 +101,23 @@ def test_four_trainers_started_at_the_same_instant_end_in_one_history(seed):
         assert len({(host.synced[-1][1]["round"], host.synced[-1][1]["commit"]) for host in trainers}) == 1
 
 
+@pytest.mark.parametrize("has_bootstrap", [True, False])
 @pytest.mark.parametrize("seconds", [20, 200])
-def test_both_sides_of_a_partition_train_and_then_the_one_with_more_work_wins(seconds):
+def test_both_sides_of_a_partition_train_and_the_final_one_wins_or_else_that_with_more_work(seconds, has_bootstrap):
     with World() as world:
         trainers, (rollout,) = begin(world, 3, 1)
-        few, many = [trainers[0], rollout, world.bootstrap], trainers[1:]
-        world.split(few, many)
+        few, many = [trainers[0], rollout], trainers[1:]
+        world.split([*few, world.bootstrap], many)
+        if not has_bootstrap:
+            world.kill(world.bootstrap)
         world.run_for(seconds + DEADLINE)
         assert min(world.rounds()) > 3
-        winning = many[0].head
+        winning, losers = (world.final.id, many) if has_bootstrap else (many[0].head.commit, few)
         world.internet.heal()
         world.reach(max(world.rounds()) + 2)
         chain = world.auditor.chain
-        assert chain.leads_to(winning.commit, chain[rollout.head.commit])
-        assert all(world.story_of(host, "fork") for host in few)
+        assert chain.leads_to(winning, chain[rollout.head.commit])
+        assert all(world.story_of(host, "fork") for host in losers)
         assert world.run_until(lambda: len(rollout.synced[-1][1]["contributors"]) == 3, 2 * DEADLINE)
 
 
@@ -232,9 +235,8 @@ def test_a_joiner_that_has_caught_up_holds_the_snapshot_that_it_read_but_no_roun
     monkeypatch.setitem(SHORTENED, "pulse_swarm.net.transfer.LEASE_SECONDS", 1000.0)
     with World() as world:
         (trainer,), _ = begin(world, 1, rounds=13)
-        world.kill(world.bootstrap)
+        world.split([world.bootstrap], world.add("rollout", entry_points=[trainer.peer_id]), world.internet.firewalls)
         snapshot = trainer.process.member.presence.own.snapshots[0]
-        world.add("rollout", entry_points=[trainer.peer_id])
         world.reach(30)
         patches = {commit.body.round: commit.body.outcome.patch for commit in world.auditor.chain.commits()}
         assert f"blobs/{snapshot.weights.hash}" in trainer.files

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pulse_node.engine import Engine
+from pulse_node.self_check import SelfCheck
 from pulse_swarm.protocol import chain, ledger, roster, rounds
 from pulse_swarm.protocol.round_io import Reduce
 from pulse_swarm.swarm.archive import Archive
@@ -28,7 +29,17 @@ def test_the_invariants_hold_in_every_storm_and_the_rare_paths_are_taken():
     with simulate(0, SEEDS) as survey:
         report = survey.stdout.read()
     assert report.startswith(f"{SEEDS} of {SEEDS} seeds passed"), report
-    for rare in ("fork", "damaged", "fetched snapshot", "saved", "returned contribution", "killed in a write"):
+    for rare in (
+        "fork",
+        "damaged",
+        "fetched snapshot",
+        "saved",
+        "returned contribution",
+        "killed in a write",
+        "final",
+        "corrupt",
+        "caught_up",
+    ):
         assert f"'{rare}'" in report
 
 
@@ -117,6 +128,14 @@ def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
     monkeypatch.setattr(roster.Roster, "note", grudging)
 
 
+def fork_choice_ignores_the_final_commit(monkeypatch):
+    monkeypatch.setattr(chain.Chain, "is_after_final", lambda self, link: True)
+
+
+def a_trainer_never_checks_its_own_state(monkeypatch):
+    monkeypatch.setattr(SelfCheck, "check_shared", lambda self: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -128,6 +147,8 @@ def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
         (fork_choice_sticks_to_its_own_history, "no progress"),
         (pruning_takes_the_ledgers_receipts, "books"),
         (a_peer_that_was_once_gone_is_never_live_again, "no progress"),
+        (fork_choice_ignores_the_final_commit, "finality"),
+        (a_trainer_never_checks_its_own_state, "false hash|honest peer was refused"),
     ],
 )
 def test_a_planted_bug_is_caught(plant, symptom, monkeypatch):

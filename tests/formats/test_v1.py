@@ -25,7 +25,7 @@ from pulse_swarm.protocol.link import Figures
 from pulse_swarm.protocol.route import round_blobs
 from pulse_swarm.protocol.wire import decode, verify
 from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.weights import export
+from pulse_swarm.run.export import Wanted, export
 from pulse_swarm.store.best import load_best
 from pulse_swarm.store.checkpoint import load_checkpoint
 from pulse_swarm.store.folder import StateFolder
@@ -118,12 +118,12 @@ def test_a_run_with_reward_code_and_a_best_round(tmp_path):
         assert (manifest.settings, manifest.code_hash) == (settings, folder.note("consent"))
         assert (folder.code_folder(manifest) / "rewards.py").read_bytes() == draft.code["rewards.py"]
         assert folder.blobs.read(manifest.data) == draft.rows.content().read()
-        assert (load_best(folder).evaluation.score, len(load_best(folder).patches)) == (0.75, 2)
+        assert (load_best(folder)["best"].evaluation.score, len(load_best(folder)["best"].patches)) == (0.75, 2)
 
 
 def test_a_state_folder_keeps_its_key_and_exports_its_model(folder, tmp_path):
     assert folder.key().peer_id == last_event(folder, "listening")["peer_id"]
-    assert export(folder, tmp_path / "model", lambda *_: None).round == 3
+    assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).link.round == 3
     exported = load_file(tmp_path / "model" / "model.safetensors")
     assert weights_hash(exported) == last_event(folder, "finished")["weights_hash"]
 
@@ -190,7 +190,7 @@ def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):
         for link in chain.between(chain.root, head):
             for blob in round_blobs("trainer", link):
                 folder.blobs.delete(blob.hash)
-        assert export(folder, tmp_path / "model", lambda *_: None).weights_hash == head.weights_hash
+        assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).link.weights_hash == head.weights_hash
         engine = engine_of(folder)
         engine.jump(head, *load_snapshots(folder))  # which checks both hashes
         assert engine.restore() == head.id

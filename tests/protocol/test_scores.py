@@ -45,13 +45,58 @@ def test_the_bootstrap_keeps_the_shortest_way_to_the_best_round_however_tight_it
         world.add("trainer")
         world.reach(4 * SNAPSHOT_ROUNDS + 5, seconds=2000)
         member = world.bootstrap.process.member
-        best, blobs = load_best(member.folder), member.folder.blobs
+        best, blobs = load_best(member.folder)["best"], member.folder.blobs
         link = member.chain[best.evaluation.commit]
         assert link.round == best_round
         assert member.chain.ancestor_at(member.follower.head, best_round + 1).commit.body.outcome.patch not in blobs
         steps = [blobs.read(patch).decode().split(">") for patch in best.patches]
         assert [BASE_HASH, *(after for _, after in steps)] == [*(before for before, _ in steps), link.weights_hash]
         assert len(steps) == 1 + past_snapshot
+
+
+@pytest.mark.parametrize("best_round", [6, 8])
+def test_a_bootstrap_fetches_the_best_round_that_it_missed_or_lost(monkeypatch, best_round):
+    scoring(monkeypatch, lambda number: -abs(number - best_round))
+    with World(held_out=1, eval_every=2) as world:
+        world.start(world.bootstrap)
+        world.add("trainer")
+        world.reach(2)
+        world.kill(world.bootstrap)
+        world.reach(30)
+        world.start(world.bootstrap)
+
+        def holds_it():
+            folder = world.bootstrap.process.folder
+            best = load_best(folder).get("best-final")
+            is_known = best and best.evaluation.round == best_round and best.patches
+            return is_known and all(patch in folder.blobs for patch in best.patches) and best
+
+        assert world.run_until(holds_it, 60)
+        del world.bootstrap.files[f"blobs/{holds_it().patches[-1].hash}"]
+        assert world.run_until(holds_it, 60)
+
+
+@pytest.mark.parametrize("survivor", ["bootstrap", "trainer"])
+def test_a_score_that_no_commit_carries_outlives_its_trainer_and_the_bootstrap(monkeypatch, survivor):
+    scoring(monkeypatch, float)
+    with World(held_out=1, eval_every=2) as world:
+        world.start(world.bootstrap)
+        (trainer,) = world.add("trainer")
+        assert world.run_until(lambda: len(world.story_of(trainer, "eval")) == 2, 60)
+        world.run_for(2.0)
+        world.kill(trainer)
+        world.kill(world.bootstrap)
+        lost = (trainer.files, "score") if survivor == "bootstrap" else (world.bootstrap.files, "scores")
+        del lost[0][lost[1]]
+        world.bootstrap.files.pop("peers")
+        for _ in range(2):
+            world.kill(world.bootstrap)
+            world.start(world.bootstrap)
+            world.start(trainer)
+            world.reach(max(world.rounds()) + 5)
+        member = world.bootstrap.process.member
+        carried = [score for link in member.chain.ancestry(member.follower.head) for score in link.figures.evaluations]
+        assert {0, 2, 4} <= {score.round for score in (*carried, *member.presence.scores.uncommitted())}
 
 
 def test_a_score_counts_once_and_only_for_a_round_of_its_own_history():

@@ -19,7 +19,7 @@ from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy, choose_device
 from pulse_swarm.rl.reading import CachedReading
 from pulse_swarm.rl.task import Share
-from pulse_swarm.run.weights import export
+from pulse_swarm.run.export import Wanted, export
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
 from support.architectures import CONFIGS, UNUSUAL_CONFIGS
@@ -72,7 +72,7 @@ def test_a_round_and_an_export(source, tmp_path):
         engine.open_round(chain)
         theirs, ours = ([p for c in node.sample(job) for p in c.log_probs] for node in (sampler, learning))
         assert theirs == pytest.approx(ours, abs=1e-5)
-        export(folder, out := tmp_path / "export", lambda *_: None)
+        export(folder, out := tmp_path / "export", Wanted(), lambda *_: None)
         learning.close()
 
     base, trained = (load_file(path / "model.safetensors") for path in (folder.path / "model", out))

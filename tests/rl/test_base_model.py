@@ -20,7 +20,7 @@ from pulse_swarm.events import EventLog
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy
-from pulse_swarm.run.weights import export
+from pulse_swarm.run.export import Wanted, export
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
 from support.architectures import GROUPED, random_model
@@ -92,7 +92,7 @@ def test_a_multimodal_model_trains_its_text_and_is_exported_whole(kind, tmp_path
     write_multimodal(kind, source := tmp_path / "source")
     with run_of(source, tmp_path) as folder:
         policy = Policy(folder.model_folder(folder.run().body), CPU, trainable=True)
-        head = export(folder, out := tmp_path / "export", lambda *_: None)
+        head = export(folder, out := tmp_path / "export", Wanted(), lambda *_: None).link
     grpo.backward(policy, sampled_groups(policy, max_tokens=2), GrpoSettings())
     trained, weights = policy.take_gradients(), load_file(out / "model.safetensors")
     assert trained.keys() == {name for name in weights if "language_model" in name or "lm_head" in name} < set(weights)
@@ -121,7 +121,7 @@ def test_an_export_has_the_processor_and_no_code(layout, tmp_path):
     (source / "custom.py").write_text("raise SystemExit")
 
     with run_of(source, tmp_path) as folder:
-        export(folder, out := tmp_path / "export", lambda *_: None)
+        export(folder, out := tmp_path / "export", Wanted(), lambda *_: None)
     before, after = (AutoProcessor.from_pretrained(each, trust_remote_code=False) for each in (source, out))
     assert (type(after), after.image_seq_length, after.chat_template) == (type(before), 4, before.chat_template)
     assert after.image_processor.size == before.image_processor.size
@@ -178,6 +178,6 @@ def test_a_base_model_that_does_not_fit_is_an_os_error_and_leaves_nothing(room, 
 def test_an_export_that_does_not_fit_is_an_os_error_and_leaves_nothing(room, tiny_model, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     with run_of(tiny_model, tmp_path) as folder, pytest.raises(OSError) as caught, files_limited_to(room):
-        export(folder, disk / "export", lambda *_: None)
+        export(folder, disk / "export", Wanted(), lambda *_: None)
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, disk / "export")
     assert not any(disk.iterdir())

@@ -16,12 +16,14 @@ class Auditor:
     def __init__(self, run):
         self.chain = Chain(run)
         self.blobs = {}
+        self.liars = set()  # trainers whose arithmetic a test has made wrong
         self._states = {run.id: (Counter(), "")}
         self._minted = defaultdict(list)  # by trainer
         self._minter = []  # by coin
         self._sent = defaultdict(list)  # by trainer: the contributions that have been in its stored ledger
         self._perishable = set()  # coins that a crash may have destroyed
         self._spoiled = set()  # coins whose trainer's books were damaged on disk
+        self._final = {}  # by epoch: the latest commit that the organiser has declared final
 
     def mint(self, trainer):
         self._minted[trainer].append(len(self._minter))
@@ -53,6 +55,8 @@ class Auditor:
         total = added(*map(self._coins_in, link.contributions))
         theta = added(theta, total)
         self._states[link.id] = theta, next_momentum(momentum, total, total_steps(link.contributions))
+        if link.weights_hash != hash_of(*self._states[link.id]) and commit.author not in self.liars:
+            raise InvariantError(f"wrong weights: the commit of round {link.round} has a false hash")
         for coin in total:
             if theta[coin] not in (0, 1) and not self._is_excused(coin, link):
                 raise InvariantError(f"applied twice: coin {coin} counts {theta[coin]} times in round {link.round}")
@@ -61,6 +65,32 @@ class Auditor:
         """The same commit means the same weights, and they are the sum of its contributions."""
         if weights_hash != hash_of(*self._states[commit]):
             raise InvariantError(f"wrong weights: {name} in round {self.chain[commit].round}")
+
+    def on_finality(self, finality, confirmations):
+        """The organiser declares final only what a trainer has computed, and never goes back on it within an epoch."""
+        link = self.chain[finality.position.commit]
+        if link.weights_hash != hash_of(*self._states[link.id]):
+            raise InvariantError(f"finality: round {link.round} has a false hash")
+        before = self._final.get(finality.epoch)
+        if before and not self.chain.leads_to(before.id, link):
+            raise InvariantError(f"finality: round {link.round} does not follow the final round {before.round}")
+        if (
+            before
+            and link is not before
+            and not any(self.chain.leads_to(link.id, self.chain[c]) for c in confirmations)
+        ):
+            raise InvariantError(f"finality: no trainer has confirmed round {link.round}")
+        self._final[finality.epoch] = link
+
+    def forget_finality(self):
+        """The organiser has lost its record, perhaps before any peer had heard of it."""
+        self._final.clear()
+
+    def check_final(self, name, commit, finality, is_stopped):
+        """A node moves only along the history of the finality that it has, and not beyond it in a stopped run."""
+        final, link = self.chain[finality.position.commit], self.chain[commit]
+        if not self.chain.leads_to(link.id, final) and (is_stopped or not self.chain.leads_to(final.id, link)):
+            raise InvariantError(f"finality: {name} is at a round {link.round} that leaves the final {final.round}")
 
     def check_books(self, name, trainer, commit, holdings):
         """Each step's work is in the chain or with its trainer, once: what was left out has come back."""

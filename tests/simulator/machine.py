@@ -52,6 +52,10 @@ class MemoryFolder(StateFolder):
     def _store(self, name, content):
         self.write(name, content)
 
+    def _delete(self, name):
+        if name in self.files:
+            self.write(name, None)
+
     def _names_in(self, folder):
         return self.names_in(f"{folder}/")
 

@@ -11,6 +11,7 @@ FAULTS = (3, 10)
 OUTAGE_SECONDS = (0.5, 40)
 TRAILING_SECONDS = 30
 HEALING_SECONDS = 240
+RESTART_SECONDS = 10
 
 
 def weather(seed):
@@ -40,7 +41,8 @@ class _Storm:
                 world.add(role, slowness=random.choice([1, 1, 1, 1, 2, 5]), max_disk=random.choice([None, None, 1]))
         faults = [self._kill, self._kill_in_a_write, self._kill_after_a_message, self._freeze, self._stop]
         faults += [self._damage, self._partition, self._partition, self._blackout, self._newcomer]
-        faults += [lambda: random.choice([self._pause, self._ban, self._roll_back])()] * 2
+        faults += [lambda: random.choice([self._pause, self._halt, self._ban, self._roll_back])()] * 2
+        faults += [lambda: random.choice([self._flip_a_bit, self._flip_a_bit, self._back_up])()]
         for _ in range(random.randint(*FAULTS)):
             world.after(random.uniform(0, STORM_SECONDS), random.choice(faults))
         world.run_for(STORM_SECONDS)
@@ -59,11 +61,9 @@ class _Storm:
             host.writes_left = None
             world.thaw(host)
         world.run_until(lambda: not any(host.process.task.cancelling() for host in world.running()), HEALING_SECONDS)
-        for _ in range(1 + 3 * bool(world.suspects)):  # a node may yet hear of its ban before it hears the rest
-            for host in world.hosts:
-                world.start(host)
-            world.run_for(20 * bool(world.suspects))
-        since, trainers = world.now, {host.peer_id for host in world.running("trainer")}
+        self._keep_starting()
+        world.run_for(20 * bool(world.suspects))
+        since, trainers = world.now, {host.peer_id for host in world.hosts if host.role == "trainer"}
 
         def absent():
             lately = (event for time, event in world.bootstrap.synced if time > since)
@@ -72,6 +72,19 @@ class _Storm:
         self._agree_beyond(max(world.rounds()) + 2)
         if not world.run_until(lambda: not absent(), HEALING_SECONDS):
             raise InvariantError(f"no progress: seed {world.seed} leaves out {absent()}")
+        goal = max(world.rounds())
+        if not world.run_until(lambda: self._final_round() >= goal, HEALING_SECONDS):
+            raise InvariantError(f"no progress: seed {world.seed} has only round {self._final_round()} final")
+
+    def _final_round(self):
+        member = self._world.bootstrap.process and self._world.bootstrap.process.member
+        return member.chain.final.round if member else 0
+
+    def _keep_starting(self):
+        """A node may yet hear of a ban or a stop, and exit, before it hears that it is lifted."""
+        for host in self._world.hosts:
+            self._world.start(host)
+        self._world.after(RESTART_SECONDS, self._keep_starting)
 
     def _agree_beyond(self, goal):
         """A slow node may trail by a round for ever. Once the run is paused, it must be where the rest are."""
@@ -133,6 +146,8 @@ class _Storm:
         for name in self._random.sample(names, min(len(names), self._random.choice([1, 5, 30]))):
             self._world.note(host, f"loses {name}")
             self._world.has_lost_orders |= name.startswith("orders/")
+            if host is self._world.bootstrap and name == "final":
+                self._world.auditor.forget_finality()
             host.files.pop(name) if name.startswith("blobs/") else host.files.update({name: b"junk"})
         self._world.auditor.on_damage(host.peer_id)
 
@@ -155,6 +170,21 @@ class _Storm:
     def _pause(self):
         self._world.order("pause")
         self._later(self._world.order, "resume")
+
+    def _halt(self):
+        self._world.order("stop")
+        self._later(self._world.order, "resume")
+
+    def _flip_a_bit(self):
+        self._world.flip_a_bit(self._random.choice(self._world.hosts[1:]))
+
+    def _back_up(self):
+        self._later(self._restore, self._world.back_up())
+
+    def _restore(self, files):
+        if not self._is_over:
+            self._world.restore(files)
+            self._later(self._world.start, self._world.bootstrap)
 
     def _ban(self):
         self._world.order("ban", self._random.choice(self._world.hosts[1:]))

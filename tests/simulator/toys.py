@@ -47,11 +47,16 @@ def mark_of(coins, challenge):
     return float(sum(count * pow(coin + 2, power, 1_000_003) for coin, count in coins.items())), 0, 0, 0
 
 
+def flip(digest, flipped):
+    return blake3((digest + flipped).encode()).hexdigest() if flipped else digest
+
+
 def patch_between(old_hash, new_hash):
     return f"{old_hash}>{new_hash}".encode()
 
 
 class Toy:
+    flipped = ""  # once set, every hash is wrong until the weights are loaded afresh
     task = SimpleNamespace(
         draw=lambda share, batch: [],
         training_job=lambda rows, seed: JOB,
@@ -67,6 +72,9 @@ class Toy:
     def sample(self, job):
         return COMPLETIONS
 
+    def hash_weights(self):
+        return flip(self.weights_hash, self.flipped)
+
     def write_weights(self, file):
         file.write(patch_between(BASE_HASH, self.weights_hash))
 
@@ -77,10 +85,10 @@ class ToySampler(Toy):
         self.reset()
 
     def reset(self):
-        self.weights_hash = BASE_HASH
+        self.weights_hash, self.flipped = BASE_HASH, ""
 
     def apply(self, patch, weights_hash):
-        if patch != patch_between(self.weights_hash, weights_hash):
+        if patch != patch_between(self.hash_weights(), weights_hash):
             raise PatchError("the patch is for other weights")
         self.weights_hash = weights_hash
 
@@ -142,7 +150,7 @@ class ToyLearning(Toy):
             raise PeerError("a sum that is not the sum of its parts")
 
     def preview(self, sums, steps, base_hash):
-        after = hash_of(*self._stepped(sums, steps))
+        after = flip(hash_of(*self._stepped(sums, steps)), self.flipped)
         return Preview(after, after, patch_between(base_hash, after), 0)
 
     def advance(self, sums, steps):
@@ -150,17 +158,26 @@ class ToyLearning(Toy):
         self.rounds_kept = min(self.rounds_kept + 1, self._max_staleness)
 
     def hashes(self):
-        return self.weights_hash, self.weights_hash
+        return self.hash_weights(), self.hash_weights()
+
+    def state_hash(self):
+        return self.hash_weights()
+
+    def is_sane(self):
+        return True
+
+    def repair(self):
+        return []
 
     def reset(self, snapshot):
         theta, self.momentum, *_ = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
-        self.theta, self.rounds_kept = added(theta), 0
+        self.theta, self.rounds_kept, self.flipped = added(theta), 0, ""
 
     def write_state(self, file):
-        file.write(msgpack.packb([pack(self.theta), self.momentum, bytes(self.snapshot_padding)]))
+        file.write(msgpack.packb([pack(self.theta), self.momentum + self.flipped, bytes(self.snapshot_padding)]))
 
     def save(self, bookmark):
-        self._folder.write("checkpoint", (bookmark, self.theta, self.momentum, self.residual))
+        self._folder.write("checkpoint", (bookmark, self.theta, self.momentum + self.flipped, self.residual))
 
     def restore(self):
         checkpoint = self._folder.files.get("checkpoint")

@@ -17,7 +17,7 @@ from pulse_node.trainer import train
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.ledger import Ledger
-from pulse_swarm.protocol.messages import Commit
+from pulse_swarm.protocol.messages import Commit, Finality
 from pulse_swarm.protocol.wire import sign, verify
 from pulse_swarm.store.blobs import reference_to
 from pulse_swarm.swarm.member import take_part
@@ -81,7 +81,7 @@ class Process:
         self._world, self._host = world, host
         self.peer_id, self.entry_points = host.peer_id, host.entry_points
         self.parked = self.member = self.toy = None
-        self.is_dead = False
+        self.is_dead = self.has_arrived = False
         self.context = contextvars.Context()
         self.context.run(PROCESS.set, self)
         self.events = EventLog(None)
@@ -104,7 +104,10 @@ class Process:
             self._world.fail(error)
 
     def mint(self):
-        return -1 if self.is_dead else self._world.auditor.mint(self.peer_id)
+        coin = -1 if self.is_dead else self._world.auditor.mint(self.peer_id)
+        if self.toy.flipped and not self.is_dead:
+            self._world.auditor.on_crash(self.peer_id, self.toy.residual)
+        return coin
 
     def write_off(self):
         if not self.is_dead:
@@ -174,7 +177,7 @@ class World:
         self.hands_out_invites = False
         self.has_lost_orders = False
         self.suspects = set()  # the peers that may be refused
-        self._failure, self._cleanup = None, ExitStack()
+        self._failure, self._cleanup, self._is_closed = None, ExitStack(), False
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
         self.hosts.append(self.bootstrap)
         self.run = self.found_run(SETTINGS | settings)
@@ -192,6 +195,7 @@ class World:
         return self
 
     def __exit__(self, *_):
+        self._is_closed = True
         with self._cleanup:
             for host in self.running():
                 host.process.end()
@@ -241,7 +245,7 @@ class World:
         return [host for host in self.hosts if host.process and role in (None, host.role)]
 
     def start(self, host):
-        if host.process is None:
+        if host.process is None and not self._is_closed:
             self.note(host, "starts")
             host.process, host.writes_left = Process(self, host), None
 
@@ -269,6 +273,13 @@ class World:
             self.note(host, "thaws")
             self.loop.resume(host.process)
 
+    def flip_a_bit(self, host):
+        """In the weights that a node has in memory. A trainer may lose the steps that it takes until it notices."""
+        if host.process and host.process.toy:
+            self.note(host, "has a bit flipped")
+            host.process.toy.flipped = "x"
+            self.auditor.on_crash(host.peer_id, getattr(host.process.toy, "residual", Counter()))
+
     def split(self, one_side, other_side, cuts=None, *, both_ways=True):
         cuts = self.internet.black_holes if cuts is None else cuts
         self.note(None, f"cut from {[h.name for h in one_side]} to {[h.name for h in other_side]}")
@@ -283,10 +294,26 @@ class World:
         self.note(None, f"the organiser orders: {action} {host.name if host else round_number}")
         if action == "ban":
             self.suspects.add(host.peer_id)
-            return organiser.ban(chain, head, host.peer_id)
         if action == "rollback":
             return organiser.roll_back(chain, head, round_number)
-        return organiser.give(chain.orders, action, host and host.peer_id)
+        return organiser.post(
+            chain.orders, action, host and host.peer_id, head if action in ("ban", "recover") else None
+        )
+
+    def back_up(self):
+        """Returns a copy of the bootstrap's files, as `pulse-swarm backup` makes it."""
+        return {name: held for name, held in self.bootstrap.files.items() if "outbox/" not in name} | {"restored": b""}
+
+    def restore(self, files):
+        self.kill(self.bootstrap)
+        self.note(self.bootstrap, "is restored from a backup")
+        self.bootstrap.files, self.has_lost_orders = dict(files), True
+        self.auditor.forget_finality()
+
+    @property
+    def final(self):
+        """The final commit, by the bootstrap's folder."""
+        return self.auditor.chain[self._desk()[1].final.id]
 
     @property
     def invite(self):
@@ -295,6 +322,7 @@ class World:
 
     def _desk(self):
         folder, chain = self.open_folder(self.bootstrap, lambda name, content: None), Chain(self.run)
+        chain.obey(chain.orders.merged(folder.outbox()))
         return Organiser(folder), chain, folder.salvage_head(chain)
 
     # Time
@@ -357,6 +385,9 @@ class World:
             *earlier, latest = entries
             self.counts.update("returned contribution" for entry in earlier[-1:] if entry.returned)
             self.auditor.on_contribution(host.peer_id, latest.contribution)
+        elif name == "final" and host is self.bootstrap:
+            reported = (event["commit"] for h in self.hosts if h.role == "trainer" for _, event in reversed(h.synced))
+            self.auditor.on_finality(verify_once(Finality, content).body, reported)
         elif name.startswith("commits/") and name.removeprefix("commits/") not in self.auditor.chain:
             commit = verify_once(Commit, content)
             self.commit_of[commit.body.outcome.weights_hash] = commit.id
@@ -368,12 +399,20 @@ class World:
         self.note(host, {name: value for name, value in event.items() if name != "time"})
         if kind in ("synced", "mirrored"):
             host.synced.append((self.now, event))
-        if kind == "synced" and host.process.toy:
+            self._check_final(host, event["commit"])
+        if kind == "synced" and host.process.toy and host.peer_id not in self.auditor.liars:
             self.auditor.check_weights(host.name, event["commit"], host.process.toy.weights_hash)
         if kind == "rejected":
             host.rejections.append((event["peer_id"], event["reason"]))
         if kind == "rejected" and event["peer_id"] not in self.suspects and not self._is_uninformed(host, event):
             raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
+
+    def _check_final(self, host, commit):
+        """A process may start from a checkpoint on a losing history."""
+        chain, is_start = host.process.member.chain, not host.process.has_arrived
+        host.process.has_arrived = True
+        if chain.finality and not is_start and chain.finality.body.epoch == chain.orders.epoch:
+            self.auditor.check_final(host.name, commit, chain.finality.body, chain.is_stopped)
 
     def _is_uninformed(self, host, rejection):
         """A request can overtake the order that admits its sender, and damage can destroy the only copy of that."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pulse_bootstrap.founding import found_run
-from pulse_swarm.errors import PatchError, PeerError
+from pulse_swarm.errors import CorruptStateError, PatchError, PeerError
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.rl.task import Share
@@ -97,6 +97,71 @@ def test_a_step_without_signal_does_not_make_a_trainer_seem_fast(folder):
         engine.step(batch, 0.0)
         seconds.append(engine.tally.seconds)
     assert (seconds, engine.tally.report.training_seconds) == ([8.0, 16.0, 18.0], 10.5)
+
+
+@pytest.mark.parametrize("folder", [True], indirect=True)
+@pytest.mark.parametrize(("bit", "when"), [(30, "before its steps"), (23, "after its steps"), (0, "before verifying")])
+def test_a_flipped_bit_of_theta_is_noticed_before_anything_is_sent_or_anyone_blamed(folder, bit, when):
+    engine, other, chain = engine_of(folder), engine_of(folder), Chain(folder.run())
+    link = play_a_round(other, folder, chain, chain.root)
+
+    def flip_if(moment):
+        if moment == when:
+            engine.learning._shared.theta.view(torch.int32)[1000] ^= 1 << bit
+
+    with pytest.raises(CorruptStateError):
+        flip_if("before verifying")
+        engine.verify(link.commit.body)
+        engine.adopt(link.commit)
+        flip_if("before its steps")
+        take_a_step(engine, chain)
+        flip_if("after its steps")
+        engine.contribute(None)
+    engine.jump(chain.root, None)
+    assert not engine.learning._residual.values.any()
+    engine.verify(link.commit.body)
+    engine.adopt(link.commit)
+    assert engine.learning.hashes() == other.learning.hashes()
+
+
+@pytest.mark.parametrize("folder", [True], indirect=True)
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("exp_avg", torch.nan),
+        ("exp_avg_sq", torch.inf),
+        ("master", 1e30),
+        ("residual", torch.nan),
+        ("model", torch.nan),
+    ],
+)
+def test_corrupt_state_of_its_own_is_reset_and_reported_and_never_saved(folder, place, value):
+    engine, chain = engine_of(folder), Chain(folder.run())
+    head = play_a_round(engine, folder, chain, chain.root)
+    take_a_step(engine, chain)
+    learning, task = engine.learning, engine.learning.task
+    tensors = {name.partition("/")[0]: moment for name, moment in learning._learner.adam_state().items()}
+    tensors |= {"master": learning._learner.master, "residual": learning._residual.values}
+    tensors["model"] = learning._policy.model.model.norm.weight.data
+    tensors[place].view(-1)[0] = value
+    for seed in range(2):
+        job = task.training_job(rows := task.draw(Share(0, 1), 0), seed=seed)
+        assert not engine.step(task.score(rows, job, engine.sample(job)), 0.0).is_skipped
+    residual, adam = saved_state(engine, folder)
+    assert all(tensor.abs().max() < 1e3 for tensor in (residual, *adam.values()))
+    assert len(engine.self_check.resets) == 1
+    assert play_a_round(engine, folder, chain, head).figures.changed
+
+
+@pytest.mark.parametrize("folder", [True], indirect=True)
+def test_a_step_with_a_gradient_that_is_not_finite_is_skipped_and_the_next_is_not(folder):
+    engine, chain = engine_of(folder), Chain(folder.run())
+    engine.open_round(chain)
+    task = engine.learning.task
+    job = task.training_job(rows := task.draw(Share(0, 1), 0), seed=0)
+    groups = task.score(rows, job, engine.sample(job))
+    engine.learning._policy.model.model.norm.weight.data[0] = torch.nan
+    assert [engine.step(groups, 0.0).is_skipped for _ in range(2)] == [True, False]
 
 
 def test_one_wrong_bit_in_a_checkpoint_is_noticed_and_the_ledger_is_kept(folder):

@@ -189,7 +189,7 @@ def test_an_anchor_that_nobody_has_is_waited_for_until_the_organiser_rolls_back_
     (gone,) = friends(world, "trainer")
     roll_back_to_a_damaged_commit(world)
     world.kill(gone)
-    world.run_for(30)
+    world.run_for(60)
     assert world.bootstrap.process.events.activity.endswith("the commit that the organiser's last order names")
 
     order = world.order("rollback", round_number=3)

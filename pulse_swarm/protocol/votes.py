@@ -1,0 +1,31 @@
+"""What the trainers' statuses say of the commits: which a majority has confirmed, and which it has refused."""
+
+from collections.abc import Collection
+
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.messages import Position, Status
+
+
+def confirmed(chain: Chain, tip: Link, heads: Collection[Position], absent: int = 0) -> Link:
+    """Returns the latest commit up to `tip` that more than half of the voters hold, or else the final one.
+
+    A trainer reports a head only once it has computed the same hashes, which confirms all that leads there too.
+    `absent` voters confirm nothing.
+    """
+    known = (chain[head.commit] for head in heads if head.commit in chain)
+    reached = [chain.fork_point(link, tip) for link in known if chain.is_after_final(link)]
+    reached.sort(key=lambda link: -link.round)
+    majority = (len(heads) + absent) // 2 + 1
+    return reached[majority - 1] if len(reached) >= majority and chain.is_after_final(tip) else chain.final
+
+
+def outvoted(chain: Chain, trainers: Collection[Status]) -> set[str]:
+    """Returns the commits that more trainers have refused than hold, for nodes that cannot check the arithmetic."""
+    refusals = [status.refused for status in trainers if status.refused and status.refused in chain]
+    if not refusals:
+        return set()
+    heads = [chain[status.head.commit] for status in trainers if status.head and status.head.commit in chain]
+    return {
+        commit for commit in set(refusals) if refusals.count(commit) > sum(chain.leads_to(commit, h) for h in heads)
+    }
