@@ -7,7 +7,6 @@ relay: no flood. Prints the relay's throughput, which the daemon's limits must n
 
 import asyncio
 import random
-import resource
 import statistics
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from net.strangers import stranger_at
+from net.strangers import room_for_files, stranger_at
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.net.address import LOOPBACK, PeerAddress, Reach
 from pulse_swarm.net.frames import write_frame
@@ -114,9 +113,8 @@ async def started(role, *known, listen=None):
 async def hold_circuits(relay, stranger):
     async with stranger_at(relay.address) as other_end:
         await other_end.accept_circuits()
-        await reserve(other_end.p2p, relay.id)
         opened = 0
-        with suppress(*LINK_ERRORS):
+        with room_for_files(2 * CIRCUITS), suppress(*LINK_ERRORS):
             while opened < CIRCUITS and await stranger.open_circuit(other_end):
                 opened += 1
         return f"{opened} circuits"
@@ -209,8 +207,6 @@ async def time_relay():
 
 
 if __name__ == "__main__":
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * CIRCUITS + 1024), hard))  # both ends are in this process
     parts = {"run": flood_run, "daemon": lambda: asyncio.run(load_daemon()), "relay": lambda: asyncio.run(time_relay())}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -14,12 +14,13 @@ from hivemind.p2p import P2P
 
 from pulse_swarm.atomic import write_file
 from pulse_swarm.net.address import Endpoint
+from pulse_swarm.net.daemon_limits import MemoryLimit, limiting_prefix
 from pulse_swarm.net.remedies import repair_daemon_client
 from pulse_swarm.protocol.identity import Identity
 
 STARTUP_SECONDS = 60.0
 STOP_SECONDS = 3.0
-MAX_CONNECTIONS = 4096
+MAX_CONNECTIONS = 4096  # above this the daemon closes some that are two minutes old, but it refuses none
 
 
 @asynccontextmanager
@@ -33,6 +34,7 @@ async def running_daemon(
 ) -> AsyncIterator[P2P]:
     """`routes` says whether this peer helps others to find peers by id. `flags` go on the daemon's command line."""
     more_flags = {"connLo": MAX_CONNECTIONS * 3 // 4, "connHi": MAX_CONNECTIONS, **(flags or {})}
+    prefix = limiting_prefix(MemoryLimit.from_environment())
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # failures reach us as exceptions
     # Whoever can open the control socket can speak as this peer, so it goes in a private folder.
     with tempfile.TemporaryDirectory(prefix="pulse-") as private:
@@ -44,7 +46,7 @@ async def running_daemon(
 
             @staticmethod
             def _make_process_args(*arguments: object, **usual_flags: object) -> Any:
-                return P2P._make_process_args(*arguments, **usual_flags | more_flags)
+                return P2P._make_process_args(*prefix, *arguments, **usual_flags | more_flags)
 
         starting = asyncio.create_task(
             PrivateP2P.create(
@@ -71,6 +73,10 @@ async def running_daemon(
                 await _stop(starting.result())
 
 
+def daemon_pid(p2p: P2P) -> int:
+    return int(p2p._child.pid)
+
+
 async def daemon_exit(p2p: P2P) -> int:
     """Waits for the daemon's exit status. hivemind's own `is_alive` does not notice a death."""
     return int(await p2p._child.wait())
@@ -81,7 +87,7 @@ async def _stop(p2p: P2P) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):  # a frozen daemon does not hear the first
         with suppress(ProcessLookupError):
             if p2p._child.returncode is None:
-                os.kill(p2p._child.pid, number)
+                os.kill(daemon_pid(p2p), number)
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS):  # in Python 3.11, `wait_for` can swallow a cancellation
                 await daemon_exit(p2p)

@@ -1,6 +1,7 @@
 """Getting a connection to a peer: a direct one where an address answers, and otherwise one through a relay."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -60,6 +61,8 @@ class Dialer:
     def __init__(self, p2p: P2P, book: AddressBook) -> None:
         self.relayed: dict[str, bool] = {}
         """For each connected peer, whether the connection goes through a relay."""
+        self.connections: Counter[str] = Counter()
+        """How many each peer had at the last `refresh`. The peers that connected last come last."""
         self.shunned_since: dict[str, float] = {}
         """Relays that answer, but that the daemon will not dial for now."""
         self._p2p = p2p
@@ -93,10 +96,13 @@ class Dialer:
     async def refresh(self) -> None:
         async with asking_daemon(self._p2p, "LIST_PEERS") as (response, _, _):
             relayed: dict[str, bool] = {}
+            counts: Counter[str] = Counter()
             for connection in response.peers:
                 peer = base58.b58encode(connection.id).decode()
                 relayed[peer] = relayed.get(peer, True) and all(map(is_circuit, connection.addrs))
+                counts[peer] += 1
             self.relayed = relayed
+            self.connections = Counter({peer: counts[peer] for peer in (*self.connections, *counts) if peer in counts})
 
     async def go_direct(self) -> None:
         """A peer that had to dial us through a relay may well be one that we can dial ourselves."""

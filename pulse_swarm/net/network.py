@@ -13,6 +13,7 @@ from pulse_swarm.errors import UnavailableError, UserError
 from pulse_swarm.events import EventLog
 from pulse_swarm.net.address import Reach, endpoints_in
 from pulse_swarm.net.daemon import daemon_exit, running_daemon
+from pulse_swarm.net.daemon_limits import MemoryLimit
 from pulse_swarm.net.dialer import AddressBook, Dialer
 from pulse_swarm.net.directory import Directory
 from pulse_swarm.net.meter import Meter
@@ -22,6 +23,7 @@ from pulse_swarm.net.rpc import Rpc
 from pulse_swarm.net.steward import Steward
 from pulse_swarm.net.transport import Door, Handler
 from pulse_swarm.net.uplink import Uplink
+from pulse_swarm.net.watchdog import Watchdog
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.limits import Limits
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
@@ -158,8 +160,12 @@ class Network:
 
     async def _watch(self, life: _Life) -> str:
         """Looks after the connections. Returns what is wrong with the daemon, once something is."""
+        watchdog = Watchdog(life.p2p, life.dialer, MemoryLimit.from_environment(), self, self._events)
         async with asyncio.TaskGroup() as group:
             tasks = [
+                group.create_task(watchdog.watch_memory()),
+                group.create_task(watchdog.disconnect_strangers_when_short()),
+                group.create_task(_repeat(watchdog.limit_connections)),
                 group.create_task(_describe_exit(life.p2p)),
                 group.create_task(self._keep_checking(life)),
                 group.create_task(_repeat(life.dialer.go_direct)),
@@ -168,7 +174,7 @@ class Network:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
-        return done.pop().result()
+        return next(task for task in tasks if task in done).result()  # the watchdog's reason before the exit status
 
     async def _keep_checking(self, life: _Life) -> str:
         unanswered = 0

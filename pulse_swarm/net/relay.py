@@ -20,14 +20,20 @@ from hivemind.utils.multiaddr import Multiaddr
 
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.net.address import Endpoint
-from pulse_swarm.net.daemon import MAX_CONNECTIONS, running_daemon
+from pulse_swarm.net.daemon import running_daemon
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.protocol.identity import Identity
 
 MAX_STARTS = 20
 RESERVE_SECONDS = 10.0
 MAX_REPLY_BYTES = 4096
-BUFFER_BYTES = 64 << 10  # for each direction of each circuit; the daemon's default is 16 MiB
+BUFFER_BYTES = 32 << 10  # for each direction of each circuit; the daemon's default is 16 MiB
+# A circuit counts against both of its ends. This is room for a relayed trainer's 255 fellows and 1,500 rollout nodes,
+# also if each pair of trainers has dialled both ways.
+MAX_CIRCUITS_PER_PEER = 2048
+# In effect no limit. The daemon counts a reservation for half an hour after its peer has left, so one peer that keeps
+# reconnecting would use up a smaller number, and lock everybody out. Those in use are one to a connected peer.
+MAX_RESERVATIONS = 1 << 30
 # Only with both of these does the daemon punch through two routers. With its reachability fixed, it probes nothing.
 HOLE_PUNCHING = {"autonat": True, "forceReachabilityPrivate": True}
 
@@ -91,8 +97,8 @@ async def running_relay(
         "relayTimeLimit": f"{limit.seconds}s",
         "relayDataLimit": limit.bytes,
         "relayBufferSize": BUFFER_BYTES,
-        "relayMaxReservations": MAX_CONNECTIONS,
-        "relayMaxCircuits": MAX_CONNECTIONS,
+        "relayMaxReservations": MAX_RESERVATIONS,
+        "relayMaxCircuits": MAX_CIRCUITS_PER_PEER,
     }
     for starts_left in reversed(range(MAX_STARTS)):
         async with running_daemon(identity, listen, announce, routes=True, flags=flags) as p2p:

@@ -1,7 +1,8 @@
 """Loads that end inside the daemon of a peer that the test has started, where no handler of ours sees them."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+import resource
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 
 import base58
 from hivemind.p2p import PeerID
@@ -13,6 +14,7 @@ from pulse_swarm.net.daemon import running_daemon
 from pulse_swarm.net.relay import reserve
 from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.protocol.identity import Identity
+from support.peers import PATIENCE_SECONDS
 
 HOP, STOP = "/libp2p/circuit/relay/0.2.0/hop", "/libp2p/circuit/relay/0.2.0/stop"
 DHT_PING = "DHTProtocol.rpc_ping"
@@ -28,7 +30,9 @@ class Stranger:
         self.p2p, self.id, self._target, self._streams = p2p, str(p2p.peer_id), target, streams
 
     async def connect(self):
-        await self.p2p._client.connect(PeerID.from_base58(self._target.peer_id), [Multiaddr(str(self._target.endpoint))])
+        await self.p2p._client.connect(
+            PeerID.from_base58(self._target.peer_id), [Multiaddr(str(self._target.endpoint))]
+        )
 
     async def reserve_and_reconnect(self):
         await reserve(self.p2p, self._target.peer_id)
@@ -37,6 +41,11 @@ class Stranger:
 
     async def is_connected(self):
         return bool(await self.p2p._client.list_peers())
+
+    async def wait_until_disconnected(self):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while await self.is_connected():
+                await asyncio.sleep(0.02)
 
     async def leave_request_unfinished(self):
         """The target's daemon holds the 4 MiB while it waits for the last byte."""
@@ -56,6 +65,7 @@ class Stranger:
                     writer.write(data)
 
         await self.p2p.add_binary_stream_handler(STOP, echo)
+        await reserve(self.p2p, self._target.peer_id)
 
     async def open_circuit(self, other, size=CIRCUIT_BYTES):
         """To a stranger that accepts circuits. Returns whether the relay allowed it."""
@@ -83,6 +93,17 @@ async def stranger_at(target, identity=None):
         stranger = Stranger(p2p, target, streams)
         await stranger.connect()
         yield stranger
+
+
+@contextmanager
+def room_for_files(count):
+    """Each end of a circuit is a socket of this process."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + 1024), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def _field(number, data):

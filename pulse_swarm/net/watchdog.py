@@ -1,0 +1,79 @@
+"""Holds a running daemon to the limits that it does not enforce itself. See docs/security.md."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+from hivemind.p2p import P2P
+
+from pulse_swarm.changes import now
+from pulse_swarm.events import EventLog
+from pulse_swarm.net.daemon import daemon_pid
+from pulse_swarm.net.daemon_limits import MEMORY_VARIABLE, MemoryLimit
+from pulse_swarm.net.dialer import MAX_RELAYS, Dialer
+from pulse_swarm.net.remedies import LINK_ERRORS
+from pulse_swarm.net.transport import Transport
+
+MEMORY_CHECK_SECONDS = 0.1  # a gigabit link delivers 12 MB in this time
+# Freed memory takes a moment to show, so strangers are disconnected again only if the daemon grows by this share of
+# its limit.
+REGROWTH_SHARE = 1 / 16
+WARNING_PAUSE_SECONDS = 60.0  # a stranger can cause the warning at will
+# Two peers may dial each other at the same moment, directly and through every relay.
+MAX_CONNECTIONS_PER_PEER = 2 * (1 + MAX_RELAYS)
+HANG_UPS_AT_ONCE = 32  # each takes a socket, and one that is slow must not hold up the rest
+
+_ADVICE = f"if the run is large, raise {MEMORY_VARIABLE}"
+
+
+class Watchdog:
+    """The daemon does not say which peer its memory is for, so all strangers are disconnected together."""
+
+    def __init__(self, p2p: P2P, dialer: Dialer, limit: MemoryLimit, owner: Transport, events: EventLog) -> None:
+        self._pid = daemon_pid(p2p)
+        self._dialer = dialer
+        self._limit = limit
+        self._owner = owner
+        self._events = events
+        self._is_short_of_memory = asyncio.Event()
+        self._next_warning = now()
+
+    async def watch_memory(self) -> str:
+        """Kills the daemon once it is above its limit, and returns why. It never waits for the daemon's answer."""
+        level, step = self._limit.disconnect_bytes, int(self._limit.bytes * REGROWTH_SHARE)
+        while True:
+            await asyncio.sleep(MEMORY_CHECK_SECONDS)
+            with suppress(psutil.Error):  # it has just ended, which `Network` notices
+                process = psutil.Process(self._pid)
+                used = process.memory_info().rss
+                if used > self._limit.bytes:
+                    process.kill()  # it would go on growing while it shuts down
+                    return f"took more than {self._limit} of memory ({_ADVICE})"
+                if used > level:
+                    self._is_short_of_memory.set()
+                    level = used + step
+                level = max(self._limit.disconnect_bytes, min(level, used + step))
+
+    async def disconnect_strangers_when_short(self) -> str:
+        """Runs until it is cancelled. Admitted peers keep their connections, and the circuits between them."""
+        while True:
+            await self._is_short_of_memory.wait()
+            self._is_short_of_memory.clear()
+            with suppress(*LINK_ERRORS):
+                await self._dialer.refresh()
+            strangers = [peer for peer in self._dialer.connections if not self._owner.door.knows(peer)]
+            if now() >= self._next_warning:
+                self._next_warning = now() + WARNING_PAUSE_SECONDS
+                self._events.warn(
+                    f"the libp2p daemon is near its {self._limit} of memory ({_ADVICE}): "
+                    "disconnecting the peers that are not admitted"
+                )
+            strangers.reverse()  # one who comes back to do it again is among the newest
+            for start in range(0, len(strangers), HANG_UPS_AT_ONCE):
+                await asyncio.gather(*map(self._dialer.hang_up, strangers[start : start + HANG_UPS_AT_ONCE]))
+
+    async def limit_connections(self) -> None:
+        for peer, count in self._dialer.connections.items():
+            if count > MAX_CONNECTIONS_PER_PEER:
+                self._owner.reject(peer, f"more than {MAX_CONNECTIONS_PER_PEER} connections")
+                await self._dialer.hang_up(peer)
