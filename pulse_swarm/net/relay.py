@@ -27,9 +27,9 @@ from pulse_swarm.protocol.identity import Identity
 MAX_STARTS = 20
 RESERVE_SECONDS = 10.0
 MAX_REPLY_BYTES = 4096
-BUFFER_BYTES = 32 << 10  # for each direction of each circuit; the daemon's default is 16 MiB
-# A circuit counts against both of its ends. This is room for a relayed trainer's 255 fellows and 1,500 rollout nodes,
-# also if each pair of trainers has dialled both ways.
+BUFFER_BYTES = 32 << 10  # for each direction of each circuit, so 128 MiB for one peer; the default is 16 MiB
+# A circuit counts against both of its ends. This is room for a relayed trainer to reach 255 other trainers, each of
+# which may also have dialled it, and 1,500 rollout nodes.
 MAX_CIRCUITS_PER_PEER = 2048
 # In effect no limit. The daemon counts a reservation for half an hour after its peer has left, so one peer that keeps
 # reconnecting would use up a smaller number, and lock everybody out. Those in use are one to a connected peer.

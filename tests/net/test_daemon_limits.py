@@ -45,17 +45,19 @@ async def load_until(condition, stranger):
 @pytest.mark.usefixtures("small_memory")
 async def test_a_stranger_that_fills_the_daemon_is_disconnected_and_an_admitted_peer_is_not(start_peer):
     node = await start_peer()
-    first = node.daemon
+    first, bystander = node.daemon, await start_peer(node, role="rollout")
     async with stranger_at(node.address) as admitted, stranger_at(node.address) as stranger:
         node.network.door = Admitting(admitted.id)
         await load_until(lambda: node.events_of("warning"), stranger)
         await stranger.wait_until_disconnected()
         await eventually(lambda: first.memory_info().rss < MemoryLimit(MIN_MEMORY_BYTES).disconnect_bytes)
         assert await admitted.is_connected()
+    await bystander.gets_through(node)
     assert node.daemon == first
     assert "disconnecting the peers that are not admitted" in node.events_of("warning")[0]["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_memory")
 async def test_a_daemon_that_outgrows_its_memory_is_replaced_on_the_same_port(start_peer):
     node = await start_peer()
@@ -68,6 +70,7 @@ async def test_a_daemon_that_outgrows_its_memory_is_replaced_on_the_same_port(st
     assert node.address == address
 
 
+@pytest.mark.slow
 async def test_a_peer_with_too_many_connections_loses_them(start_peer, monkeypatch):
     monkeypatch.setattr(watchdog, "MAX_CONNECTIONS_PER_PEER", 1)
     node, identity = await start_peer(), Identity.generate()
