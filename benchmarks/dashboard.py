@@ -1,24 +1,37 @@
-"""The page with 1,000 peers and 10,000 rounds of generated state: how soon it is usable, and what updates take."""
+"""The page with 1,000 peers and 10,000 rounds of generated state: how soon it is usable, and what updates take.
+
+Then a real bootstrap on loopback, with clients that never read: its memory, and how long a reader waits.
+"""
 
 import gzip
 import json
 import site
+import socket
+import tempfile
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
+from urllib.parse import urlsplit
+
+import psutil
 
 site.addsitedir(str(Path(__file__).parents[1] / "tests"))
 
+from pulse_swarm.run.tiny import write_tiny_model
 from support.browser import chromium, open_page
-from support.processes import fetch
+from support.processes import Swarm, fetch
 from support.scenes import MadeUp, serving
 from timing import print_machine, print_table
 
 TURNS = 9
+FLOOD_ROUNDS = 150
+FLOOD_CLIENTS = 500
+FLOOD_REQUESTS = 50  # from each, without waiting for an answer
+FLOOD_SECONDS = 30
 
 
-def main() -> None:
-    print_machine()
+def measure_page() -> None:
     run = MadeUp(trainers=63, rollouts=936)
     run.commit(10_000)
     run.greet()
@@ -54,5 +67,45 @@ def main() -> None:
     print_table(["", "Bytes", "Compressed"], rows)
 
 
+def measure_flood(scratch: Path) -> None:
+    write_tiny_model(scratch / "model")
+    with Swarm(scratch, scratch / "model") as swarm, ExitStack() as clients:
+        swarm.write_run(rounds=FLOOD_ROUNDS, inner_steps=1)
+        bootstrap = swarm.bootstrap()
+        swarm.node("trainer-1", bootstrap.address).finish()
+        url, process = bootstrap.expect("dashboard")["url"], psutil.Process(bootstrap.popen.pid)
+        size, memory, waits, failures = len(fetch(f"{url}/api/v1/state")), [process.memory_info().rss], [], 0
+        for _ in range(FLOOD_CLIENTS):
+            client = clients.enter_context(socket.create_connection(("127.0.0.1", urlsplit(url).port)))
+            with suppress(ConnectionError):
+                client.sendall(b"GET /api/v1/state HTTP/1.1\r\nHost: localhost\r\n\r\n" * FLOOD_REQUESTS)
+        end = time.monotonic() + FLOOD_SECONDS
+        while (began := time.monotonic()) < end:
+            try:
+                fetch(f"{url}/sections")
+            except OSError:
+                failures += 1
+            waits.append(time.monotonic() - began)
+            memory.append(process.memory_info().rss)
+            time.sleep(0.2)
+        held = sum(
+            each.status == psutil.CONN_ESTABLISHED
+            for each in process.net_connections("tcp")
+            if each.laddr.port == urlsplit(url).port
+        )
+    print_table(
+        [f"{FLOOD_CLIENTS} clients that never read a state of {size / 1e3:.0f} kB", ""],
+        [
+            ["The bootstrap's memory before, and at most", f"{memory[0] / 1e6:.0f} MB, {max(memory) / 1e6:.0f} MB"],
+            ["A reader's median and longest wait", f"{median(waits):.3f} s, {max(waits):.2f} s"],
+            ["Its requests that failed", f"{failures} of {len(waits)}"],
+            [f"Connections still open after {FLOOD_SECONDS} s", held],
+        ],
+    )
+
+
 if __name__ == "__main__":
-    main()
+    print_machine()
+    measure_page()
+    with tempfile.TemporaryDirectory() as folder:
+        measure_flood(Path(folder))

@@ -48,11 +48,12 @@ async def work(profile: Profile, reach: Reach, folder: StateFolder, events: Even
     on_run = partial(brief, profile=profile, folder=folder, events=events, is_strict=not wishes.skips_checks)
     with closing(Worker(hand_back_freed_memory)) as worker:
         async with join(profile, reach, folder, events, on_run) as member:
+            dashboard = None
             if wishes.dashboard or wishes.trackers:
                 lookout = Lookout(member, reach.entry_points[0])
                 report_to(wishes.trackers, member, lookout)
                 if wishes.dashboard:
-                    await serve_dashboard(member, lookout, wishes.dashboard)
+                    dashboard = await serve_dashboard(member, lookout, wishes.dashboard)
             if wishes.shares_cores:
                 member.spawn(keep_sharing(torch.get_num_threads(), worker, torch.set_num_threads))
             if profile.role == "trainer":
@@ -62,3 +63,5 @@ async def work(profile: Profile, reach: Reach, folder: StateFolder, events: Even
             head = member.follower.head
             events.working("finished")
             events.emit("finished", round=head.round, weights_hash=head.weights_hash, reason=member.follower.ending)
+            if dashboard:
+                await dashboard.linger()

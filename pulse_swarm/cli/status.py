@@ -22,6 +22,8 @@ TREND_ROUNDS = 40
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLOURS = {"good": "green", "warning": "yellow", "bad": "red"}
+_SYNC_WORDS = {"in_sync": "agree", "loading": "loading", "behind": "behind", "ahead": "ahead", "differs": "DIFFER"}
+_ONLY_WHILE_LIVE = ("health", "seconds_left", "sync")
 
 app = new_app()
 
@@ -61,9 +63,11 @@ class _Watcher:
         if (state := self._state) is None:
             return True
         silence = f"The bootstrap has not answered for {time.monotonic() - self._heard:.0f} s. Trying again."
-        gist = reply and (state["commit"], state.get("health"), [peer["online"] for peer in state["peers"]])
+        online = [peer["online"] for peer in state["peers"]]
+        gist = reply and (state["commit"], state.get("health"), state.get("sync"), online)
         if self._live.console.is_terminal and not self._as_json:
-            report = _report(state | {"peers": state["peers"][: self._live.console.height]})
+            shown = state if reply else state | dict.fromkeys(_ONLY_WHILE_LIVE)
+            report = _report(shown | {"peers": state["peers"][: self._live.console.height]})
             self._live.update(report if reply else Group(Text(silence, "bold red"), report), refresh=True)
         elif gist != self._gist and not reply:
             Console(stderr=True).print(silence)
@@ -74,16 +78,19 @@ class _Watcher:
 
 
 def _report(state: State) -> RenderableType:
-    """An older bootstrap sends no health, applicants or work."""
-    lines = [(f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}", "bold")]
+    """An older bootstrap sends no health, pace, sync, applicants or work."""
+    left = f", {_duration(seconds)} to go" if (seconds := state.get("seconds_left")) else ""
+    lines = [(f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}{left}", "bold")]
     if health := state.get("health"):
-        lines.append((health["text"], _COLOURS.get(health["level"], "")))
+        lines += [(each["text"], _COLOURS.get(each["level"], "")) for each in (health, *health.get("also", ()))]
     lines += [(line, "") for line in _facts(state)]
     return Group(*(Text(printable(line), style) for line, style in lines), "", _peers(state["peers"]))
 
 
 def _facts(state: State) -> list[str]:
     lines = [f"weights hash: {state['weights_hash']}"]
+    if (nodes := state.get("sync")) and any(nodes.values()):
+        lines.append(f"same weights: {_same_weights(nodes)}")
     if rewards := [entry["reward"] for entry in state["history"][-TREND_ROUNDS:]]:
         lines.append(f"training reward: {rewards[-1]:.2f} {_trend(rewards)}")
     if scores := state["evaluations"]:
@@ -91,6 +98,21 @@ def _facts(state: State) -> list[str]:
         lines.append(f"held-out score: {', '.join(points)} ({scores[-1]['prompts']} prompts)")
     lines += [f"{CHANNEL_NAMES[name]}: {saving(size['sent'], size['dense'])}" for name, size in state["bytes"].items()]
     return lines + [f"awaits admission: {each['name']}, {each['peer_id']}" for each in state.get("applicants", ())]
+
+
+def _same_weights(nodes: dict[str, int]) -> str:
+    others = {
+        "with another hash": nodes["differs"],
+        "catching up": nodes["loading"] + nodes["behind"],
+        "ahead of the bootstrap": nodes["ahead"],
+    }
+    return f"{nodes['in_sync']} of {sum(nodes.values())}" + "".join(f", {n} {what}" for what, n in others.items() if n)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
 
 
 def _trend(values: Sequence[float]) -> str:
@@ -102,19 +124,19 @@ def _peers(peers: Sequence[State]) -> Table:
     fates = "accepted", "stale", "rejected"
     fixed = (Column(name, no_wrap=True) for name in ("role", "round", "weights"))
     counts = (Column(name, justify="right", no_wrap=True) for name in fates)
-    table = Table("name", *fixed, *counts, "doing", box=None, pad_edge=False)
+    table = Table(Column("name", overflow="fold"), *fixed, *counts, "doing", box=None, pad_edge=False)
     for peer in peers:
-        weights = {True: "agree", False: "DIFFER", None: "-"}[peer["agrees"]]
+        sync = peer.get("sync", {True: "in_sync", False: "differs"}.get(peer["agrees"]))
         work = (f"{peer['work'][fate]:,}" if "work" in peer and peer["role"] != "bootstrap" else "-" for fate in fates)
         cells = (
-            peer["name"],
             peer["role"],
             "-" if peer["round"] is None else peer["round"],
-            weights,
+            _SYNC_WORDS.get(sync or "", "-"),
             *work,
-            peer["activity"],
+            "banned" if peer.get("banned") else peer["activity"],
         )
         table.add_row(
+            Text(printable(peer["name"])),
             *(Text(printable(str(cell)), no_wrap=True, overflow="ellipsis") for cell in cells),
             style=None if peer["online"] else "dim",
         )

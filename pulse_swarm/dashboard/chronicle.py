@@ -1,10 +1,13 @@
 """One history by round number, with its totals. It follows the head, so that no request walks the whole chain."""
 
 from collections.abc import Iterable
+from statistics import median
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
+
+TYPICAL_ROUNDS = 5
 
 Sizes = dict[str, dict[str, int]]
 """For each channel, the bytes that were sent and those that dense would take."""
@@ -25,6 +28,12 @@ class Chronicle:
     @property
     def head(self) -> Link:
         return self.links[-1]
+
+    @property
+    def round_seconds(self) -> float | None:
+        """How long the latest rounds took."""
+        timed = [sum(link.figures.phases) for link in self.latest(TYPICAL_ROUNDS) if link.figures.phases]
+        return median(timed) if timed else None
 
     def latest(self, rounds: int | None) -> list[Link]:
         """Oldest first, and without the base model."""

@@ -34,8 +34,10 @@ class Hearsay:
         run, is_current = self._member.run.id, self._is_current
 
         def seen(heard: Heard) -> Seen:
-            is_there = is_current and heard.seconds_ago < self._silence and not heard.status.body.leaving
-            return Seen(heard.status.body, is_there, heard.vitals if is_current else None)
+            if not is_current:
+                return Seen(heard.status.body, online=False)
+            is_there = heard.seconds_ago < self._silence and not heard.status.body.leaving
+            return Seen(heard.status.body, is_there, heard.vitals, heard.seconds_ago + now() - self._answered)
 
         return {heard.status.author: seen(heard) for heard in self._census.peers if heard.status.body.run == run}
 

@@ -69,13 +69,16 @@ class Lookout:
     def _peers(self) -> dict[str, Seen]:
         presence, peers = self._member.presence, self._hearsay.peers()
         for peer, sighting in presence.roster.sightings.items():
-            met = Seen(sighting.status.body, presence.roster.status_of(peer) is not None, sighting.vitals)
+            age = now() - sighting.heard
+            met = Seen(sighting.status.body, presence.roster.status_of(peer) is not None, sighting.vitals, age)
             told = peers.get(peer, met)
             status = max(met.status, told.status, key=lambda status: status.serial)
-            peers[peer] = Seen(status, (met.online or told.online) and not status.leaving, met.vitals or told.vitals)
+            is_online = (met.online or told.online) and not status.leaving
+            age = age if told.age_seconds is None else min(age, told.age_seconds)
+            peers[peer] = Seen(status, is_online, met.vitals or told.vitals, age)
         for peer in self._member.chain.orders.banned & peers.keys():
             peers[peer] = replace(peers[peer], online=False)
-        return peers | {presence.me: Seen(presence.status().body, True, presence.pulse.vitals())}
+        return peers | {presence.me: Seen(presence.status().body, True, presence.pulse.vitals(), 0.0)}
 
     def _note(self, event: Event) -> None:
         self._news.note(event)

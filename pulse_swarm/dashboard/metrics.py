@@ -7,6 +7,7 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Gauge, disable_created_metrics, generate_latest
 from prometheus_client import Counter as Total
 
+from pulse_swarm.dashboard.progress import Progress
 from pulse_swarm.dashboard.scene import Json
 from pulse_swarm.protocol.messages import Role
 from pulse_swarm.protocol.reports import Fate
@@ -33,6 +34,10 @@ def render_metrics(state: Json) -> bytes:
     latest: Json = state["history"][-1] if state["history"] else {}
     gauge("round", "The latest committed round.", state["round"])
     gauge("healthy", "0 if the health sentence is a warning or worse.", state["health"]["level"] in ("good", "note"))
+    states = {(progress,): progress == state["progress"] for progress in get_args(Progress)}
+    gauges("progress", "1 for the state that the run is in.", "state", states)
+    gauge("seconds_left", "The time to go, while the run is training.", state["seconds_left"])
+    gauges("nodes", "Trainers and rollout nodes, by how their weights stand.", "sync", keyed(state["sync"]))
     gauge("reward", "Mean training reward in the latest round.", latest.get("reward"))
     gauges("function_reward", "The same, for each reward function.", "function", keyed(latest.get("rewards")))
     gauge(

@@ -1,13 +1,14 @@
 """What the page is sent, in sections. None grows with the swarm or the run: the server sorts, pages and thins out."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from pulse_swarm.dashboard.curves import curves
-from pulse_swarm.dashboard.peers import ROLE_ORDER, link_rows, name_order, peer_rows
+from pulse_swarm.dashboard.names import name_order, short_names
+from pulse_swarm.dashboard.peers import ROLE_ORDER, link_rows, peer_rows
+from pulse_swarm.dashboard.progress import progress_of
 from pulse_swarm.dashboard.scene import Json, Scene
 from pulse_swarm.dashboard.state import applicant_rows, round_row, run_facts, score_row, standing
 from pulse_swarm.protocol.link import Link
@@ -19,10 +20,11 @@ ROUNDS_SHOWN = 8
 NAMES_SHOWN = 2
 ON_MAP = {"bootstrap": 4, "trainer": 12, "rollout": 24}  # the rest are dots without links
 LINKS_ON_MAP = 60
+LETTERS_ON_MAP = 16
 REMEMBERED_CURVES = 4
 
 Column = Literal[
-    "name", "role", "device", "version", "lag", "agrees", "samples", "samples_per_second",
+    "name", "role", "device", "version", "lag", "sync", "samples", "samples_per_second",
     "accepted", "stale", "rejected", "activity",
 ]  # fmt: skip
 
@@ -78,16 +80,12 @@ def _examples(scene: Scene) -> Json:
 
 def _summary(scene: Scene, peers: Sequence[Json]) -> Json:
     chronicle, scores = scene.chronicle, scene.chronicle.scores
-    verdicts = Counter(peer["agrees"] for peer in peers if peer["online"] or peer["activity"] == "finished")
     me = next(peer for peer in peers if peer["peer_id"] == scene.me)
     return {
         "base_score": score_row(chronicle, scores[0]) if 0 in scores else None,
         "score": score_row(chronicle, scores[max(scores)]) if scores else None,
-        "round_seconds": scene.round_seconds,
         "online": {role: len(scene.online(role)) for role in ROLE_ORDER},
         "samples_per_second": round(sum(p["samples_per_second"] or 0 for p in peers if p["role"] == "trainer"), 1),
-        "agreeing": verdicts[True],
-        "disagreeing": verdicts[False],
         "me": {field: me[field] for field in ("name", "role", "samples", "work")},
         "accepted_of_role": sum(peer["work"]["accepted"] for peer in peers if peer["role"] == me["role"]),
     }
@@ -102,11 +100,10 @@ def _round(scene: Scene, link: Link) -> Json:
 
 
 def _next_round(scene: Scene) -> Json | None:
-    if scene.ending or scene.chronicle.chain.orders.state != "running" or not scene.online("trainer"):
+    if progress_of(scene) not in ("training", "overdue"):
         return None
-    contributed, awaited = (_named(scene, peers) for peers in scene.under_way)
-    number, seconds = scene.chronicle.head.round + 1, int(scene.head_seconds)
-    return {"round": number, "seconds": seconds, "contributed": contributed, "awaited": awaited}
+    trainers = {part: _named(scene, getattr(scene.under_way, part)) for part in ("contributed", "awaited")}
+    return {"round": scene.chronicle.head.round + 1, "seconds": int(scene.head_seconds), **trainers}
 
 
 def _map(scene: Scene, peers: Sequence[Json]) -> Json:
@@ -117,6 +114,7 @@ def _map(scene: Scene, peers: Sequence[Json]) -> Json:
         chosen = sorted(of_role, key=lambda peer: (peer["peer_id"] != scene.me, not peer["online"]))[:most]
         drawn += [peer for peer in of_role if any(peer is each for each in chosen)]
     places = {peer["peer_id"]: place for place, peer in enumerate(drawn)}
+    labels = short_names({peer["peer_id"]: peer["name"] for peer in drawn}, LETTERS_ON_MAP)
     links = link_rows(scene)
     pairs: dict[frozenset[str], Json] = {}  # each in its busier direction
     for link in sorted(links, key=lambda link: -link["bytes_per_second"]):
@@ -124,7 +122,10 @@ def _map(scene: Scene, peers: Sequence[Json]) -> Json:
             ends = {"from": places[link["from"]], "to": places[link["to"]]}
             pairs.setdefault(frozenset((link["from"], link["to"])), link | ends)
     return {
-        "nodes": [{field: peer[field] for field in ("name", "role", "online", "agrees")} for peer in drawn],
+        "nodes": [
+            {field: peer[field] for field in ("name", "role", "online", "agrees")} | {"label": labels[peer["peer_id"]]}
+            for peer in drawn
+        ],
         "me": places[scene.me],
         "links": sorted(pairs.values(), key=lambda link: sorted((link["from"], link["to"]))),
         "crowd": "".join(peer["role"][0] for peer in peers if peer["online"] and peer["peer_id"] not in places),

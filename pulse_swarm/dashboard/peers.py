@@ -1,8 +1,9 @@
 """The peers and the links between them, as JSON."""
 
-import re
 from heapq import nlargest
 
+from pulse_swarm.dashboard.names import name_order
+from pulse_swarm.dashboard.progress import progress_of
 from pulse_swarm.dashboard.scene import Json, Scene, Seen, without_addresses
 from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.roster import MAX_PEERS
@@ -12,13 +13,9 @@ ROLE_ORDER = {"trainer": 0, "rollout": 1, "bootstrap": 2}
 
 
 def peer_rows(scene: Scene) -> list[Json]:
-    rows = [_row(scene, peer, seen) for peer, seen in (_forgotten(scene) | dict(scene.peers)).items()]
+    is_training, known = progress_of(scene) == "training", _forgotten(scene) | dict(scene.peers)
+    rows = [_row(scene, peer, seen, is_training) for peer, seen in known.items()]
     return sorted(rows, key=lambda row: (ROLE_ORDER[row["role"]], name_order(row["name"]), row["peer_id"]))
-
-
-def name_order(name: str) -> str:
-    """Puts trainer-2 before trainer-10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name.casefold())
 
 
 def link_rows(scene: Scene) -> list[Json]:
@@ -46,12 +43,12 @@ def _forgotten(scene: Scene) -> dict[str, Seen]:
     return found
 
 
-def _row(scene: Scene, peer: str, seen: Seen) -> Json:
+def _row(scene: Scene, peer: str, seen: Seen, is_training: bool) -> Json:
     status, at, vitals = seen.status, seen.status.head, seen.vitals or Vitals()
     refused, reason = scene.refusals.get(peer, (0, ""))
     reported = {
         "samples": vitals.samples,
-        "samples_per_second": round(vitals.samples_per_second, 2) if seen.online else 0.0,
+        "samples_per_second": round(vitals.samples_per_second, 2) if seen.online and is_training else 0.0,
         "sent_bytes": vitals.traffic.sent,
         "received_bytes": vitals.traffic.received,
         "relayed": any(connection.relayed for connection in vitals.traffic.connections),
@@ -64,11 +61,12 @@ def _row(scene: Scene, peer: str, seen: Seen) -> Json:
         "version": status.version,
         "online": seen.online,
         "banned": peer in scene.chronicle.chain.orders.banned,
-        "activity": without_addresses(status.activity) if seen.online or status.activity == "finished" else "gone",
+        "activity": without_addresses(status.activity) if seen.online or seen.has_finished else "gone",
         "round": at and at.round,
         "lag": at and max(0, scene.chronicle.head.round - at.round),
         "weights_hash": at and at.weights_hash,
         "agrees": scene.agrees(status),
+        "sync": scene.sync.get(peer),
         **(reported if seen.vitals else dict.fromkeys(reported)),
         "work": scene.accounts.of(peer).summary,
         "refused": {"count": refused, "reason": without_addresses(reason)},

@@ -12,6 +12,7 @@ from blake3 import blake3
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 
+from pulse_swarm.dashboard.connections import Connections
 from pulse_swarm.dashboard.metrics import render_metrics
 from pulse_swarm.dashboard.page import Page, View
 from pulse_swarm.dashboard.scene import Json, Scene
@@ -21,6 +22,7 @@ from pulse_swarm.protocol.wire import Message
 from pulse_swarm.schema import first_problem
 
 _STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _ADDRESS = re.compile(r"localhost|[0-9.]+|\[[0-9a-f:.]+\]")
 _LOOPBACK = re.compile(r"localhost|127[0-9.]+|\[::1\]")
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Real-IP", "Via")
@@ -37,7 +39,9 @@ _HEADERS = {
 }
 
 
-def application(look: Callable[[], Awaitable[Scene]], host_names: Collection[str] = ()) -> web.Application:
+def application(
+    look: Callable[[], Awaitable[Scene]], connections: Connections, host_names: Collection[str] = ()
+) -> web.Application:
     """Returns the routes. They answer at localhost, at IP addresses and at `host_names`."""
     page, names = Page(), {_bare(name) for name in host_names}
 
@@ -54,8 +58,12 @@ def application(look: Callable[[], Awaitable[Scene]], host_names: Collection[str
             )
         return await handler(request)
 
-    async def index(_: web.Request) -> web.FileResponse:
-        return web.FileResponse(_STATIC / "index.html")
+    def in_turn(handler: Handler) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            async with connections.turn(request):
+                return await handler(request)
+
+        return handle
 
     async def sections(request: web.Request) -> web.Response:
         """For the page alone. It names the sections that it has by their digests, and gets the others."""
@@ -77,10 +85,22 @@ def application(look: Callable[[], Awaitable[Scene]], host_names: Collection[str
         response.headers.update(_HEADERS)
 
     app = web.Application(middlewares=[check_host])
-    routes = {"/": index, "/sections": sections, "/api/v1/state": state, "/metrics": metrics}
-    app.add_routes([*(web.get(path, handler) for path, handler in routes.items()), web.static("/static", _STATIC)])
+    files = {f"/static/{path.relative_to(_STATIC).as_posix()}": path for path in _STATIC.rglob("*") if path.is_file()}
+    app.add_routes(web.get(route, _file(path)) for route, path in (files | {"/": _STATIC / "index.html"}).items())
+    routes = {"/sections": sections, "/api/v1/state": state, "/metrics": metrics}
+    app.add_routes(web.get(route, in_turn(handler)) for route, handler in routes.items())
     app.on_response_prepare.append(add_headers)
     return app
+
+
+def _file(path: Path) -> Handler:
+    """Serves a file from memory: asyncio cannot safely abort a connection in the middle of a sendfile."""
+    body, kind = path.read_bytes(), _TYPES.get(path.suffix, "text/plain")
+
+    async def handle(_: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=kind, charset="utf-8")
+
+    return handle
 
 
 def _query(kind: type[Message], request: web.Request) -> Message:

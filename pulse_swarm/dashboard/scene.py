@@ -4,18 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from statistics import median
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pulse_swarm.dashboard.chronicle import Chronicle
+from pulse_swarm.dashboard.names import ID_LETTERS, distinct_names
+from pulse_swarm.dashboard.sync import Sync, has_chains_hash, sync_of
 from pulse_swarm.protocol.accounts import Accounts
 from pulse_swarm.protocol.messages import Example, Status
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.vitals import Vitals
 
 Json = dict[str, Any]
-
-TYPICAL_ROUNDS = 5
 
 _ADDRESS = re.compile(r"/(ip[46]|dns[46]?)/\S+")
 
@@ -25,6 +24,22 @@ class Seen:
     status: Status
     online: bool
     vitals: Vitals | None = None
+    age_seconds: float | None = None
+    """Since the status was heard, if that is known."""
+
+    @property
+    def has_finished(self) -> bool:
+        return self.status.activity == "finished"
+
+
+class RoundUnderWay(NamedTuple):
+    """The trainers of the next round, by peer id."""
+
+    contributed: list[str]
+    awaited: list[str]
+    """Those that have yet to contribute."""
+    exchanging: list[str]
+    """Those that have contributed, and whose plan, sums or commit the others wait for."""
 
 
 @dataclass(frozen=True)
@@ -55,27 +70,42 @@ class Scene:
         return {peer: seen for peer, seen in self.peers.items() if seen.online and seen.status.role == role}
 
     def name_of(self, peer: str) -> str:
-        return self.peers[peer].status.name if peer in self.peers else self.old_names.get(peer, f"…{peer[-6:]}")
+        """Returns a name that no other peer in the scene has."""
+        return self._names[peer] if peer in self.peers else self.old_names.get(peer, f"…{peer[-ID_LETTERS:]}")
 
     def agrees(self, status: Status) -> bool | None:
         """Whether a peer's weights hash is the chain's for the round that it is at, if there is one to compare."""
-        links, at = self.chronicle.links, status.head
-        is_comparable = at is not None and at.round < len(links) and status.role != "bootstrap"
-        return at.weights_hash == links[at.round].weights_hash if at and is_comparable else None
+        return has_chains_hash(self.chronicle, status.head) if status.head and status.role != "bootstrap" else None
 
     @cached_property
-    def round_seconds(self) -> float | None:
-        """How long the latest rounds took."""
-        timed = [sum(link.figures.phases) for link in self.chronicle.latest(TYPICAL_ROUNDS) if link.figures.phases]
-        return median(timed) if timed else None
+    def sync(self) -> dict[str, Sync]:
+        """How the weights stand of each trainer and rollout node that is online, or that stayed to the run's end."""
+        found: dict[str, Sync] = {}
+        for peer, seen in self.peers.items():
+            if seen.status.role != "bootstrap" and (seen.online or seen.has_finished):
+                age = (seen.age_seconds or 0.0) if seen.online else 0.0
+                found[peer] = sync_of(self.chronicle, seen.status.head, self.head_seconds - age)
+        trainers = [found[peer] for peer in self.online("trainer")]
+        if trainers.count("ahead") > trainers.count("in_sync"):  # the serving node's latest round is an old one
+            return {peer: "behind" if sync == "in_sync" else sync for peer, sync in found.items()}
+        return found
 
     @cached_property
-    def under_way(self) -> tuple[list[str], list[str]]:
-        """The trainers that have contributed to the next round, and those that it waits for."""
-        trainers, parent = self.online("trainer"), self.chronicle.head.id
-        done = {peer: seen.vitals for peer, seen in trainers.items() if seen.vitals and seen.vitals.announced == parent}
-        busy = {peer for peer, seen in trainers.items() if peer not in done and seen.status.head}
-        return sorted(done), sorted(busy or {peer for vitals in done.values() for peer in vitals.awaiting})
+    def under_way(self) -> RoundUnderWay:
+        """Who has done what for the next round. It waits for no trainer that is catching up, or is past it already."""
+        if self.ending or self.chronicle.chain.orders.state != "running":
+            return RoundUnderWay([], [], [])
+        trainers, head = self.online("trainer"), self.chronicle.head
+        done = {p: seen.vitals for p, seen in trainers.items() if seen.vitals and seen.vitals.announced == head.id}
+        named = {peer for vitals in done.values() for peer in vitals.awaiting}
+        rounds = {peer: seen.status.head.round for peer, seen in trainers.items() if seen.status.head}
+        past = {peer for peer, number in rounds.items() if number > head.round}
+        busy = {peer for peer in rounds if self.sync[peer] == "in_sync"} - done.keys() - past
+        return RoundUnderWay(sorted(done), sorted(busy or named - done.keys() - past), sorted(named & done.keys()))
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return distinct_names({peer: seen.status.name for peer, seen in self.peers.items()})
 
 
 def without_addresses(text: str) -> str:

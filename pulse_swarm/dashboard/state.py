@@ -1,11 +1,15 @@
 """The JSON of /api/v1/state and `pulse-swarm status`. See docs/dashboard.md."""
 
+from collections import Counter
 from collections.abc import Mapping
+from typing import get_args
 
 from pulse_swarm.dashboard.chronicle import Chronicle
-from pulse_swarm.dashboard.health import health_of
+from pulse_swarm.dashboard.health import findings
 from pulse_swarm.dashboard.peers import link_rows, peer_rows
+from pulse_swarm.dashboard.progress import pace
 from pulse_swarm.dashboard.scene import Json, Scene
+from pulse_swarm.dashboard.sync import Sync
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.reports import reward_metric
@@ -13,13 +17,13 @@ from pulse_swarm.protocol.reports import reward_metric
 
 def swarm_state(scene: Scene, last: int | None = None) -> Json:
     """With `last`, it has only so many rounds and so many scores, besides the first score."""
-    chronicle, (contributed, awaited) = scene.chronicle, scene.under_way
+    chronicle = scene.chronicle
     scores = [chronicle.scores[number] for number in sorted(chronicle.scores)]
     shown = scores if last is None else scores[:1] + scores[max(1, len(scores) - last) :]
     return {
         **run_facts(chronicle),
         **standing(scene),
-        "next_round": {"contributed": contributed, "awaited": awaited},
+        "next_round": scene.under_way._asdict(),
         "peers": peer_rows(scene),
         "applicants": applicant_rows(scene),
         "links": link_rows(scene),
@@ -45,13 +49,16 @@ def run_facts(chronicle: Chronicle) -> Json:
 
 def standing(scene: Scene) -> Json:
     chronicle, head = scene.chronicle, scene.chronicle.head
+    (worst, *others), nodes = findings(scene), Counter(scene.sync.values())
     return {
         "round": head.round,
         "commit": head.id,
         "weights_hash": head.weights_hash,
         "state": chronicle.chain.orders.state,
         "ending": scene.ending,
-        "health": health_of(scene)._asdict(),
+        **pace(scene),
+        "health": worst._asdict() | {"also": [health._asdict() for health in others]},
+        "sync": {sync: nodes[sync] for sync in get_args(Sync)},
         "served_by": scene.me,
         "rejected": scene.rejected,
         "bytes": {channel: dict(sizes) for channel, sizes in chronicle.totals.items()},

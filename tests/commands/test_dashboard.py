@@ -90,6 +90,7 @@ def test_the_page_follows_the_run_and_agrees_with_the_nodes(live):
 
         bootstrap.order("pause")
         expect(page.locator("#connection")).to_have_text("paused")
+        expect(page.locator("#round .note")).to_have_text("Paused")
         wait_until(lambda: shows_its_own_counts(row, rollout), "the page to agree with the rollout node")
         last = rollout.events("synced")[-1]
         used = [s for s in trainer.events("step") if s["sampler"] == rollout.peer_id and s["round"] <= last["round"]]
@@ -99,6 +100,7 @@ def test_the_page_follows_the_run_and_agrees_with_the_nodes(live):
         rollout.signal(signal.SIGKILL)
         expect(row).to_contain_text("gone")
         expect(page.locator("#events")).to_contain_text("no longer answers")
+        expect(page.locator("#health")).to_contain_text("[2J no longer answers")
         assert problems == []
 
 
@@ -115,6 +117,7 @@ def test_status_follows_the_run_to_its_end_and_keeps_names_as_text(live):
     shown = live.watcher.output
     assert len(set(re.findall(r"round (\d+) of", shown))) > 1
     assert "the organiser has stopped it" in shown
+    assert "same weights: 2 of 2\n" in shown
     assert "[bold]\\x1b[2J" in shown
     assert "\x1b" not in shown + live.bootstrap.output
 
@@ -140,3 +143,17 @@ def test_trackers_get_every_round_under_trls_names_and_a_broken_one_only_warns(l
     (offline_run,) = live.bootstrap.folder.glob("wandb/offline-run-*/*.wandb")
     rounds_logged = offline_run.read_bytes().count(b"train/frac_reward_zero_std")
     assert rounds_logged >= state["round"] - 1  # one may span two blocks
+
+
+@pytest.mark.slow
+def test_a_nodes_own_page_shows_the_end_of_the_run(swarm):
+    swarm.write_run(rounds=ENDLESS)
+    bootstrap = swarm.bootstrap()
+    trainer = swarm.node("trainer-1", bootstrap.address, "--dashboard", "127.0.0.1:0")
+    with chromium() as browser:
+        page, _ = open_page(browser, trainer.expect("dashboard")["url"])
+        expect(page.locator("#round")).to_contain_text("to go")
+        bootstrap.order("stop")
+        trainer.finish()
+        expect(page.locator("#stale")).to_contain_text("This is how the run ended")
+        expect(page.locator("#health")).to_contain_text(f"ended at round {trainer.expect('finished')['round']:,}:")

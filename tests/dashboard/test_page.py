@@ -17,6 +17,10 @@ from support.scenes import MadeUp, serving
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e" + "w" * 40
 AS_TEXT = "<img src=x onerror=alert(1)>\\x1b[2J\\u202e"
+CLAIMS_OF_A_LIVE_RUN = ("Healthy", "to go", "samples/s †", "awaiting", "in transit", "Join")
+CUT_OFF = """parts => parts
+    .filter(part => part.getBoundingClientRect().right > innerWidth || part.scrollWidth > part.clientWidth + 1)
+    .map(part => part.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,7 @@ def test_a_thousand_peers_and_ten_thousand_rounds(browser):
         page.close()
 
 
-def test_from_empty_to_stale_and_back(browser):
+def test_from_empty_to_stale_to_finished(browser):
     run = MadeUp()
     for name in ("trainer-1", "trainer-2"):
         run.change(name, online=False)
@@ -84,13 +88,45 @@ def test_from_empty_to_stale_and_back(browser):
         page.reload()
         expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 247)")
         expect(page.locator("#connection")).to_have_text("live")
+        run.commit(3)
+        run.greet()
+        expect(page.locator("#round")).to_contain_text("to go")
+        assert all(claim in page.inner_text("body") for claim in CLAIMS_OF_A_LIVE_RUN)
         assert problems == []
 
     expect(page.locator("#stale")).to_contain_text(re.compile(r"does not answer\. What you see is \d+ s old"))
-    run.commit(3)
-    with serving(run.scene, port):
+    assert [claim for claim in CLAIMS_OF_A_LIVE_RUN if claim in page.inner_text("body")] == []
+    assert "no answer" in page.title()
+    with serving(lambda: run.scene(ending="its rounds are done"), port):
+        expect(page.locator("#connection")).to_have_text("finished")
         expect(page.locator("#timeline li")).to_have_count(3)
         expect(page.locator("#stale")).to_be_hidden()
+        assert [claim for claim in CLAIMS_OF_A_LIVE_RUN if claim in page.inner_text("body")] == ["in transit"]
+
+    expect(page.locator("#stale")).to_contain_text("This is how the run ended")
+    expect(page.locator("#connection")).to_have_text("finished")
+    expect(page.locator("#health")).to_be_visible()
+    page.close()
+
+
+def test_a_phone_shows_every_peers_standing_and_whole_name(browser):
+    run = MadeUp(trainers=3)
+    run.commit(9)
+    run.greet()
+    for number, name in enumerate(run.ids):
+        run.change(name, name=f"university-gpu-cluster-node-{number}-of-the-second-floor-lab")
+    run.change("trainer-2", head=run.chain.root.position)
+    run.change("trainer-3", head=None)
+    run.order("ban", "rollout-2")
+    with serving(run.scene) as url:
+        page, problems = open_page(browser, url, viewport={"width": 390, "height": 844})
+        expect(page.locator("#agreement")).to_contain_text(re.compile(r"2\s*of 4\s*2 catching up"))
+        expect(page.locator(f"[data-peer='{run.ids['rollout-2']}'] .name")).to_contain_text("banned")
+        expect(page.locator(f"[data-peer='{run.ids['trainer-2']}'] :is(.lag, .sync)")).to_have_text(["9", "behind"])
+        parts = page.locator("#peers :is(th, td, bdi, .tag), #timeline .who, #timeline .who span")
+        assert parts.evaluate_all(CUT_OFF) == []
+        assert len(set(page.locator("#map text").all_text_contents())) == len(run.ids)
+        assert problems == []
         page.close()
 
 

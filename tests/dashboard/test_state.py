@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from pulse_swarm.dashboard.curves import MAX_POINTS, curves
-from pulse_swarm.dashboard.health import health_of
+from pulse_swarm.dashboard.health import findings
 from pulse_swarm.dashboard.metrics import render_metrics
 from pulse_swarm.dashboard.news import News
 from pulse_swarm.dashboard.state import swarm_state
@@ -23,6 +23,10 @@ def run():
     return MadeUp()
 
 
+def health_of(scene):
+    return findings(scene)[0]
+
+
 @pytest.mark.parametrize(
     ("round_", "sentence"),
     [
@@ -31,7 +35,7 @@ def run():
         ({"timing": (40, 24)}, "Exchanging updates takes 60% of each round"),
         ({"seconds": (1, 5, 0)}, "Trainers are waiting for trainer-2, the slowest of them, for 55% of each round."),
         ({"seconds": (1, 5, 5)}, "Scoring held-out prompts holds the trainers up for 55% of each round"),
-        ({"metrics": {WITHOUT_SIGNAL: 1.0}}, "teaches nothing"),
+        ({"metrics": {WITHOUT_SIGNAL: 1.0}, "reward": 0.0}, "teaches nothing"),
     ],
 )
 def test_health_names_the_bottleneck(run, round_, sentence):
@@ -50,7 +54,8 @@ def test_health_names_what_is_wrong(run):
     for name in ("rollout-1", "rollout-2"):
         run.change(name, online=False)
     assert "sampling for themselves" in health_of(run.scene()).text
-    run.change("trainer-2", head=Position(round=9, commit=digest(), weights_hash=digest()))
+    for name in ("trainer-1", "trainer-2"):
+        run.change(name, head=Position(round=9, commit=digest(), weights_hash=digest()))
     assert "catching up" in health_of(run.scene()).text
     run.change("trainer-2", head=Position(round=2, commit=digest(), weights_hash=digest()))
     assert health_of(run.scene()).text.startswith("trainer-2 holds other weights")

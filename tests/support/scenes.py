@@ -2,13 +2,13 @@
 
 import asyncio
 import math
+import socket
 import threading
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from random import Random
 
-from aiohttp import web
-
 from pulse_swarm.dashboard.chronicle import Chronicle
+from pulse_swarm.dashboard.connections import Connections, Limits
 from pulse_swarm.dashboard.routes import application
 from pulse_swarm.dashboard.scene import Scene, Seen
 from pulse_swarm.protocol.accounts import Accounts
@@ -38,12 +38,12 @@ class MadeUp:
         self._chronicle, self._accounts = Chronicle(self.chain), Accounts(self.chain)
         self.greet()
 
-    def commit(self, rounds=1, *, parent=None, seconds=(2.0, 14.0, 0.0), timing=(20.0, 3.0), **report):
+    def commit(self, rounds=1, *, parent=None, seconds=(2.0, 14.0, 0.0), timing=(20.0, 3.0), reward=None, **report):
         """`seconds` are each trainer's, of sampling, training and scoring. `timing` is the round's."""
         self.head = parent or self.head
         for _ in range(rounds):
             authors = sorted(self.random.sample(self.trainers, min(2, len(self.trainers))))
-            parts = [self._contribution(author, seconds, report) for author in authors]
+            parts = [self._contribution(author, seconds, reward, report) for author in authors]
             name, changed = digest(self.random.random()), int(PARAMETERS * self.random.uniform(0.008, 0.012))
             body = Commit(
                 run=self.chain.root.id,
@@ -64,9 +64,19 @@ class MadeUp:
         """Every peer says anew how it is doing."""
         self.seen = {peer: self._seen(name) for name, peer in self.ids.items()}
 
-    def change(self, name, /, online=True, vitals=None, **status):
+    def change(self, name, /, online=True, vitals=None, age_seconds=None, **status):
         seen = self.seen[self.ids[name]]
-        self.seen[self.ids[name]] = Seen(seen.status.model_copy(update=status), online, vitals or seen.vitals)
+        self.seen[self.ids[name]] = Seen(
+            seen.status.model_copy(update=status), online, vitals or seen.vitals, age_seconds
+        )
+
+    def order(self, action, name=None):
+        """Makes the chain's orders say that the run is paused, or that a peer is banned."""
+        if action == "pause":
+            self.chain.orders.state = "paused"
+        else:
+            self.chain.orders.banned = {*self.chain.orders.banned, self.ids[name]}
+            self.change(name, online=False, age_seconds=0)
 
     def scene(self, **fields):
         self._chronicle.follow(self.head)
@@ -77,9 +87,10 @@ class MadeUp:
     def _all(self, role):
         return [peer for name, peer in self.ids.items() if name.startswith(role)]
 
-    def _contribution(self, author, seconds, changes):
+    def _contribution(self, author, seconds, reward, changes):
         head, random = self.head, self.random
-        reward = 0.9 - 0.8 * math.exp(-head.round / 3000) + random.gauss(0, 0.05)
+        if reward is None:
+            reward = 0.9 - 0.8 * math.exp(-head.round / 3000) + random.gauss(0, 0.05)
         metrics = {reward_metric(name): reward * share for name, share in zip(FUNCTIONS, (0.75, 0.25), strict=True)}
         samplers = random.sample(self.rollouts, min(2, len(self.rollouts)))
         spent = dict(zip(("sampling_seconds", "training_seconds", "scoring_seconds"), seconds, strict=True))
@@ -129,27 +140,24 @@ class MadeUp:
 
 
 @contextmanager
-def serving(scene, port=0, host_names=()):
+def serving(scene, port=0, host_names=(), **limits):
     """Yields the URL of a dashboard of whatever `scene()` returns. It is served on a thread of its own."""
 
     async def look():
         return scene()
 
-    async def start():
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", port).start()
-
     def finished(work):
         return asyncio.run_coroutine_threadsafe(work, loop).result()
 
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(application(look, host_names), shutdown_timeout=1)
+    loop, connections, server = asyncio.new_event_loop(), Connections(Limits(**limits)), AsyncExitStack()
+    app, listening = application(look, connections, host_names), socket.create_server(("127.0.0.1", port))
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        finished(start())
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finished(server.enter_async_context(connections.serving(app, listening)))
+        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
     finally:
-        finished(runner.cleanup())
+        finished(server.aclose())
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()

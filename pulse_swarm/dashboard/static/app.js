@@ -28,7 +28,7 @@ const parts = [
 ];
 
 function show(sections, changed) {
-  showConnection(sections.summary);
+  showConnection(sections);
   for (const [part, ...inputs] of parts) {
     if (inputs.some((name) => changed.includes(name))) part(sections);
   }

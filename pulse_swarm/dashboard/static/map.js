@@ -6,7 +6,6 @@ import { bytes, counted } from "./format.js";
 const RINGS = { bootstrap: [22, 0], trainer: [84, 0], rollout: [124, 0.5] }; // radius, and turn in places
 const CROWD_RING = [148, 176];
 const MAX_LABELLED = 12;
-const MAX_LABEL_LETTERS = 16;
 const MIN_TRANSFER = 2000; // bytes a second, which is more than keeping in touch takes
 const GOLDEN_ANGLE = Math.PI * (3 - Math.sqrt(5));
 
@@ -57,10 +56,8 @@ function wire({ from, to, relayed, bytes_per_second: rate }, nodes, places, isRo
   );
 }
 
-function mark({ name, role, online, agrees }, { x, y }, isMe, isRoomy) {
+function mark({ name, label, role, online, agrees }, { x, y }, isMe, isRoomy) {
   const r = (role === "trainer" ? 13 : 10) * (isRoomy ? 1 : 0.6);
-  const letters = [...name];
-  const label = letters.length > MAX_LABEL_LETTERS ? `${letters.slice(0, MAX_LABEL_LETTERS - 1).join("")}…` : name;
   const shapes = {
     trainer: () => h("rect.body", { x: -r, y: -r, width: 2 * r, height: 2 * r, rx: r / 2.5 }),
     rollout: () => h("circle.body", { r }),

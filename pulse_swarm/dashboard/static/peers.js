@@ -8,6 +8,8 @@ const ofNodes = (show) => (peer) => (peer.role === "bootstrap" ? NONE : show(pee
 const told = (field, format) => ofNodes((peer) => (peer[field] === null ? NONE : format(peer[field])));
 const work = (fate, level) => ofNodes((peer) => h(`span.${peer.work[fate] ? level : "quiet"}`, whole(peer.work[fate])));
 
+const VERDICTS = { true: ["good", "✓", "agrees"], false: ["bad", "✗", "differs"], null: ["quiet", "…", "its commit is on the way here"] };
+
 const COLUMNS = {
   name: { title: "Name", cell: name },
   role: { title: "Role", cell: (peer) => [h(`i.shape.${peer.role}`), h("span", peer.role)] },
@@ -17,10 +19,10 @@ const COLUMNS = {
   samples: { title: "Own count †", hint: "Samples since it started", isNumber: true, cell: told("samples", whole) },
   samples_per_second: { title: "Samples/s †", isNumber: true, cell: told("samples_per_second", rough) },
   lag: { title: "Lag †", hint: "Rounds behind", isNumber: true, cell: ({ lag }) => (lag === null ? NONE : whole(lag)) },
-  agrees: { title: "Weights †", hint: "Whether its hash is the chain's for its round", cell: weights },
+  sync: { title: "Weights †", hint: "Whether it keeps up with the chain, and has the chain's hash", cell: weights },
   device: { title: "Device †", cell: (peer) => peer.device || NONE },
   version: { title: "Version †", cell: (peer) => peer.version || NONE },
-  activity: { title: "Doing †", cell: (peer) => h("bdi", { title: peer.activity }, peer.banned ? "banned" : peer.activity) },
+  activity: { title: "Doing †", cell: (peer) => h("bdi", { title: peer.activity }, peer.activity) },
 };
 
 /** Returns the function that shows new sections. */
@@ -52,7 +54,10 @@ export function peerTable(view, change) {
 }
 
 function row(peer) {
-  const cells = Object.entries(COLUMNS).map(([key, { cell, isNumber }]) => h(`td.${key}.${isNumber ? "number" : ""}`, cell(peer)));
+  const cells = Object.entries(COLUMNS).map(([key, { title, cell, isNumber }]) => {
+    const content = cell(peer);
+    return h(`td.${key}.${isNumber ? "number" : ""}.${content === NONE ? "none" : ""}`, { "data-title": title }, content);
+  });
   const reasons = Object.entries(peer.work.reasons).map(([fate, reason]) => `${fate}: ${reason}`);
   if (peer.refused.count) reasons.push(`this node refused ${counted(peer.refused.count, "message")}, last: ${peer.refused.reason}`);
   return h(
@@ -63,14 +68,17 @@ function row(peer) {
   );
 }
 
-function name({ name, peer_id: id, relayed, sent_bytes: sent, received_bytes: received }) {
+function name({ name, peer_id: id, banned, relayed, sent_bytes: sent, received_bytes: received }) {
   const traffic = sent == null ? "" : `\nsent ${bytes(sent)}, received ${bytes(received)}`;
-  return h("div", { title: `${name}\n${id}${traffic}` }, h("bdi", name), h("small.mono", id.slice(-6)), relayed && h("small.tag", "relayed"));
+  const tags = [banned && h("small.tag.banned", "banned"), relayed && h("small.tag", "relayed")];
+  return h("div", { title: `${name}\n${id}${traffic}` }, h("bdi", name), h("small.mono", id.slice(-6)), tags);
 }
 
-function weights({ agrees, weights_hash: hash }) {
-  if (agrees === null) return NONE;
-  return h(`span.mono.${agrees ? "good" : "bad"}`, { title: `${agrees ? "agrees" : "differs"}: ${hash}` }, `${agrees ? "✓" : "✗"} ${hash.slice(0, 6)}`);
+function weights({ sync, agrees, weights_hash: hash }) {
+  if (sync === null) return NONE;
+  if (["loading", "behind", "ahead"].includes(sync)) return h("span.warning", { title: hash }, sync);
+  const [level, mark, verdict] = VERDICTS[agrees];
+  return h(`span.mono.${level}`, { title: `${verdict}: ${hash}` }, `${mark} ${hash.slice(0, 6)}`);
 }
 
 export function showApplicants({ applicants }) {

@@ -3,31 +3,43 @@
 import { byId, h, printable, render } from "./dom.js";
 import { NONE, compact, counted, duration, percent, rough, score, short, whole } from "./format.js";
 
-export function showConnection({ ending, state }) {
-  const label = ending ? "finished" : state === "paused" ? "paused" : "live";
+const STANDSTILLS = { waiting: "Waiting", overdue: "The next is overdue", paused: "Paused", finished: "Finished" };
+
+export function showConnection({ run, summary }) {
+  const label = ["finished", "paused"].includes(summary.progress) ? summary.progress : "live";
   setConnection(label, label === "live" ? "good" : "", null);
+  setTitle(run, label === "live" ? `round ${summary.round}` : label);
 }
 
-/** `seconds` is null if the node has never answered. */
-export function showSilence(seconds) {
+/** `seconds` is null, and there are no sections, if the node has never answered. */
+export function showSilence({ run, summary }, seconds) {
+  if (summary?.ending) return setConnection("finished", "", "The node that served this page has stopped. This is how the run ended.", true);
   const age = seconds === null ? "" : ` What you see is ${duration(Math.round(seconds))} old.`;
   setConnection("stale", "bad", `The node that serves this page does not answer.${age} Trying again…`);
+  if (run) setTitle(run, "no answer");
 }
 
-function setConnection(label, level, complaint) {
+function setTitle(run, state) {
+  document.title = printable(`${run.name} · ${state} · pulse-swarm`);
+}
+
+/** While the page is stale, the style sheet hides whatever has the class `live`. A run's last state never gets stale. */
+function setConnection(label, level, complaint, isFinal = false) {
   render("connection", label);
   byId("connection").className = `pill ${level}`;
   render("stale", complaint);
   byId("stale").hidden = !complaint;
-  document.body.classList.toggle("stale", Boolean(complaint));
+  byId("stale").className = `banner ${isFinal ? "" : "warning"}`;
+  document.body.classList.toggle("silent", Boolean(complaint));
+  document.body.classList.toggle("stale", Boolean(complaint) && !isFinal);
 }
 
 export function showSummary({ run, summary }) {
-  document.title = printable(`${run.name} · round ${summary.round} · pulse-swarm`);
   render("name", run.name);
   render("about", `${run.model} · ${compact(run.parameters)} parameters · ${run.exchange} exchange`);
-  render("health", summary.health.text);
-  byId("health").className = `banner ${summary.health.level}`;
+  render("health", summary.health.text, summary.health.also.map(({ level, text }) => h(`span.also.${level}-level`, text)));
+  byId("health").className = `banner live ${summary.health.level}`;
+  for (const id of ["to-join", "join"]) byId(id).hidden = Boolean(summary.ending);
   const own = summary.me.role !== "bootstrap" && ownTile(summary);
   render("tiles", scoreTile(run, summary), roundTile(run, summary), swarmTile(summary), agreementTile(summary), own);
 }
@@ -47,32 +59,34 @@ function scoreTile(run, { score: latest, base_score: base }) {
   return tile("score", "Held-out score", [score(latest.score), trend], note(origin), note(size));
 }
 
-function roundTile(run, { round, round_seconds: pace, ending }) {
-  const left = ending ? "" : `, ${duration(pace * (run.rounds - round))} to go`;
+function roundTile(run, { round, progress, round_seconds: pace, seconds_left: left }) {
+  const outlook = STANDSTILLS[progress] ?? (pace ? `${duration(pace)} each, ${duration(left)} to go` : "None timed yet");
   return tile(
     "round",
     "Round",
     [whole(round), h("small", `of ${whole(run.rounds)}`)],
     h("progress", { value: round, max: run.rounds, "aria-label": "Rounds done" }),
-    note(pace ? `${duration(pace)} each${left}` : "None timed yet"),
+    h("p.note.live", outlook),
   );
 }
 
-function swarmTile({ online, samples_per_second: pace }) {
+function swarmTile({ online, progress, samples_per_second: pace }) {
   const nodes = online.trainer + online.rollout;
   return tile(
     "online",
-    "At work",
+    progress === "training" ? "At work" : "Online",
     [whole(nodes), h("small", nodes === 1 ? "node" : "nodes")],
     note(`${counted(online.trainer, "trainer")}, ${whole(online.rollout)} rollout`),
-    pace > 0 && note(`${rough(pace)} samples/s †`),
+    pace > 0 && h("p.note.live", `${rough(pace)} samples/s †`),
   );
 }
 
-function agreementTile({ agreeing, disagreeing, weights_hash: hash }) {
-  const all = agreeing + disagreeing;
-  const figure = all ? [h(`span.${disagreeing ? "bad" : ""}`, whole(agreeing)), h("small", `of ${whole(all)}`)] : NONE;
-  const verdict = !all ? "No node holds weights" : disagreeing ? `${whole(disagreeing)} with another hash †` : "Bit for bit the chain's †";
+function agreementTile({ sync, weights_hash: hash }) {
+  const all = Object.values(sync).reduce((sum, count) => sum + count);
+  const figure = all ? [h(`span.${sync.differs ? "bad" : ""}`, whole(sync.in_sync)), h("small", `of ${whole(all)}`)] : NONE;
+  const others = Object.entries({ "with another hash": sync.differs, "catching up": sync.loading + sync.behind, "ahead of this node": sync.ahead });
+  const exceptions = others.filter(([, count]) => count).map(([what, count]) => `${whole(count)} ${what}`);
+  const verdict = all ? `${exceptions.join(", ") || "Bit for bit the chain's"} †` : "No node is online";
   return tile("agreement", "Same weights", figure, note(verdict), h("p.note.mono", { title: hash }, short(hash)));
 }
 

@@ -27,7 +27,7 @@ export function showTimeline({ rounds, next }) {
       awaited.count > 0 && h("span.awaited", `awaiting ${listed(awaited)}`),
       contributed.count > 0 && h("span", `in: ${listed(contributed)}`),
     ];
-    return row("next", round, h("span.bar", h("i.open", width(seconds))), duration(seconds), who);
+    return row("next.live", round, h("span.bar", h("i.open", width(seconds))), duration(seconds), who);
   }
 
   render("phases", PHASES.map((phase) => h("li", h(`i.swatch.${phase}`), phase)));
