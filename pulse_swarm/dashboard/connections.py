@@ -19,6 +19,8 @@ from pulse_swarm.changes import Changes, now
 CHECKS_PER_TIMEOUT = 5
 SEND_BUFFER_BYTES = 256 << 10  # the kernel's, which would otherwise grow to megabytes for a client that never reads
 SHUTDOWN_SECONDS = 1.0
+# After building an answer, the server leaves this share of the time that it took to the node's other work.
+REST_SHARE, MAX_REST_SECONDS = 0.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Connections:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self._open: dict[_Connection, None] = {}
-        self._waiting: list[_Connection] = []
+        self._waiting: dict[_Connection, str] = {}  # the route that each asks for
         self._is_answering = False
         self._changes = Changes()
 
@@ -66,24 +68,22 @@ class Connections:
     async def turn(self, request: web.Request) -> AsyncIterator[None]:
         """Lets one request at a time build its answer, so that a flood cannot hold up the node's other work.
 
-        The address with the fewest connections goes first, and of its requests the newest.
+        The address with the fewest connections goes first, then the route with the shortest queue, then the newest.
         """
         if request.transport is None:
             raise asyncio.CancelledError
         connection = cast(_Connection, request.transport.get_protocol())
-        self._waiting.append(connection)
+        self._waiting[connection] = request.path
         try:
             await self._changes.until(lambda: not self._is_answering and self._next() is connection)
         finally:
-            self._waiting.remove(connection)
+            del self._waiting[connection]
             self._changes.notify()
-        self._is_answering = True
+        self._is_answering, began = True, now()
         try:
             yield
-            await asyncio.sleep(0)  # or the next in line would build its answer before any other task has run
         finally:
-            self._is_answering = False
-            self._changes.notify()
+            asyncio.get_running_loop().call_later(min(MAX_REST_SECONDS, REST_SHARE * (now() - began)), self._end_turn)
 
     def add(self, connection: "_Connection") -> None:
         if len(self._open) >= self.limits.connections:
@@ -105,9 +105,13 @@ class Connections:
         counts = self._by_address()
         return min(candidates, key=lambda each: (-counts[each.address], each.last_progress()))
 
+    def _end_turn(self) -> None:
+        self._is_answering = False
+        self._changes.notify()
+
     def _next(self) -> "_Connection":
-        counts = self._by_address()
-        return min(reversed(self._waiting), key=lambda each: counts[each.address])
+        counts, queues = self._by_address(), Counter(self._waiting.values())
+        return min(reversed(self._waiting), key=lambda each: (counts[each.address], queues[self._waiting[each]]))
 
     def _by_address(self) -> Counter[str]:
         return Counter(each.address for each in self._open)

@@ -31,13 +31,13 @@ class Hearsay:
         return self._census.applicants if self._is_current else ()
 
     def peers(self) -> dict[str, Seen]:
-        run, is_current = self._member.run.id, self._is_current
+        run, is_current, delay = self._member.run.id, self._is_current, now() - self._answered
 
         def seen(heard: Heard) -> Seen:
             if not is_current:
                 return Seen(heard.status.body, online=False)
             is_there = heard.seconds_ago < self._silence and not heard.status.body.leaving
-            return Seen(heard.status.body, is_there, heard.vitals, heard.seconds_ago + now() - self._answered)
+            return Seen(heard.status.body, is_there, heard.vitals, heard.seconds_ago + delay, delay)
 
         return {heard.status.author: seen(heard) for heard in self._census.peers if heard.status.body.run == run}
 

@@ -75,7 +75,8 @@ class Lookout:
             status = max(met.status, told.status, key=lambda status: status.serial)
             is_online = (met.online or told.online) and not status.leaving
             age = age if told.age_seconds is None else min(age, told.age_seconds)
-            peers[peer] = Seen(status, is_online, met.vitals or told.vitals, age)
+            delay = 0.0 if met.online else told.delay_seconds
+            peers[peer] = Seen(status, is_online, met.vitals or told.vitals, age, delay)
         for peer in self._member.chain.orders.banned & peers.keys():
             peers[peer] = replace(peers[peer], online=False)
         return peers | {presence.me: Seen(presence.status().body, True, presence.pulse.vitals(), 0.0)}

@@ -26,6 +26,8 @@ class Seen:
     vitals: Vitals | None = None
     age_seconds: float | None = None
     """Since the status was heard, if that is known."""
+    delay_seconds: float = 0.0
+    """For how long news of the peer may have gone unheard: the age of the census, if it is known only from one."""
 
     @property
     def has_finished(self) -> bool:
@@ -83,8 +85,7 @@ class Scene:
         found: dict[str, Sync] = {}
         for peer, seen in self.peers.items():
             if seen.status.role != "bootstrap" and (seen.online or seen.has_finished):
-                age = (seen.age_seconds or 0.0) if seen.online else 0.0
-                found[peer] = sync_of(self.chronicle, seen.status.head, self.head_seconds - age)
+                found[peer] = sync_of(self.chronicle, seen.status.head, self.head_seconds - seen.delay_seconds)
         trainers = [found[peer] for peer in self.online("trainer")]
         if trainers.count("ahead") > trainers.count("in_sync"):  # the serving node's latest round is an old one
             return {peer: "behind" if sync == "in_sync" else sync for peer, sync in found.items()}

@@ -20,7 +20,7 @@ def has_chains_hash(chronicle: Chronicle, at: Position) -> bool | None:
 
 
 def sync_of(chronicle: Chronicle, at: Position | None, head_seconds: float) -> Sync:
-    """Classifies the position that a node reported `head_seconds` after the serving node got to its latest round."""
+    """Classifies the position that a node had `head_seconds` after the serving node got to its latest round."""
     if at is None:
         return "loading"
     if has_chains_hash(chronicle, at) is False:

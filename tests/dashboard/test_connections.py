@@ -2,7 +2,9 @@
 
 import json
 import socket
+import threading
 from contextlib import ExitStack, suppress
+from select import select
 from urllib.parse import urlsplit
 
 import pytest
@@ -79,6 +81,22 @@ def test_unread_answers_are_dropped_when_they_take_too_much_memory(scene, connec
             flood.append(connect(url, REQUEST))
             flood[-1].recv(1)  # its answer has been written
         assert [len(read_to_end(client)) > LARGE_BYTES for client in flood] == [False] * 4 + [True] * 2
+
+
+def test_a_quiet_route_goes_before_a_queue_for_another(connect):
+    run, answered, is_open = MadeUp(), [], threading.Event()
+
+    def scene():
+        is_open.wait()  # holds the server up until every request has been sent
+        answered.append(select(clients, [], [], 0)[0])
+        return run.scene()
+
+    with serving(scene) as url:
+        clients = [connect(url, REQUEST), connect(url, REQUEST.replace(b"api/v1/state", b"metrics"))]
+        clients += [connect(url, REQUEST) for _ in range(12)]
+        is_open.set()
+        assert all(client.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200" for client in clients[::-1])
+    assert clients[1] in answered[5]
 
 
 def test_a_connection_carries_one_request_of_limited_size(scene, connect):

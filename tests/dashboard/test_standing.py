@@ -65,14 +65,14 @@ def test_restarted_trainers_are_catching_up():
 
 
 @pytest.mark.parametrize(
-    ("round_seconds", "number", "head_seconds", "age", "sync"),
+    ("round_seconds", "number", "head_seconds", "delay", "sync"),
     [
         (20, 11, 19, 0, "in_sync"),
         (20, 12, 19, 0, "ahead"),
         (20, 9, 19, 0, "in_sync"),
         (20, 9, 21, 0, "behind"),
         (20, 8, 1, 0, "behind"),
-        (20, 8, 1, 15, "in_sync"),  # as of when it was last heard
+        (20, 8, 1, 15, "in_sync"),  # as of the census that told of it
         (0.5, 13, 0, 0, "in_sync"),
         (0.5, 7, 0, 0, "in_sync"),
         (0.5, 7, 5, 0, "behind"),
@@ -80,9 +80,9 @@ def test_restarted_trainers_are_catching_up():
         (0.1, 0, 0, 0, "behind"),
     ],
 )
-def test_a_commit_gets_a_moment_to_reach_everybody(round_seconds, number, head_seconds, age, sync):
+def test_a_commit_gets_a_moment_to_reach_everybody(round_seconds, number, head_seconds, delay, sync):
     run = under_way(timing=(round_seconds, 0))
-    run.change("trainer-1", head=at(run, number), age_seconds=age)
+    run.change("trainer-1", head=at(run, number), age_seconds=60, delay_seconds=delay)
     assert run.scene(head_seconds=head_seconds).sync[run.ids["trainer-1"]] == sync
 
 

@@ -64,11 +64,10 @@ class MadeUp:
         """Every peer says anew how it is doing."""
         self.seen = {peer: self._seen(name) for name, peer in self.ids.items()}
 
-    def change(self, name, /, online=True, vitals=None, age_seconds=None, **status):
+    def change(self, name, /, online=True, vitals=None, age_seconds=None, delay_seconds=0.0, **status):
         seen = self.seen[self.ids[name]]
-        self.seen[self.ids[name]] = Seen(
-            seen.status.model_copy(update=status), online, vitals or seen.vitals, age_seconds
-        )
+        changed = seen.status.model_copy(update=status)
+        self.seen[self.ids[name]] = Seen(changed, online, vitals or seen.vitals, age_seconds, delay_seconds)
 
     def order(self, action, name=None):
         """Makes the chain's orders say that the run is paused, or that a peer is banned."""

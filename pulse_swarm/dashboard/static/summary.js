@@ -77,7 +77,7 @@ function swarmTile({ online, progress, samples_per_second: pace }) {
     progress === "training" ? "At work" : "Online",
     [whole(nodes), h("small", nodes === 1 ? "node" : "nodes")],
     note(`${counted(online.trainer, "trainer")}, ${whole(online.rollout)} rollout`),
-    pace > 0 && h("p.note.live", `${rough(pace)} samples/s †`),
+    pace > 0 && note(`${rough(pace)} samples/s †`),
   );
 }
 
