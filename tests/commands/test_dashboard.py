@@ -1,6 +1,7 @@
 """The dashboard of a live swarm: in a browser, through its other routes, and in trackers. The tests go in order."""
 
 import json
+import os
 import re
 import signal
 from dataclasses import dataclass
@@ -36,7 +37,8 @@ def live(tmp_path_factory, tiny_model):
         trackers = "--report-to", "tensorboard", "--report-to", "wandb"
         offline = {"WANDB_MODE": "offline", **{f"WANDB_{kind}_DIR": str(swarm.folder) for kind in ("CACHE", "CONFIG")}}
         bootstrap = swarm.bootstrap("bootstrap", *trackers, variables=offline)
-        trainer = swarm.node("trainer-1", bootstrap.address, *trackers[2:], variables={"PYTHONPATH": str(broken)})
+        path = os.pathsep.join(filter(None, [str(broken), os.environ.get("PYTHONPATH")]))
+        trainer = swarm.node("trainer-1", bootstrap.address, *trackers[2:], variables={"PYTHONPATH": path})
         watch = "pulse-swarm", "status", "--watch", "--bootstrap", bootstrap.address
         watcher = swarm.start("watcher", *watch, variables={"COLUMNS": "200"})
         trainer.reach(1)
