@@ -23,7 +23,7 @@ class Keeper:
         self._saved_at = now()
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
-        if not is_checked:
+        if not is_checked or commit.body.outcome.patch not in self._member.folder.blobs:  # verifying stores it
             await self._worker.run(self._engine.verify, commit.body)
         await self._worker.run(self._engine.adopt, commit)
 

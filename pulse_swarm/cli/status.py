@@ -78,17 +78,18 @@ class _Watcher:
 
 
 def _report(state: State) -> RenderableType:
-    """An older bootstrap sends no health, pace, sync, applicants or work."""
     left = f", {_duration(seconds)} to go" if (seconds := state.get("seconds_left")) else ""
     lines = [(f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}{left}", "bold")]
     if health := state.get("health"):
-        lines += [(each["text"], _COLOURS.get(each["level"], "")) for each in (health, *health.get("also", ()))]
+        lines += [(each["text"], _COLOURS.get(each["level"], "")) for each in (health, *health["also"])]
     lines += [(line, "") for line in _facts(state)]
     return Group(*(Text(printable(line), style) for line, style in lines), "", _peers(state["peers"]))
 
 
 def _facts(state: State) -> list[str]:
     lines = [f"weights hash: {state['weights_hash']}"]
+    if state["final_round"] is not None:
+        lines.append(f"final up to round {state['final_round']}")
     if (nodes := state.get("sync")) and any(nodes.values()):
         lines.append(f"same weights: {_same_weights(nodes)}")
     if rewards := [entry["reward"] for entry in state["history"][-TREND_ROUNDS:]]:
@@ -97,7 +98,7 @@ def _facts(state: State) -> list[str]:
         points = [f"{score['score']:.2f} at round {score['round']}" for score in (scores[0], *scores[1:][-1:])]
         lines.append(f"held-out score: {', '.join(points)} ({scores[-1]['prompts']} prompts)")
     lines += [f"{CHANNEL_NAMES[name]}: {saving(size['sent'], size['dense'])}" for name, size in state["bytes"].items()]
-    return lines + [f"awaits admission: {each['name']}, {each['peer_id']}" for each in state.get("applicants", ())]
+    return lines + [f"awaits admission: {each['name']}, {each['peer_id']}" for each in state["applicants"]]
 
 
 def _same_weights(nodes: dict[str, int]) -> str:
@@ -126,14 +127,14 @@ def _peers(peers: Sequence[State]) -> Table:
     counts = (Column(name, justify="right", no_wrap=True) for name in fates)
     table = Table(Column("name", overflow="fold"), *fixed, *counts, "doing", box=None, pad_edge=False)
     for peer in peers:
-        sync = peer.get("sync", {True: "in_sync", False: "differs"}.get(peer["agrees"]))
-        work = (f"{peer['work'][fate]:,}" if "work" in peer and peer["role"] != "bootstrap" else "-" for fate in fates)
+        sync = peer["sync"]
+        work = (f"{peer['work'][fate]:,}" if peer["role"] != "bootstrap" else "-" for fate in fates)
         cells = (
             peer["role"],
             "-" if peer["round"] is None else peer["round"],
             _SYNC_WORDS.get(sync or "", "-"),
             *work,
-            "banned" if peer.get("banned") else peer["activity"],
+            "banned" if peer["banned"] else peer["activity"],
         )
         table.add_row(
             Text(printable(peer["name"])),

@@ -3,37 +3,31 @@
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, NamedTuple
 
 from pulse_swarm.dashboard.chronicle import TYPICAL_ROUNDS
+from pulse_swarm.dashboard.integrity import integrity_findings
 from pulse_swarm.dashboard.progress import progress_of
-from pulse_swarm.dashboard.scene import Scene
+from pulse_swarm.dashboard.scene import Health, Scene
 from pulse_swarm.protocol.link import Link, Phases
 from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, reward_metric
-from pulse_swarm.wording import counted
 
 BOTTLENECK_SHARE = 1 / 3  # of a round's time
 HARDLY_ANY_SIGNAL = 0.95  # the share of groups without any
 SOLVED_REWARD, HOPELESS_REWARD = 0.9, 0.1  # of functions that give 0 to 1
 MOSTLY_FAILING = 0.5  # the share of completions
 DEPARTURE_SECONDS = 300.0  # a peer that has gone is named for this long, or for TYPICAL_ROUNDS if they take longer
-MAX_NAMES = 3
 
 _WORST_FIRST = ("bad", "warning", "note", "good")
 
 
-class Health(NamedTuple):
-    level: Literal["good", "note", "warning", "bad"]
-    text: str
-
-
 def findings(scene: Scene) -> list[Health]:
     """Returns at least one sentence. The first has the worst level, and none is left out because of another."""
-    progress, found = progress_of(scene), [_disagreement(scene)]
+    progress, found = progress_of(scene), integrity_findings(scene)
     if progress == "finished":
         found.append(Health("good", f"The run ended at round {scene.chronicle.head.round:,}: {scene.ending}."))
     elif progress == "paused":
-        found += [Health("note", "The organiser has paused the run."), *_departures(scene)]
+        doing = "has paused" if scene.chronicle.chain.orders.state == "paused" else "is stopping"
+        found += [Health("note", f"The organiser {doing} the run."), *_departures(scene)]
     else:
         signal = _lack_of_signal(scene)
         found += [_failing_rewards(scene), _standstill(scene), *_departures(scene), signal]
@@ -41,13 +35,6 @@ def findings(scene: Scene) -> list[Health]:
         if progress == "training" and ((usage := _bottleneck(scene)).level != "good" or is_well):
             found.append(usage)
     return sorted(filter(None, found), key=lambda health: _WORST_FIRST.index(health.level))
-
-
-def _disagreement(scene: Scene) -> Health | None:
-    if others := [peer for peer, sync in scene.sync.items() if sync == "differs" and scene.peers[peer].online]:
-        verb = "holds" if len(others) == 1 else "hold"
-        return Health("bad", f"{_names(scene, others)} {verb} other weights than the chain's: is the network split?")
-    return None
 
 
 def _failing_rewards(scene: Scene) -> Health | None:
@@ -60,7 +47,7 @@ def _failing_rewards(scene: Scene) -> Health | None:
     return Health(
         "bad" if worst >= MOSTLY_FAILING or gone else "warning",
         f"The reward functions keep failing: on {worst:.0%} of the latest completions of "
-        f"{_names(scene, sorted(shares))}{gone}. A trainer's terminal names the rows and the cause.",
+        f"{scene.names(sorted(shares))}{gone}. A trainer's terminal names the rows and the cause.",
     )
 
 
@@ -71,13 +58,13 @@ def _standstill(scene: Scene) -> Health | None:
     if progress == "training":
         return None
     if progress == "overdue":
-        whom = _names(scene, scene.under_way.awaited or scene.under_way.exchanging) or "its commit"
+        whom = scene.names(scene.under_way.awaited or scene.under_way.exchanging) or "its commit"
         return Health("warning", f"Round {head + 1:,} is overdue: it is waiting for {whom}.")
     waiting = sum(applicant.role == "trainer" for applicant in scene.applicants)
     remedy = f"admit {'one of those' if waiting > 1 else 'the one'} waiting" if waiting else "start one"
     if not trainers:
         gone = [peer for peer in _absent(scene) if scene.peers[peer].status.role == "trainer"]
-        since = f" since {_names(scene, gone)} left" if gone else ""
+        since = f" since {scene.names(gone)} left" if gone else ""
         return Health("bad" if head else "note", f"No trainer is online{since}, so nothing is being learned: {remedy}.")
     if ahead := [at.round for p, seen in trainers.items() if scene.sync[p] == "ahead" and (at := seen.status.head)]:
         return Health("note", f"This node is catching up: the trainers are at round {max(ahead):,}.")
@@ -108,10 +95,10 @@ def _departures(scene: Scene) -> list[Health]:
     found = []
     if silent := [peer for peer, status in gone.items() if not status.leaving]:
         silent.sort(key=lambda peer: gone[peer].role == "rollout")
-        text = f"{_names(scene, silent)} no longer {'answers' if len(silent) == 1 else 'answer'}."
+        text = f"{scene.names(silent)} no longer {'answers' if len(silent) == 1 else 'answer'}."
         found.append(Health("note" if gone[silent[0]].role == "rollout" else "warning", text))
     if left := [peer for peer, status in gone.items() if status.leaving]:
-        found.append(Health("note", f"{_names(scene, left)} {'has' if len(left) == 1 else 'have'} left."))
+        found.append(Health("note", f"{scene.names(left)} {'has' if len(left) == 1 else 'have'} left."))
     return found
 
 
@@ -183,8 +170,3 @@ def _slowest(scene: Scene) -> str | None:
         if len(link.contributors) > 1
     )
     return max(votes, key=votes.__getitem__, default=None)
-
-
-def _names(scene: Scene, peers: Sequence[str]) -> str:
-    more = f" and {counted(len(peers) - MAX_NAMES, 'other')}" if len(peers) > MAX_NAMES else ""
-    return ", ".join(map(scene.name_of, peers[:MAX_NAMES])) + more

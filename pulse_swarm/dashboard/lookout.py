@@ -46,6 +46,7 @@ class Lookout:
             refusals=member.events.refusals,
             entry_point=self._entry_point,
             examples=self._examples(),
+            is_restored=member.folder.is_restored,
         )
         return replace(scene, news=self._news.items(scene.name_of))
 

@@ -33,6 +33,7 @@ def render_metrics(state: Json) -> bytes:
 
     latest: Json = state["history"][-1] if state["history"] else {}
     gauge("round", "The latest committed round.", state["round"])
+    gauge("final_round", "The latest round that only a rollback can undo.", state["final_round"])
     gauge("healthy", "0 if the health sentence is a warning or worse.", state["health"]["level"] in ("good", "note"))
     states = {(progress,): progress == state["progress"] for progress in get_args(Progress)}
     gauges("progress", "1 for the state that the run is in.", "state", states)

@@ -15,7 +15,7 @@ def progress_of(scene: Scene) -> Progress:
     rules, typical = chronicle.manifest.settings.swarm, chronicle.round_seconds
     if scene.ending:
         return "finished"
-    if chronicle.chain.orders.state == "paused":
+    if chronicle.chain.orders.state != "running":  # a stop ends the run only once it has taken effect
         return "paused"
     ready = sum(scene.sync[peer] == "in_sync" for peer in scene.online("trainer"))
     if ready < (1 if chronicle.head.round else rules.min_trainers):

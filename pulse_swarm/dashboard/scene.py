@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pulse_swarm.dashboard.chronicle import Chronicle
 from pulse_swarm.dashboard.names import ID_LETTERS, distinct_names
@@ -13,8 +13,11 @@ from pulse_swarm.protocol.accounts import Accounts
 from pulse_swarm.protocol.messages import Example, Status
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.wording import counted
 
 Json = dict[str, Any]
+
+MAX_NAMES = 3
 
 _ADDRESS = re.compile(r"/(ip[46]|dns[46]?)/\S+")
 
@@ -32,6 +35,13 @@ class Seen:
     @property
     def has_finished(self) -> bool:
         return self.status.activity == "finished"
+
+
+class Health(NamedTuple):
+    """One finding, as the banner shows it."""
+
+    level: Literal["good", "note", "warning", "bad"]
+    text: str
 
 
 class RoundUnderWay(NamedTuple):
@@ -63,6 +73,14 @@ class Scene:
     """The address that volunteers join at."""
     examples: Sequence[Example] | None = ()
     """Of the latest held-out score. None if the reader may not see the run's data."""
+    is_restored: bool = False
+    """Whether the serving node is a bootstrap that has yet to catch up from a backup."""
+
+    @property
+    def final_round(self) -> int | None:
+        """The latest round of the history shown that is final, if the serving node has heard of any."""
+        chain = self.chronicle.chain
+        return chain.fork_point(chain.final, self.chronicle.head).round if chain.finality else None
 
     def for_strangers(self) -> Self:
         """Returns the scene without held-out rows, unless the run is open and so shares its data with anyone."""
@@ -74,6 +92,10 @@ class Scene:
     def name_of(self, peer: str) -> str:
         """Returns a name that no other peer in the scene has."""
         return self._names[peer] if peer in self.peers else self.old_names.get(peer, f"…{peer[-ID_LETTERS:]}")
+
+    def names(self, peers: Sequence[str]) -> str:
+        more = f" and {counted(len(peers) - MAX_NAMES, 'other')}" if len(peers) > MAX_NAMES else ""
+        return ", ".join(map(self.name_of, peers[:MAX_NAMES])) + more
 
     def agrees(self, status: Status) -> bool | None:
         """Whether a peer's weights hash is the chain's for the round that it is at, if there is one to compare."""

@@ -54,6 +54,7 @@ def standing(scene: Scene) -> Json:
         "round": head.round,
         "commit": head.id,
         "weights_hash": head.weights_hash,
+        "final_round": scene.final_round,
         "state": chronicle.chain.orders.state,
         "ending": scene.ending,
         **pace(scene),

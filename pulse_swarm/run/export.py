@@ -95,6 +95,8 @@ def _weights_of(
 ) -> tuple[Choice, dict[str, Tensor]]:
     weights, chain = load_base(folder, run.body), Chain(run)
     head = folder.load_head(chain)
+    if not chain.finality and folder.has_finality() and not wanted.unconfirmed:
+        raise DamageError("the record of its final commit is not whole")
     final, snapshots, bests = chain.final if chain.finality else None, load_snapshots(folder), load_best(folder)
     choice = choose_round(chain, head, final, snapshots, bests.values(), wanted, folder.blobs.__contains__)
     patches = list(map(folder.blobs.read, choice.patches))  # all at once, before the folder's process prunes any

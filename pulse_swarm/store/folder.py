@@ -192,6 +192,10 @@ class StateFolder:
             if sent or self._read(Order, f"outbox/{name}") is None:
                 self._delete(f"outbox/{name}")
 
+    def has_finality(self) -> bool:
+        """Whether a finality is stored, whole or not."""
+        return self._load("final") is not None
+
     def finality(self) -> Signed[Finality] | None:
         return self._read(Finality, "final")
 
@@ -220,12 +224,7 @@ class StateFolder:
     def load_head(self, chain: Chain) -> Link:
         """Returns the best commit that this folder holds, for a command that reads it. Orders in the outbox count."""
         chain.obey(chain.orders.merged(self.outbox()))
-        if self._load("final") and not self.finality():
-            raise DamageError("the record of the final commit is altered")
-        head = self._load_head(chain)
-        if (finality := self.finality()) and finality.body.position.commit not in chain:
-            self.load_history(chain, finality.body.position.commit)  # which raises, unless it is brand new
-        return head
+        return self._load_head(chain)
 
     def salvage_head(self, chain: Chain) -> Link:
         """Returns the best commit that this folder holds, for its process. After damage it uses what is left."""

@@ -198,3 +198,37 @@ def test_names_can_be_told_apart():
     run.change("rollout-1", name="university-gpu-cluster-node-on-the-second-floor-Z")
     run.order("ban", "rollout-2")
     assert all(part in status(swarm_state(run.scene())) for part in ("Z", "banned"))
+
+
+def test_the_final_round_is_shown_and_rounds_that_stay_unconfirmed_are_a_warning():
+    run = under_way()
+    assert swarm_state(run.scene())["final_round"] is None
+    run.finalise(9)
+    state = swarm_state(run.scene())
+    assert (state["final_round"], metrics(state)["pulse_final_round",], state["health"]["level"]) == (9, 9, "good")
+    assert "final up to round 9" in status(state)
+
+    run.commit(3)
+    run.greet()
+    assert "as too few trainers have confirmed. 4 rounds since" in findings(run.scene())[0].text
+    run.change("bootstrap-1", online=False)
+    assert "bootstrap is out of reach" in findings(run.scene(me=run.trainers[0]))[0].text
+
+
+def test_trainers_that_refuse_a_round_are_not_blamed_for_their_weights():
+    run = under_way()
+    other = run.head.position.model_copy(update={"commit": digest("own"), "weights_hash": digest("other")})
+    run.change("trainer-3", head=other, refused=run.head.id)
+    (finding,) = (finding for finding in findings(run.scene()) if finding.level == "bad")
+    author = run.scene().name_of(run.head.commit.author)
+    assert finding.text.startswith(f"trainer-3 found round 10 wrong, which {author} committed")
+
+
+def test_skipped_steps_and_a_restore_are_not_healthy():
+    run = under_way()
+    assert "restored from a backup" in findings(run.scene(is_restored=True))[0].text
+    run.change("trainer-2", skipped_steps=2)
+    assert findings(run.scene())[0] == (
+        "bad",
+        "The steps of trainer-2 are being skipped: their gradients are not finite.",
+    )

@@ -49,6 +49,8 @@ def test_a_stopped_run_stays_where_it_stopped_when_a_trainer_comes_back_with_mor
     world.internet.heal()
     assert world.run_until(lambda: world.running() == [world.bootstrap], 120)
     assert {host.synced[-1][1]["commit"] for host in world.hosts} == {last.id} == {world.final.id}
+    folder = world.open_folder(lone, None)
+    assert all(blob in folder.blobs for blob in blobs_to(last, load_snapshots(folder), "rollout"))
 
 
 @pytest.mark.parametrize("others", [0, 1])

@@ -225,7 +225,6 @@ def test_the_second_node_from_one_state_folder_stops_and_says_why(swarm, role):
     second.finish(status=1)
     assert f"Another process, '{role}-2', is already in the run" in second.output
     first.commit_with(*([steady, first] if role == "trainer" else [steady]))
-    print(f"the second stopped {second.events('waiting')[-1]['time'] - second.expect('listening')['time']:.1f} s in")
 
 
 def test_a_restarted_bootstrap_serves_its_dashboard_where_it_did(swarm):

@@ -13,7 +13,17 @@ from pulse_swarm.dashboard.routes import application
 from pulse_swarm.dashboard.scene import Scene, Seen
 from pulse_swarm.protocol.accounts import Accounts
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Evaluation, Example, Outcome, Status, Timing
+from pulse_swarm.protocol.messages import (
+    BlobRef,
+    Commit,
+    Contribution,
+    Evaluation,
+    Example,
+    Finality,
+    Outcome,
+    Status,
+    Timing,
+)
 from pulse_swarm.protocol.reports import Credit, Report, reward_metric
 from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import Signed, sign
@@ -76,6 +86,11 @@ class MadeUp:
         else:
             self.chain.orders.banned = {*self.chain.orders.banned, self.ids[name]}
             self.change(name, online=False, age_seconds=0)
+
+    def finalise(self, number):
+        link = self.chain.ancestor_at(self.head, number)
+        body = Finality(run=self.chain.root.id, epoch=0, position=link.position, bootstrap=self.me)
+        self.chain.finalise(sign(identity("organiser"), body))
 
     def scene(self, **fields):
         self._chronicle.follow(self.head)

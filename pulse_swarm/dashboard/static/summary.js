@@ -59,7 +59,7 @@ function scoreTile(run, { score: latest, base_score: base }) {
   return tile("score", "Held-out score", [score(latest.score), trend], note(origin), note(size));
 }
 
-function roundTile(run, { round, progress, round_seconds: pace, seconds_left: left }) {
+function roundTile(run, { round, final_round: final, progress, round_seconds: pace, seconds_left: left }) {
   const outlook = STANDSTILLS[progress] ?? (pace ? `${duration(pace)} each, ${duration(left)} to go` : "None timed yet");
   return tile(
     "round",
@@ -67,6 +67,7 @@ function roundTile(run, { round, progress, round_seconds: pace, seconds_left: le
     [whole(round), h("small", `of ${whole(run.rounds)}`)],
     h("progress", { value: round, max: run.rounds, "aria-label": "Rounds done" }),
     h("p.note.live", outlook),
+    final !== null && note(`Final up to round ${whole(final)}`),
   );
 }
 
