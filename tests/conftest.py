@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_processes"}
-OTHER_SWARM_TESTS = {"test_hostile_peers", "test_organiser", "test_own_run", "test_safe_defaults"}
+SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_safe_defaults"}
+OTHER_SWARM_TESTS = {"test_hostile_peers", "test_organiser", "test_own_run"}
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton

@@ -29,8 +29,8 @@ class Office:
         self._organiser = Organiser(member.folder)
         self._shown = Recent[str, None](MAX_PEERS)
         self._rates = Rates()
-        self._catching_up: CatchingUp | None = CatchingUp(member)
-        self._finaliser = Finaliser(member, self._organiser)
+        self._catching_up = CatchingUp(member)
+        self._finaliser: Finaliser | None = None  # until it has caught up
         member.reception.decide = self._decide
         self._look()
 
@@ -43,20 +43,20 @@ class Office:
         looked = now()
         while True:
             await self._member.changes.wait(LOOK_SECONDS)
-            if now() - looked >= LOOK_SECONDS or self._catching_up:
+            if now() - looked >= LOOK_SECONDS or not self._finaliser:
                 looked = now()
                 self._look()
-            if not self._catching_up:
+            if self._finaliser:
                 self._finaliser.advance()
 
     def _look(self) -> None:
         """Issues the orders in the outbox, once the bootstrap has caught up or been told to go on without."""
         member, folder = self._member, self._member.folder
         posted = sorted(folder.outbox(), key=lambda order: order.body.action != "recover")  # it frees the numbers
-        if self._catching_up:
+        if not self._finaliser:
             if not self._catching_up.advance() and not any(order.body.action == "recover" for order in posted):
                 return
-            self._catching_up = None
+            self._finaliser = Finaliser(member, self._organiser)
             folder.clear_outbox()
         for order in posted:
             match order.body.action:
@@ -85,7 +85,7 @@ class Office:
 
     def _decide(self, application: Application) -> Verdict:
         self._look()
-        if self._catching_up:
+        if not self._finaliser:
             raise RefusedError(CATCHING_UP)
         orders, peer = self._member.chain.orders, application.peer
         is_invited = application.proof is not None and self._organiser.is_invited(orders, peer, application.proof)

@@ -91,7 +91,7 @@ class Archive:
         # The next snapshot is written before the last one goes.
         reserved = sum(blob.size for snapshot in own[:1] for blob in snapshot_blobs(self._role, snapshot))
         reserved += RESERVED_ROUNDS * _size(round_blobs(self._role, head) if head.parent else ())
-        promised = self._promised(head, own) if self._role == "bootstrap" or not self._max_disk else ()
+        promised = [*self._best.blobs, *takewhile(self._folder.blobs.__contains__, self._way_to_final(head))]
         room = self._max_disk - self._folder.bytes_besides_blobs() - reserved if self._max_disk else inf
         read_by_laggards, snapshots_read = self._being_read(head)
         kept = plan_retention(
@@ -101,7 +101,8 @@ class Archive:
             role=self._role,
             sizes=sizes,
             pinned=[
-                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use, *promised)),
+                *(blob.hash for blob in (*self._run_files, *self._incoming, *in_use)),
+                *(blob.hash for blob in promised if self._role == "bootstrap" or not self._max_disk),
                 *(sizes.keys() - self._seen),
                 *snapshots_read,
             ],
@@ -129,14 +130,19 @@ class Archive:
                     await self._restock(self._head)
                 if self._role == "bootstrap":
                     await self._best.fetch_missing()
+                    with suppress(UnavailableError):
+                        for blob in self._way_to_final(self._head):
+                            await self._fetcher.file(blob)
             await asyncio.sleep(RESTOCK_SECONDS)
 
-    def _promised(self, head: Link, snapshots: list[Snapshot]) -> list[BlobRef]:
-        """Returns what an export of the best or the final round needs, besides the newest snapshot and later rounds."""
-        final = self._chain.fork_point(head, self._chain.final)
+    def _way_to_final(self, head: Link) -> Iterable[BlobRef]:
+        """Returns the blobs that lead to the final round, if it is older than the newest snapshot."""
+        final, snapshots = (
+            self._chain.fork_point(head, self._chain.final),
+            leading_to(head, self._chain, self._snapshots),
+        )
         is_older = snapshots and final.round < self._chain[snapshots[0].commit].round
-        way = takewhile(self._folder.blobs.__contains__, blobs_to(final, snapshots, self._role)) if is_older else ()
-        return [*self._best.blobs, *way]
+        return blobs_to(final, snapshots, self._role) if is_older else ()
 
     def _being_read(self, head: Link) -> tuple[set[str], set[str]]:
         """What peers that are behind have read, and the snapshots that the others have.

@@ -59,7 +59,7 @@ class BestRounds:
 
     async def fetch_missing(self) -> None:
         """Asks one peer for the patches of a best round that was missed, or damaged."""
-        peers = sorted(peer for peer, status in self._presence.live().items() if status.head)
+        peers = sorted(self._presence.live("trainer", "bootstrap"))
         lacking = {best.evaluation.commit for best in self.rounds if not self._holds(best)}
         if not lacking or not peers:
             return
@@ -75,7 +75,7 @@ class BestRounds:
             self._incoming = ()
 
     async def _fetch(self, peer: str, commit: str, patches: tuple[BlobRef, ...]) -> None:
-        if commit not in self._chain or not self._presence.trusts(peer):
+        if commit not in self._chain:
             return
         self._check(self._chain[commit], patches)
         self._incoming = patches

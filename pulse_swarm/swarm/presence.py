@@ -91,9 +91,6 @@ class Presence:
             return live[roles[0]]
         return {peer: status for role in roles or live for peer, status in live[role].items()}
 
-    def trusts(self, peer: str) -> bool:
-        return self._door.trusts(peer)
-
     def names(self, peers: Sequence[str]) -> str:
         names = ["this node" if peer == self.me else self.roster.name_of(peer) for peer in peers[:MAX_NAMES]]
         return ", ".join(names) + (f" and {len(peers) - MAX_NAMES} more" if len(peers) > MAX_NAMES else "")

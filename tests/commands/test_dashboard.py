@@ -92,7 +92,7 @@ def test_the_page_follows_the_run_and_agrees_with_the_nodes(live):
 
         bootstrap.order("pause")
         expect(page.locator("#connection")).to_have_text("paused")
-        expect(page.locator("#round .note")).to_have_text("Paused")
+        expect(page.locator("#round .note.live")).to_have_text("Paused")
         wait_until(lambda: shows_its_own_counts(row, rollout), "the page to agree with the rollout node")
         last = rollout.events("synced")[-1]
         used = [s for s in trainer.events("step") if s["sampler"] == rollout.peer_id and s["round"] <= last["round"]]

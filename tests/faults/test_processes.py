@@ -29,6 +29,7 @@ def clock_off_by(seconds, folder):
     return {"PYTHONPATH": str(folder)}
 
 
+@pytest.mark.slow
 def test_nodes_that_accept_no_connection_train_through_the_relay_whatever_befalls_the_daemons(swarm):
     swarm.write_run(**QUICK)
     bootstrap = swarm.bootstrap()

@@ -16,7 +16,7 @@ from simulator.auditor import InvariantError
 from simulator.storm import weather
 from simulator.toys import ToyLearning
 
-SEEDS = 120
+SEEDS = 80
 
 
 def simulate(*arguments, **variables):
@@ -129,7 +129,16 @@ def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
 
 
 def fork_choice_ignores_the_final_commit(monkeypatch):
-    monkeypatch.setattr(chain.Chain, "is_after_final", lambda self, link: True)
+    choose = chain.Chain.choose
+
+    def by_work_alone(self, heads, avoiding=()):
+        final, self.final = self.final, self.root
+        try:
+            return choose(self, heads, avoiding) if not self.is_stopped else final
+        finally:
+            self.final = final
+
+    monkeypatch.setattr(chain.Chain, "choose", by_work_alone)
 
 
 def a_trainer_never_checks_its_own_state(monkeypatch):

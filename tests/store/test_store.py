@@ -91,3 +91,9 @@ def test_opening_a_folder_drops_damaged_blobs_and_makes_do_with_the_commits_that
         assert folder.salvage_head(Chain(run)).id == links[2].id
         assert (whole in folder.blobs, rotten in folder.blobs) == (True, False)
         assert {f"blobs/{rotten.hash}", f"commits/{links[3].id}"} <= set(folder.damage)
+
+
+def test_the_event_log_is_strict_json(tmp_path):
+    EventLog(tmp_path / "events.jsonl").emit("step", loss=float("nan"), rewards={"f": float("-inf")}, name="NaN")
+    (event,) = EventReader(tmp_path / "events.jsonl").new_events()
+    assert (event["loss"], event["rewards"], event["name"]) == (None, {"f": None}, "NaN")

@@ -56,6 +56,7 @@ _COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, witnesses=_WITNESSES, o
 _PLAN = sign(ALICE, m.Plan(**_OF_ROUND, attempt=0, contributions=_PARTS, owners=[BOB.peer_id] * 3))
 _SUM = sign(BOB, m.ShardSum(**_OF_ROUND, plan=_PLAN.id, shard=1, blob=blob()))
 _SNAPSHOTS = [m.Snapshot(commit=_COMMIT.id, weights=blob(1), state=blob(2))]
+_FINALITY = sign(ORGANISER, m.Finality(run=_RUN.id, epoch=0, position=_ROOT.position, bootstrap=BOB.peer_id, halt=1))
 _STATUS = sign(
     ALICE,
     m.Status(
@@ -74,6 +75,10 @@ _STATUS = sign(
         trainers=2,
         orders=digest("orders"),
         version="1.0",
+        skipped_steps=1,
+        finality=_FINALITY,
+        refused=_COMMIT.id,
+        started=1,
     ),
 )
 _ORDERS = [
@@ -91,10 +96,15 @@ EXCHANGES = [
         to.DESCRIBE,
         to.Nothing(),
         to.Description(
-            run=_RUN, head=_COMMIT.id, snapshots=_SNAPSHOTS, best=m.BestRound(evaluation=_SCORE, patches=[blob()])
+            run=_RUN,
+            head=_COMMIT.id,
+            snapshots=_SNAPSHOTS,
+            best=[m.BestRound(evaluation=_SCORE, patches=[blob()])],
+            finality=_FINALITY,
+            is_restored=True,
         ),
     ),
-    (to.GREET, to.Greeting(status=_STATUS, vitals=_VITALS), to.Greeting(status=_STATUS)),
+    (to.GREET, to.Greeting(status=_STATUS, vitals=_VITALS), to.Greeting(status=_STATUS, duplicate=_STATUS)),
     (to.ORDERS, to.OrdersRequest(after=digest()), to.OrdersPage(orders=_ORDERS, more_after=digest())),
     (
         to.CENSUS,

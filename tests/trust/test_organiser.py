@@ -135,7 +135,7 @@ def test_mistaken_orders_are_explained_and_one_for_a_stopped_bootstrap_waits(swa
     ]:
         result = run("pulse-swarm", *arguments, cwd=swarm.folder)
         assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
-    assert (folder.orders(folder.run()), node.has_key("organiser")) == ([], False)
+    assert (folder.outbox(), node.has_key("organiser")) == ([], False)
     assert "goes out when it starts" in run("pulse-swarm", "admit", peer, cwd=swarm.folder).stdout
     assert "already" in run("pulse-swarm", "admit", peer, cwd=swarm.folder).stdout
-    assert [order.body.peer for order in folder.orders(folder.run())] == [peer]
+    assert [order.body.peer for order in folder.outbox()] == [peer]
