@@ -1,6 +1,6 @@
 """The base of every setting and message: frozen, typed and checked when it is made."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError
 
@@ -20,7 +20,12 @@ Many = Annotated[tuple[Item, ...], FailFast()]
 class Frozen(BaseModel):
     """Unknown fields are ignored, which lets a later release add optional ones to a message."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
+
+
+def stored_as(key: str) -> Any:
+    """Annotates a field whose key in the stored format is not its name."""
+    return Field(validation_alias=key, serialization_alias=key)
 
 
 def first_problem(error: ValidationError) -> str:

@@ -55,14 +55,11 @@ class TaskSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_other_spellings(cls, table: Any) -> Any:
+    def _normalise(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        table = dict(table)
-        for old, new in _RENAMED.items():
-            if old in table and new in table:
-                raise ValueError(f"{old} is another name for {new}; remove one")
-            table |= {new: table.pop(old)} if old in table else {}
+        for old in table.keys() & _RENAMED.keys():
+            raise ValueError(f"{old} is now called {_RENAMED[old]}; rename it")
         return table | {
             name: [table[name]] for name in ("reward_funcs", "reward_files") if type(table.get(name)) is str
         }

@@ -91,7 +91,6 @@ def _store(draft: Draft, folder: StateFolder, events: EventLog) -> Manifest:
                 weights_hash=weights_hash(weights),
                 data=_store_rows(draft, folder),
                 code_files={name: folder.blobs.put(content) for name, content in draft.code.items()},
-                guarded=True,
             )
         except ValidationError as error:
             raise UserError(

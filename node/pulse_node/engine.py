@@ -261,9 +261,9 @@ class Engine:
         ours, theirs = self.preview(commit.sums, total_steps(commit.contributions)), commit.outcome
         if (ours.weights_hash, ours.state_hash) != (theirs.weights_hash, theirs.state_hash):
             return "its hashes differ from those that this trainer computed"
-        if self._run.body.guarded and ours.patch != theirs.patch:  # rollout nodes would be left behind for good
+        if ours.patch != theirs.patch:  # rollout nodes would be left behind for good
             return "its patch is not the one that leads to its weights"
-        return None if theirs.changed in (None, ours.changed) else "its count of changed weights is wrong"
+        return None if theirs.changed == ours.changed else "its count of changed weights is wrong"
 
     def _settle_at(self, link: Link) -> None:
         if link.commit and self.learning.hashes() != (link.weights_hash, link.commit.body.outcome.state_hash):

@@ -160,7 +160,7 @@ class Exchange:
 
     async def _preview(self, action: Preview) -> None:
         sums, parts = tuple(blob for _, blob in action.sums), action.contributions
-        witnessed = parts if action.is_proposer and needs_witnesses(self._member.run.body, parts) else ()
+        witnessed = parts if action.is_proposer and needs_witnesses(parts) else ()
         asking = [self._member.spawn(self._witness(part, challenge_of(sums))) for part in witnessed]
         self._jobs += [(action.plan, job) for job in asking]
         await self._gather(list(enumerate(action.sums)))

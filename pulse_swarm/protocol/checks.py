@@ -52,9 +52,9 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
     _check_shards(run.body, body.sums)
     _require(_fits(body.outcome.patch, PATCH_BYTES * run.body.parameters), "a patch larger than any honest one")
     _check_contributions(run, commit.author, body)
-    if run.body.guarded and len(body.contributions) == 1:
+    if len(body.contributions) == 1:
         _require(body.sums == body.contributions[0].body.shards, "sums that are not the lone contribution")
-    if body.witnesses or needs_witnesses(run.body, body.contributions):
+    if body.witnesses or needs_witnesses(body.contributions):
         _require(len(body.witnesses) == len(body.contributions), "sums that not every contributor has witnessed")
         challenge = challenge_of(body.sums)
         for witness, contribution in zip(body.witnesses, body.contributions, strict=True):
@@ -87,9 +87,9 @@ def check_snapshot(manifest: Manifest, snapshot: Snapshot) -> None:
     _require(fits, "a snapshot larger than any honest one")
 
 
-def needs_witnesses(manifest: Manifest, contributions: Sequence[Signed[Contribution]]) -> bool:
+def needs_witnesses(contributions: Sequence[Signed[Contribution]]) -> bool:
     """A lone contribution is its own sum."""
-    return manifest.guarded and len(contributions) > 1
+    return len(contributions) > 1
 
 
 def challenge_of(sums: Sequence[BlobRef]) -> str:

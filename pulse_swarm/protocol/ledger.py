@@ -1,10 +1,12 @@
 """A trainer's account of what it sent: each contribution is in the chain once, or back in the residual."""
 
+from typing import Annotated
+
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import BlobRef, Contribution
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.schema import Count, Frozen
+from pulse_swarm.schema import Count, Frozen, stored_as
 
 # A fork that undoes more of a trainer's contributions than this loses the older ones.
 KEPT_CONTRIBUTIONS = 4
@@ -12,7 +14,7 @@ KEPT_CONTRIBUTIONS = 4
 
 class Entry(Frozen):
     contribution: Signed[Contribution]
-    receipts: tuple[BlobRef, ...]
+    receipts: Annotated[tuple[BlobRef, ...], stored_as("receipts")]
     """The trainer's own copy of each shard."""
     returned: bool = False
     """Whether it has been added back to the residual."""

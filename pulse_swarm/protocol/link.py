@@ -22,9 +22,7 @@ class Phases(NamedTuple):
     exchanging: float
 
     @classmethod
-    def of(cls, commit: Commit) -> Self | None:
-        if commit.timing is None:
-            return None
+    def of(cls, commit: Commit) -> Self:
         reports = [contribution.body.report for contribution in commit.contributions]
         spent = [(report.sampling_seconds, report.training_seconds, report.scoring_seconds) for report in reports]
         room = max(0.0, commit.timing.seconds - commit.timing.exchange_seconds)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from blake3 import blake3
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.reports import Metrics, Report
-from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds
+from pulse_swarm.protocol.wire import Signable, Signed
+from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds, stored_as
 from pulse_swarm.settings import Settings
 
 MAX_CONTRIBUTORS = 255
@@ -34,17 +34,16 @@ class BlobRef(Frozen):
     size: Count
 
 
-class Manifest(Frozen):
+class Manifest(Signable):
     """Defines a run. The organiser signs it, and its id is the run's id."""
 
+    TAG = "Manifest"
     settings: Settings
     model_name: Label
     model_files: dict[ModelFileName, BlobRef]
     parameters: Count
     weights_hash: Hash
     data: BlobRef
-    guarded: bool = False
-    """True in every new run. In one that was stored without it, anyone may train and commits need no witnesses."""
     code_files: dict[Annotated[str, Field(pattern=CODE_FILE_PATTERN)], BlobRef] = Field(default_factory=dict)
 
     @property
@@ -60,14 +59,6 @@ class Manifest(Frozen):
         covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
         return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
 
-    @field_validator("settings", mode="before")
-    @classmethod
-    def _never_the_default_rule(cls, table: object) -> object:
-        """A run keeps its outer rule whatever the default becomes: a manifest that names none has the paper's."""
-        if isinstance(table, dict) and isinstance(swarm := table.get("swarm"), dict):
-            return table | {"swarm": {"local_momentum": False} | swarm}
-        return table
-
     @model_validator(mode="after")
     def _has_its_files(self) -> Self:
         if set(self.settings.task.code_files) != set(self.code_files):
@@ -82,9 +73,10 @@ class Manifest(Frozen):
 Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback", "recover"]
 
 
-class Order(Frozen):
+class Order(Signable):
     """Only the organiser's count."""
 
+    TAG = "Order"
     run: Hash
     number: Annotated[int, Field(ge=1, lt=2**32)]
     action: Action
@@ -133,9 +125,10 @@ class BestRound(Frozen):
     """That lead there from the base model. None if one had been pruned before the score was known."""
 
 
-class Contribution(Frozen):
+class Contribution(Signable):
     """A trainer's pseudo-gradient. Only a child of `parent` may include it, so no chain can count it twice."""
 
+    TAG = "Contribution"
     run: Hash
     parent: Hash
     steps: Annotated[int, Field(ge=1)]
@@ -152,9 +145,10 @@ class Contribution(Frozen):
 Contributions = Annotated[Many[Signed[Contribution]], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
 
 
-class Plan(Frozen):
+class Plan(Signable):
     """Closes a round: who is in it, and who sums each shard."""
 
+    TAG = "Plan"
     run: Hash
     parent: Hash
     attempt: Annotated[int, Field(ge=0, le=MAX_ATTEMPT)]
@@ -162,7 +156,8 @@ class Plan(Frozen):
     owners: Many[PeerId]
 
 
-class ShardSum(Frozen):
+class ShardSum(Signable):
+    TAG = "ShardSum"
     run: Hash
     parent: Hash
     plan: Hash
@@ -170,12 +165,13 @@ class ShardSum(Frozen):
     blob: BlobRef
 
 
-class Witness(Frozen):
+class Witness(Signable):
     """A contributor's word on what its part of each sum is. With all of them, anyone can check the sums."""
 
+    TAG = "Witness"
     contribution: Hash
     challenge: Hash
-    marks: Many[Mark]
+    marks: Annotated[Many[Mark], stored_as("marks")]
 
 
 class Outcome(Frozen):
@@ -184,7 +180,7 @@ class Outcome(Frozen):
     weights_hash: Hash
     state_hash: Hash
     patch: BlobRef
-    changed: Count | None = None
+    changed: Count
     """How many BF16 weights the patch changes."""
 
 
@@ -196,7 +192,8 @@ class Timing(Frozen):
     """The part from the plan to the commit."""
 
 
-class Commit(Frozen):
+class Commit(Signable):
+    TAG = "Commit"
     run: Hash
     parent: Hash
     epoch: Count
@@ -204,9 +201,9 @@ class Commit(Frozen):
     contributions: Contributions
     sums: Many[BlobRef]
     outcome: Outcome
-    witnesses: Annotated[Many[Signed[Witness]], Field(max_length=MAX_CONTRIBUTORS)] = ()
+    witnesses: Annotated[Many[Signed[Witness]], Field(max_length=MAX_CONTRIBUTORS), stored_as("witnesses")] = ()
     """One for each contribution, in the same order."""
-    timing: Timing | None = None
+    timing: Timing
 
 
 class Position(Frozen):
@@ -215,9 +212,10 @@ class Position(Frozen):
     weights_hash: Hash
 
 
-class Finality(Frozen):
+class Finality(Signable):
     """The organiser's word that a commit is final: only a rollback can undo it."""
 
+    TAG = "Finality"
     run: Hash
     epoch: Count
     position: Position
@@ -244,9 +242,10 @@ class Snapshot(Frozen):
 Snapshots = Annotated[Many[Snapshot], Field(max_length=4)]
 
 
-class Status(Frozen):
+class Status(Signable):
     """What a peer says of itself."""
 
+    TAG = "Status"
     run: Hash
     serial: Count
     """Grows with each status, so that a late one cannot replace a newer one."""

@@ -20,7 +20,7 @@ class Orders:
 
     def __init__(self, run: Signed[Manifest], orders: Iterable[Signed[Order]] = ()) -> None:
         self._run = run
-        self.is_open = run.body.settings.open or not run.body.guarded
+        self.is_open = run.body.settings.open
         self.is_private = run.body.settings.private
         # The organiser's command and its bootstrap may give out one number twice. Then a ban has the last word.
         self.log = sorted(set(orders), key=lambda order: (order.body.number, order.body.action == "ban", order.id))

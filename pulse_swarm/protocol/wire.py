@@ -1,6 +1,6 @@
 """Messages as bytes, and signed envelopes around them. See docs/protocol.md."""
 
-from typing import Any, Final, Generic, TypeVar, get_args
+from typing import Any, ClassVar, Final, Generic, TypeVar, get_args
 
 import msgpack
 from blake3 import blake3
@@ -14,12 +14,21 @@ from pulse_swarm.schema import Frozen, first_problem
 
 SIGNED_FORMAT = 1
 
+
+class Signable(Frozen):
+    """A message that can be signed."""
+
+    TAG: ClassVar[str]
+    """Names its kind in the signature, which therefore fits no other kind. Stored runs depend on it: never change it."""
+
+
 Message = TypeVar("Message", bound=Frozen)
-Body = TypeVar("Body", bound=Frozen, covariant=True)
+Kind = TypeVar("Kind", bound=Signable)
+Body = TypeVar("Body", bound=Signable, covariant=True)
 
 
 def encode(message: Frozen) -> bytes:
-    return bytes(msgpack.packb(message.model_dump()))
+    return bytes(msgpack.packb(message.model_dump(by_alias=True)))
 
 
 def decode(kind: type[Message], data: bytes) -> Message:
@@ -59,13 +68,12 @@ class Signed(Generic[Body]):
         """Inside another message, a signed one is a byte string that is checked when it is read."""
         (kind,) = get_args(source)
 
-        def read(value: object) -> Signed[Frozen]:
+        def read(value: object) -> Signed[Signable]:
             if isinstance(value, Signed) and isinstance(value.body, kind):
                 return value
-            raw = value.get("raw") if isinstance(value, dict) else value  # some stored files have it in a map
-            if not isinstance(raw, bytes):
+            if not isinstance(value, bytes):
                 raise ValueError("a signed message must be a byte string")
-            return verify(kind, raw)
+            return verify(kind, value)
 
         write = core_schema.plain_serializer_function_ser_schema(lambda signed: signed.raw)
         return core_schema.no_info_plain_validator_function(read, serialization=write)
@@ -78,14 +86,14 @@ class _Envelope(Frozen):
     signature: bytes
 
 
-def sign(identity: Identity, body: Message) -> Signed[Message]:
+def sign(identity: Identity, body: Kind) -> Signed[Kind]:
     encoded = encode(body)
     digest = _digest(type(body), identity.peer_id, encoded)
     envelope = _Envelope(version=SIGNED_FORMAT, author=identity.peer_id, body=encoded, signature=identity.sign(digest))
     return Signed(digest.hex(), identity.peer_id, body, encode(envelope))
 
 
-def verify(kind: type[Message], raw: bytes) -> Signed[Message]:
+def verify(kind: type[Kind], raw: bytes) -> Signed[Kind]:
     envelope = decode(_Envelope, raw)
     if envelope.version != SIGNED_FORMAT:
         raise PeerError(f"a signed message of version {envelope.version}; this release reads {SIGNED_FORMAT}")
@@ -95,7 +103,6 @@ def verify(kind: type[Message], raw: bytes) -> Signed[Message]:
     return Signed(digest.hex(), envelope.author, decode(kind, envelope.body), raw)
 
 
-def _digest(kind: type[Frozen], author: str, body: bytes) -> bytes:
-    """Covers the class's name, so a signature cannot be moved to another kind of message. Renaming one is a break."""
-    context = f"pulse-swarm {kind.__name__} v{SIGNED_FORMAT}"
+def _digest(kind: type[Signable], author: str, body: bytes) -> bytes:
+    context = f"pulse-swarm {kind.TAG} v{SIGNED_FORMAT}"
     return blake3(author.encode() + body, derive_key_context=context).digest()

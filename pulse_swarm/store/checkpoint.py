@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
@@ -15,7 +16,7 @@ from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Contribution
 from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.wire import decode, encode
-from pulse_swarm.schema import Count, Frozen, Hash
+from pulse_swarm.schema import Count, Frozen, Hash, stored_as
 from pulse_swarm.sync.hashing import weights_hash
 
 FORMAT = "1"
@@ -60,8 +61,8 @@ class Tally(Frozen):
 
 class Bookmark(Frozen):
     commit: Hash
-    ledger: Ledger
-    tally: Tally
+    ledger: Annotated[Ledger, stored_as("ledger")]
+    tally: Annotated[Tally, stored_as("tally")]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
         if (found := metadata["pulse_checkpoint"]) != FORMAT:
             raise UserError(f"{path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
         tensors = load_file(path)
-        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors, metadata["bookmark"]):
+        if metadata["checksum"] != _checksum(tensors, metadata["bookmark"]):
             raise ValueError
         adam = {name.removeprefix(_ADAM): value for name, value in tensors.items() if name.startswith(_ADAM)}
         bookmark = decode(Bookmark, bytes.fromhex(metadata["bookmark"]))

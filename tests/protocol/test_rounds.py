@@ -65,7 +65,7 @@ class Room:
             case Preview() if not self.died.keys() & dict(action.sums):
                 self.sums |= {total for _, total in action.sums}
                 sums = tuple(total for _, total in action.sums)
-                outcome = Outcome(weights_hash=digest(sums), state_hash=digest(sums), patch=blob())
+                outcome = Outcome(weights_hash=digest(sums), state_hash=digest(sums), patch=blob(), changed=0)
                 self._at(soon, peer, Previewed(action.plan, sums, outcome))
 
     def _at(self, time, peer, event):

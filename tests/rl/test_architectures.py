@@ -12,8 +12,6 @@ from pulse_node.sampler import Sampler
 from pulse_swarm import weights_hash
 from pulse_swarm.events import EventLog
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import Commit
-from pulse_swarm.protocol.wire import sign
 from pulse_swarm.rl import grpo
 from pulse_swarm.rl.model import write_base_model
 from pulse_swarm.rl.policy import Policy, choose_device
@@ -22,6 +20,7 @@ from pulse_swarm.rl.task import Share
 from pulse_swarm.run.export import Wanted, export
 from pulse_swarm.settings import GrpoSettings
 from pulse_swarm.store.folder import StateFolder
+from support import runs
 from support.architectures import CONFIGS, UNUSUAL_CONFIGS
 from support.engines import engine_of
 from support.groups import log_probs_of, sampled_groups
@@ -62,8 +61,7 @@ def test_a_round_and_an_export(source, tmp_path):
 
         sent = engine.contribute(None)
         outcome = engine.preview(sent.body.shards, 1)
-        fields = {"run": run.id, "parent": run.id, "epoch": 0, "round": 1, "sums": sent.body.shards}
-        commit = sign(folder.key(), Commit(**fields, contributions=[sent], outcome=outcome))
+        commit = runs.commit(run, folder.key(), chain.root, [sent], outcome=outcome)
         engine.verify(commit.body)
         engine.adopt(commit)
         sampler.apply(folder.blobs.read(outcome.patch), outcome.weights_hash)

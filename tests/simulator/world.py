@@ -209,7 +209,7 @@ class World:
 
     def found_run(self, settings):
         model, data = map(reference_to, RUN_FILES.values())
-        files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH, "guarded": True}
+        files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH}
         run = sign(identity("organiser"), manifest(**settings).body.model_copy(update=files))
         self.bootstrap.files |= {f"blobs/{reference_to(content).hash}": content for content in RUN_FILES.values()}
         self.bootstrap.files["manifest"] = run.raw

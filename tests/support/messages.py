@@ -18,7 +18,7 @@ _OWN_CODE = {
     "settings": settings_with(private=True, shards=3, inner_steps=4, reward_funcs=["r.py:f"]),
     "code_files": {"r.py": blob("code")},
 }
-_RUN = sign(ORGANISER, manifest().body.model_copy(update={"guarded": True, **_OWN_CODE}))
+_RUN = sign(ORGANISER, manifest().body.model_copy(update=_OWN_CODE))
 _ROOT, _SUMS, _ADDRESSES = Chain(_RUN).root, [blob(shard) for shard in range(3)], ["/ip4/127.0.0.1/tcp/1"]
 _OF_ROUND = {"run": _RUN.id, "parent": _RUN.id}
 _SCORE = m.Evaluation(

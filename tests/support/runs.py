@@ -2,10 +2,13 @@
 
 from blake3 import blake3
 
+from pulse_swarm.protocol.checks import challenge_of
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Manifest, Outcome
+from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Manifest, Outcome, Timing, Witness
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.settings import Settings
+
+_KEYS = {}  # of the authors of contributions
 
 
 def settings_with(base=None, **changes):
@@ -50,19 +53,31 @@ def contribution(run, author, parent, /, **changes):
         "samples": 8,
         "mean_reward": 0.5,
     }
+    _KEYS[author.peer_id] = author
     return sign(author, Contribution(**fields | changes))
 
 
 def commit(run, author, parent, /, contributions=None, **changes):
     contributions = contributions or [contribution(run, author, parent)]
     seed = [c.id for c in contributions]
+    sums = [blob(seed, shard) for shard in range(run.body.settings.swarm.shards)]
     fields = {
         "run": run.id,
         "parent": parent.id,
         "epoch": parent.epoch,
         "round": parent.round + 1,
         "contributions": sorted(contributions, key=lambda c: c.author),
-        "sums": [blob(seed, shard) for shard in range(run.body.settings.swarm.shards)],
-        "outcome": Outcome(weights_hash=digest(seed), state_hash=digest(seed, "state"), patch=blob(seed)),
+        "sums": contributions[0].body.shards if len(contributions) == 1 else sums,
+        "outcome": Outcome(weights_hash=digest(seed), state_hash=digest(seed, "state"), patch=blob(seed), changed=0),
+        "timing": Timing(seconds=0, exchange_seconds=0),
     }
-    return sign(author, Commit(**fields | changes))
+    fields |= changes
+    if "witnesses" not in changes and len(contributions) > 1:
+        fields["witnesses"] = [blank_witness(c, fields["sums"]) for c in fields["contributions"]]
+    return sign(author, Commit(**fields))
+
+
+def blank_witness(part, sums):
+    """Is well formed, so the chain takes it. Only a trainer that has the sums could tell that it is false."""
+    body = Witness(contribution=part.id, challenge=challenge_of(sums), marks=[(0, 0, 0, 0)] * len(sums))
+    return sign(_KEYS[part.author], body)

@@ -82,7 +82,7 @@ def test_a_sum_that_leaves_out_scales_or_alters_a_part_does_not_match_its_witnes
 
 
 def test_a_commit_needs_each_contributors_witness_of_its_very_sums():
-    run = sign(identity("organiser"), manifest().body.model_copy(update={"guarded": True}))
+    run = manifest()
     chain, trainers = Chain(run), sorted(map(identity, "ab"), key=lambda who: who.peer_id)
     parts, sums = [contribution(run, who, chain.root) for who in trainers], [blob(shard) for shard in range(3)]
 
