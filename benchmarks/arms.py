@@ -11,17 +11,18 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import base_model, changed
-from pulse_swarm.data.rows import Row
-from pulse_swarm.loco.residual import Residual
+from pulse_swarm.config import presets
+from pulse_swarm.config.settings import Exchange
+from pulse_swarm.envs.datasets.rows import Row
+from pulse_swarm.envs.environment import SingleTurnEnvironment
+from pulse_swarm.envs.groups import rewards_in
+from pulse_swarm.inference.sampling import sample
+from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.shards import sum_shards
-from pulse_swarm.loco.shared import SharedState
-from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.samples import rewards_in
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.task import Task
-from pulse_swarm.run import presets
-from pulse_swarm.settings import Exchange
+from pulse_swarm.loco.shared_state import SharedState
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.single_device import SingleDeviceBackend
 
 PROMPTS_PER_STEP = 8  # of all trainers together
 SETTINGS = changed(presets.sums().settings, learning_rate=1e-5, held_out=48, eval_every=2, max_staleness=0)
@@ -47,9 +48,10 @@ def train(arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
     policy = Policy(base_model(), torch.device("cpu"), trainable=True)
     shared = SharedState(load_file(base_model() / "model.safetensors"), settings)
     trainers = [
-        (Learner(policy, shared.layout, settings.grpo), Residual(shared.layout, settings)) for _ in range(arm.trainers)
+        (SingleDeviceBackend(policy, shared.layout, settings.grpo), ErrorFeedback(shared.layout, settings))
+        for _ in range(arm.trainers)
     ]
-    task, steps = Task(base_model(), ROWS, settings, policy.stop_tokens), settings.swarm.inner_steps
+    task, steps = SingleTurnEnvironment(base_model(), ROWS, settings, policy.stop_tokens), settings.swarm.inner_steps
     order = Random(seed).sample(task.training, settings.rounds * steps * PROMPTS_PER_STEP)
 
     def held_out_score(number: int) -> float | None:
@@ -57,23 +59,23 @@ def train(arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
             return None
         policy.load(shared.weights())
         job = task.held_out_job()
-        return fmean(rewards_in(task.score(task.held_out, job, sample(policy, job))))
+        return fmean(rewards_in(task.reward(task.held_out, job, sample(policy, job))))
 
     yield {"round": 0, "score": held_out_score(0), "reward": None, "bytes": 0}
     for done in range(settings.rounds):
         rewards, parts = [], []
-        for slot, (learner, residual) in enumerate(trainers):
-            learner.start_from(shared.theta, done * steps)
+        for slot, (backend, feedback) in enumerate(trainers):
+            backend.start_from(shared.theta, done * steps)
             for step in range(done * steps, (done + 1) * steps):
                 rows = order[step * PROMPTS_PER_STEP : (step + 1) * PROMPTS_PER_STEP][slot :: arm.trainers]
                 job = task.training_job(rows, seed=Random(f"{seed}:{step}:{slot}").getrandbits(63))
-                groups = task.score(rows, job, sample(policy, job))
-                learner.step(groups)
+                groups = task.reward(rows, job, sample(policy, job))
+                train_step(backend, groups)
                 rewards += rewards_in(groups)
-            parts.append([sent.shard for sent in residual.send(shared.theta, learner.master)])
+            parts.append([sent.shard for sent in feedback.compress(shared.theta, backend.master)])
         shards = zip(zip(*parts, strict=True), shared.layout.shards, strict=True)
         sums = [sum_shards(of_shard, shared.theta[span], arm.exchange) for of_shard, span in shards]
-        shared.step(sums, arm.trainers * steps)
+        shared.apply(sums, arm.trainers * steps)
         yield {
             "round": done + 1,
             "score": held_out_score(done + 1),

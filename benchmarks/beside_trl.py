@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 
 from lone import events_in, hosting, started
-from pulse_swarm.run.presets import DEMO_MODEL
-from pulse_swarm.run.runfile import RunFile
+from pulse_swarm.config.presets import DEMO_MODEL
+from pulse_swarm.config.run_file import RunFile
 from timing import print_machine, print_table
 
 TURNS, STEPS, PROMPTS, GENERATIONS = 2, 4, 2, 8

@@ -18,7 +18,7 @@ import psutil
 
 site.addsitedir(str(Path(__file__).parents[1] / "tests"))
 
-from pulse_swarm.run.tiny import write_tiny_model
+from pulse_swarm.model.tiny import write_tiny_model
 from support.browser import chromium, open_page
 from support.processes import Swarm, fetch
 from support.scenes import MadeUp, serving

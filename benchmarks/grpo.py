@@ -7,14 +7,15 @@ from rich.progress import track
 from safetensors.torch import load_file, save_file
 
 from pulse_swarm.atomic import staged_folder
+from pulse_swarm.config import presets
+from pulse_swarm.config.settings import Settings
+from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
+from pulse_swarm.inference.sampling import sample
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.model import write_base_model
-from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.task import Share, Task
-from pulse_swarm.run import presets
-from pulse_swarm.settings import Settings
+from pulse_swarm.model.base_model import write_base_model
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.single_device import SingleDeviceBackend
 from records import CACHE
 
 STEPS = 11
@@ -37,8 +38,8 @@ class Trainer:
 
     def __init__(self, layout: Layout, share: Share, settings: Settings = SETTINGS) -> None:
         policy = Policy(base_model(), torch.device("cpu"), trainable=True)
-        self.learner = Learner(policy, layout, settings.grpo)
-        self._task = Task(base_model(), _DEMO.rows, settings, policy.stop_tokens)
+        self.backend = SingleDeviceBackend(policy, layout, settings.grpo)
+        self._task = SingleTurnEnvironment(base_model(), _DEMO.rows, settings, policy.stop_tokens)
         self._share = share
         self._batches = 0
 
@@ -48,9 +49,9 @@ class Trainer:
             self._batches += 1
             rows = self._task.draw(self._share, self._batches)
             job = self._task.training_job(rows, seed=self._batches * self._share.trainers + self._share.slot)
-            groups = self._task.score(rows, job, sample(self.learner.policy, job))
+            groups = self._task.reward(rows, job, sample(self.backend.policy, job))
             if any(group.has_signal for group in groups):
-                self.learner.step(groups)
+                train_step(self.backend, groups)
                 return
 
 
@@ -67,12 +68,12 @@ def checkpoints() -> tuple[Path, Path]:
     if not folder.exists():
         layout, theta = start()
         trainer = Trainer(layout, Share(0, 1))
-        trainer.learner.start_from(theta)
+        trainer.backend.start_from(theta)
         with staged_folder(folder) as staged:
             for step in track(range(1, STEPS + 1), "GRPO steps"):
                 trainer.step()
                 if step >= STEPS - 1:
-                    save_file(layout.views(trainer.learner.master.bfloat16()), staged / f"{step}.safetensors")
+                    save_file(layout.views(trainer.backend.master.bfloat16()), staged / f"{step}.safetensors")
     return folder / f"{STEPS - 1}.safetensors", folder / f"{STEPS}.safetensors"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from lone import POLL_SECONDS, events_in, started
-from pulse_swarm.run.tiny import write_tiny_model
+from pulse_swarm.model.tiny import write_tiny_model
 from timing import print_machine, print_table
 
 # Rows, and characters of a column that the prompt does not use.

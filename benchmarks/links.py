@@ -35,9 +35,9 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
     """For each round, when the trainers had it, where its time went, and each site's bytes up and down by then."""
     import grpo
     from pulse_swarm.cli.demo import FRUGAL_MALLOC
+    from pulse_swarm.config.new_run import create_run
+    from pulse_swarm.config.run_file import RunFile
     from pulse_swarm.protocol.chain import Chain
-    from pulse_swarm.run.creation import create_run
-    from pulse_swarm.run.runfile import RunFile
     from pulse_swarm.store.folder import StateFolder
     from support.processes import Swarm
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from pulse_swarm.events import Event, EventReader
-from pulse_swarm.run.runfile import RunFile
+from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.monitor.events import Event, EventReader
 
 POLL_SECONDS = 0.2
 

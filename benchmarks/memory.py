@@ -12,11 +12,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lone import POLL_SECONDS, events_in, hosting, started
-from pulse_swarm.data.rows import format_rows
+from pulse_swarm.config.presets import DEMO_MODEL, sums
+from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.envs.datasets.rows import format_rows
+from pulse_swarm.model.tiny import write_tiny_model
 from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
-from pulse_swarm.run.presets import DEMO_MODEL, sums
-from pulse_swarm.run.runfile import RunFile
-from pulse_swarm.run.tiny import write_tiny_model
 from timing import print_machine, print_table
 
 MODELS = DEMO_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -21,15 +21,15 @@ def passes(device: str) -> dict[str, Callable[[ModuleType], object]]:
     """Weights and updates of the sizes that real rounds have, so that about 1% of the entries pass the gate."""
     theta = torch.randn(ELEMENTS, device=device).mul_(0.15).bfloat16().float()
     local = torch.randn_like(theta).mul_(5e-6).add_(theta)
-    residual, momentum, weights = torch.zeros_like(theta), torch.zeros_like(theta), theta.bfloat16()
+    feedback, momentum, weights = torch.zeros_like(theta), torch.zeros_like(theta), theta.bfloat16()
     moving = theta.clone()
-    total = pulse_kernels.gate(theta, local, residual, GATE)
+    total = pulse_kernels.gate(theta, local, feedback, GATE)
     old, new = (tensor.bfloat16().view(torch.int16) for tensor in (theta, local))
     changes, target = pulse_kernels.diff(old, new), old.clone()
     print(f"{ELEMENTS:,} weights, of which {len(total.indices) / ELEMENTS:.2%} pass the gate\n")
     return {
-        "clearing": lambda _: residual.zero_(),
-        "gate": lambda kernels: kernels.gate(theta, local, residual, GATE),
+        "clearing": lambda _: feedback.zero_(),
+        "gate": lambda kernels: kernels.gate(theta, local, feedback, GATE),
         "outer step": lambda kernels: kernels.outer_step(moving, momentum, weights, total, OUTER),
         "diff": lambda kernels: kernels.diff(old, new),
         "apply": lambda kernels: kernels.apply(target, changes),

@@ -9,7 +9,7 @@ import torch
 import grpo
 import records
 from pulse_swarm import Publisher
-from pulse_swarm.rl.task import Share
+from pulse_swarm.envs.environment import Share
 
 LEARNING_RATES = 1e-6, 3e-6, 2e-5
 STEPS = 24
@@ -19,12 +19,12 @@ def steps_at(learning_rate: float) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
     layout, theta = grpo.start()
     trainer = grpo.Trainer(layout, Share(0, 1), grpo.changed(grpo.SETTINGS, learning_rate=learning_rate))
-    trainer.learner.start_from(theta)
+    trainer.backend.start_from(theta)
     old, steps = theta.bfloat16(), []
     publishers = {codec: Publisher(layout.views(old), codec=codec) for codec in ("compact", "fast")}
     for _ in range(STEPS):
         trainer.step()
-        new = trainer.learner.master.bfloat16()
+        new = trainer.backend.master.bfloat16()
         changed = int((old.view(torch.int16) != new.view(torch.int16)).count_nonzero())
         sizes = {codec: len(publisher.publish(layout.views(new))) for codec, publisher in publishers.items()}
         steps.append({"changed": changed / layout.size, **{codec: new.nbytes / size for codec, size in sizes.items()}})

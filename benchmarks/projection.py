@@ -3,10 +3,10 @@
 from statistics import fmean
 
 import records
-from pulse_swarm.needs import TYPICAL_PROMPT_TOKENS, Needs
-from pulse_swarm.run.presets import DEMO_PARAMETERS
-from pulse_swarm.settings import Settings
-from pulse_swarm.wording import size
+from pulse_swarm.config.presets import DEMO_PARAMETERS
+from pulse_swarm.config.resources import TYPICAL_PROMPT_TOKENS, MemoryEstimate
+from pulse_swarm.config.settings import Settings
+from pulse_swarm.monitor.format import size
 from timing import print_table
 
 MODELS = {"1.5B": 1.5e9, "7B": 7e9}
@@ -19,7 +19,7 @@ CORES = 8
 def column(parameters: float) -> dict[str, str]:
     measured, scale, settings = records.steady_links(), parameters / DEMO_PARAMETERS, Settings()
     traffic = {role: [scale * way for way in ways] for role, ways in records.bytes_a_round(measured["packed"]).items()}
-    trainer, rollout = (Needs(role, int(parameters), settings) for role in ("trainer", "rollout"))
+    trainer, rollout = (MemoryEstimate(role, int(parameters), settings) for role in ("trainer", "rollout"))
     grpo = settings.grpo
     tokens = grpo.prompts_per_step * (TYPICAL_PROMPT_TOKENS + grpo.num_generations * grpo.max_completion_length)
     training = 6 * parameters * tokens * settings.swarm.inner_steps / GPU_FLOPS

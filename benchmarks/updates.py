@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import grpo
 from pulse_swarm import Publisher
-from pulse_swarm.loco.residual import Residual
+from pulse_swarm.envs.environment import Share
+from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.shards import decode_shard, sum_shards
-from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.loco.snapshot import write_state
-from pulse_swarm.rl.task import Share
 from timing import print_table
 
 TRAINERS, ROUNDS = 2, 3
@@ -30,25 +30,27 @@ def figures(shards: Sequence[bytes], shared: SharedState) -> list[str]:
     return [f"{share:.2%}", f"{packed:,}", f"{varint / packed:.1f}x", f"{shared.theta.nbytes / packed:,.0f}x"]
 
 
-def contribute(trainer: grpo.Trainer, residual: Residual, shared: SharedState) -> list[bytes]:
-    trainer.learner.start_from(shared.theta)
+def contribute(trainer: grpo.Trainer, feedback: ErrorFeedback, shared: SharedState) -> list[bytes]:
+    trainer.backend.start_from(shared.theta)
     for _ in track(range(INNER_STEPS), "GRPO steps"):
         trainer.step()
-    return [sent.shard for sent in residual.send(shared.theta, trainer.learner.master)]
+    return [sent.shard for sent in feedback.compress(shared.theta, trainer.backend.master)]
 
 
 def main() -> None:
     base = load_file(grpo.base_model() / "model.safetensors")
     shared, rows = SharedState(base, grpo.SETTINGS), []
     layout = shared.layout
-    trainers = [(grpo.Trainer(layout, Share(n, TRAINERS)), Residual(layout, grpo.SETTINGS)) for n in range(TRAINERS)]
+    trainers = [
+        (grpo.Trainer(layout, Share(n, TRAINERS)), ErrorFeedback(layout, grpo.SETTINGS)) for n in range(TRAINERS)
+    ]
     for number in range(1, ROUNDS + 1):
         parts = [contribute(*trainer, shared) for trainer in trainers]
         sums = [
             sum_shards(some, shared.theta[span], "packed") for span, *some in zip(layout.shards, *parts, strict=True)
         ]
         rows += [[number, "A contribution", *figures(parts[0], shared)], [number, "The sum", *figures(sums, shared)]]
-        shared.step(sums, TRAINERS * INNER_STEPS)
+        shared.apply(sums, TRAINERS * INNER_STEPS)
     print_table(["Round", "", "Entries", "Bytes", "Smaller than FP32 with varint gaps", "Smaller than dense"], rows)
 
     weights, state = Publisher(base).publish(shared.weights()), BytesIO()

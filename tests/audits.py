@@ -12,21 +12,23 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from pulse_node.scrutiny import PROBATION_GROUPS, Scrutiny
-from pulse_swarm.data.rows import Row
+from pulse_swarm.config import presets
+from pulse_swarm.envs.datasets.rows import Row
+from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
+from pulse_swarm.inference.sampling import sample
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.loco.shared import SharedState
-from pulse_swarm.protocol.jobs import SamplingJob
-from pulse_swarm.rl.inspection import AuditError, inspected_step, problem_with_form
-from pulse_swarm.rl.jitter import jittered
-from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.model import write_base_model
-from pulse_swarm.rl.policy import Policy
-from pulse_swarm.rl.replay import replay
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.scoring import Transcript, score
-from pulse_swarm.rl.task import Share, Task
-from pulse_swarm.run import presets
+from pulse_swarm.loco.shared_state import SharedState
+from pulse_swarm.model.base_model import write_base_model
+from pulse_swarm.model.logprobs import PackedBatch, iter_logprobs
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.grpo import SCREENED_RIVALS
+from pulse_swarm.train.single_device import SingleDeviceBackend
+from pulse_swarm.verify.audit_policy import PROBATION_GROUPS, AuditPolicy
+from pulse_swarm.verify.jitter import jittered
+from pulse_swarm.verify.replay import DeviationMeter, replay
+from pulse_swarm.verify.rollouts import AuditVerdict, audit, problem_with_form
 from support import cheats
 from support.architectures import CONFIGS, MIXTURES, random_model
 from support.runs import settings_with
@@ -54,7 +56,7 @@ def honest_deviations(folder, prompt, groups, rng, longest):
         completions = sample(sampler, job)
         assert problem_with_form(job, completions, sampler.stop_tokens) is None
         for number, group in enumerate(cheats.groups_of(job, completions)):
-            yield job.temperature, replay(auditor, job, {number: group})[number]
+            yield job.temperature, dict(replay(auditor, job, {number: group}))[number]
         groups -= len(job.prompts)
 
 
@@ -69,7 +71,7 @@ def print_honest(name, found):
 
 def honest(scratch):
     rng, real = random.Random(0), model_in(scratch, presets.DEMO_MODEL)
-    task = Task(real, DEMO.rows, DEMO.settings, frozenset())
+    task = SingleTurnEnvironment(real, DEMO.rows, DEMO.settings, frozenset())
 
     def question():
         a, b = rng.randrange(2, 99), rng.randrange(2, 9)
@@ -105,17 +107,17 @@ def jobs_for(groups, rng, **fixed):
 def rejected(auditor, work):
     """How many groups fail, and how many forward passes a group takes. `work` has jobs with their completions."""
     severities = []
-    with mock.patch("pulse_swarm.rl.replay.jittered", wraps=jittered) as jitter:
+    with mock.patch("pulse_swarm.verify.replay.jittered", wraps=jittered) as jitter:
         for job, completions in work:
             found = replay(auditor, job, dict(enumerate(cheats.groups_of(job, completions))))
-            severities += [deviation.finding(job.temperature).severity for deviation in found.values()]
+            severities += [deviation.finding(job.temperature).severity for _, deviation in found]
     return sum(severity > 1 for severity in severities), f"{1 + jitter.call_count / len(severities):.2f}"
 
 
 def mixtures(scratch, kinds=tuple(MIXTURES)):
     """Honest BF16 samplers before FP32 and BF16 auditors, and then single groups of each cheat."""
     tricks = {
-        "Log-probs lowered by 0.5": cheats.shifted_log_probs(0.5),
+        "Log-probs lowered by 0.5": cheats.shifted_logprobs(0.5),
         "One chosen text": cheats.one_chosen_text(lambda *_: (5, 6, 7, 2)),
         "Another seed": cheats.another_seed,
         "Greedy text": cheats.at_temperature(0.01),
@@ -127,7 +129,7 @@ def mixtures(scratch, kinds=tuple(MIXTURES)):
         rng, sampler = random.Random(0), Policy(folder, CPU, trainable=False, bf16=True)
         work = [(job, sample(sampler, job)) for job in jobs_for(MIXTURE_GROUPS, rng)]
         exact, mixed = (Policy(folder, CPU, trainable=True, bf16=bf16) for bf16 in (False, True))
-        with mock.patch("pulse_swarm.rl.replay.MAX_JITTERED_REPLAYS", 0):
+        with mock.patch("pulse_swarm.verify.replay.MAX_JITTERED_REPLAYS", 0):
             cells = [kind, MIXTURE_GROUPS, rejected(exact, work)[0]]
         cells += [*rejected(exact, work), *rejected(mixed, work)]
         for cheat in tricks.values():
@@ -143,47 +145,52 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.rng = folder, random.Random(0)
         self.named = Policy(folder, CPU, trainable=False)
-        self.task = Task(folder, DEMO.rows, DEMO.settings, self.named.stop_tokens)
+        self.task = SingleTurnEnvironment(folder, DEMO.rows, DEMO.settings, self.named.stop_tokens)
         self.trainer = self.trained(2, DEMO.settings.grpo.learning_rate)
-        self._veteran, sampler = Scrutiny(1.0, self.rng), Policy(folder, CPU, trainable=False, bf16=True)
+        self._veteran, sampler = AuditPolicy(1.0, self.rng), Policy(folder, CPU, trainable=False, bf16=True)
         for _ in range(40):
             self.inspect(self._veteran, lambda _, job: sample(sampler, job))
 
     def trained(self, steps, learning_rate):
         weights, settings = load_file(self.folder / "model.safetensors"), DEMO.settings.grpo
         layout, policy = Layout(weights, 1), Policy(self.folder, CPU, trainable=True)
-        learner = Learner(policy, layout, settings.model_copy(update={"learning_rate": learning_rate}))
-        learner.start_from(layout.flatten(weights).float())
+        backend = SingleDeviceBackend(policy, layout, settings.model_copy(update={"learning_rate": learning_rate}))
+        backend.start_from(layout.flatten(weights).float())
         while steps:
             job = self.task.training_job(rows := self.task.draw(Share(0, 1), self.rng.randrange(999)), steps)
-            groups = self.task.score(rows, job, sample(policy, job))
-            learner.step(groups)
+            groups = self.task.reward(rows, job, sample(policy, job))
+            train_step(backend, groups)
             steps -= any(group.has_signal for group in groups)
         return policy
 
     @torch.no_grad()
-    def inspect(self, scrutiny, cheat):
-        """A step's checks without its backward pass."""
+    def inspect(self, audit_policy, cheat):
+        """A step's checks without its backward pass. Returns whether the batch passes."""
         rows = self.rng.sample(self.task.training, GROUPS_PER_BATCH)
         job = self.task.training_job(rows, self.rng.getrandbits(63))
-        groups = self.task.score(rows, job, cheat(self.named, job))
-        inspection = scrutiny.inspection("peer", job, groups, 0)
+        groups = self.task.reward(rows, job, cheat(self.named, job))
+        plan, screened = audit_policy.draw_plan("peer", job, 0), {}
         if trained_on := {number: group for number, group in enumerate(groups) if group.has_signal}:
-            with inspection.screen(transcript := Transcript(trained_on, CPU)) as see:
-                score(self.trainer, transcript, job.temperature, see)
-        inspection.audit(self.named)
-        scrutiny.passed("peer", inspection)
+            meter = DeviationMeter(job, packed := PackedBatch(trained_on, CPU), SCREENED_RIVALS)
+            for chunk in iter_logprobs(self.trainer, packed, job.temperature):
+                meter.add(chunk)
+            screened = {number: each.finding(job.temperature).severity for number, each in meter.deviations().items()}
+        due = {number: groups[number] for number in sorted(plan.due(screened))}
+        replays = replay(self.named, job, due) if due else ()
+        verdict = audit(((number, each.finding(job.temperature)) for number, each in replays), plan.tolerance)
+        if not verdict.fault:
+            audit_policy.passed("peer", plan, screened, verdict)
+        return not verdict.fault
 
     def groups_until_caught(self, cheat):
         """Of a peer that has long been honest, and so is audited least."""
-        scrutiny = Scrutiny(1.0, self.rng)
-        scrutiny._honest_screenings += self._veteran._honest_screenings
+        audit_policy = AuditPolicy(1.0, self.rng)
+        audit_policy._honest_screenings += self._veteran._honest_screenings
         for size in (PROBATION_GROUPS, self.rng.randint(20, 60)):
-            scrutiny.passed("peer", scrutiny.inspection("peer", None, [None] * size, 0))
+            plan = audit_policy.draw_plan("peer", self.task.training_job(self.task.training[:1] * size, 0), 0)
+            audit_policy.passed("peer", plan, {}, AuditVerdict())
         for groups in range(GROUPS_PER_BATCH, GROUPS_ALLOWED + 1, GROUPS_PER_BATCH):
-            try:
-                self.inspect(scrutiny, cheat)
-            except AuditError:
+            if not self.inspect(audit_policy, cheat):
                 return groups
         return None
 
@@ -209,13 +216,13 @@ def cheating(scratch):
     tricks = {
         "Another model (360M)": lambda: from_policy(Policy(model_in(scratch, OTHER_MODEL), CPU, trainable=False)),
         "Weights 8 steps away at 2e-5": lambda: from_policy(bench.trained(8, 2e-5)),
-        "Log-probs lowered by 0.5": lambda: cheats.shifted_log_probs(0.5),
+        "Log-probs lowered by 0.5": lambda: cheats.shifted_logprobs(0.5),
         "The right answer as one completion in 8": lambda: cheats.one_chosen_text(bench.right_answer),
         "Greedy text": lambda: cheats.at_temperature(0.01),
         "Text from another seed": lambda: cheats.another_seed,
         "Weights in 8 bits": lambda: from_policy(bench.in_eight_bits()),
         "Weights 1 step away at 1e-6": lambda: from_policy(bench.trained(1, 1e-6)),
-        "Log-probs lowered by 0.05": lambda: cheats.shifted_log_probs(0.05),
+        "Log-probs lowered by 0.05": lambda: cheats.shifted_logprobs(0.05),
         "Temperature 0.95": lambda: cheats.at_temperature(0.95),
     }
     print_row("Cheat", f"Caught within {GROUPS_ALLOWED} groups", "Median groups")
@@ -231,21 +238,21 @@ def cost(scratch):
     sampler, policy = Policy(folder, CPU, trainable=False, bf16=True), Policy(folder, CPU, trainable=True)
     print_row("Settings", "Peer", "Groups", "Audited", "Share of the steps' time")
     for name, changes, steps in (("The demo's", {}, 42), ("The defaults, 32 tokens", DEFAULTS, 11)):
-        settings, scrutiny, totals = settings_with(DEMO.settings, **changes), Scrutiny(1.0, rng), {}
-        task = Task(folder, DEMO.rows, settings, policy.stop_tokens)
+        settings, audit_policy, totals = settings_with(DEMO.settings, **changes), AuditPolicy(1.0, rng), {}
+        task = SingleTurnEnvironment(folder, DEMO.rows, settings, policy.stop_tokens)
         shared = SharedState(load_file(folder / "model.safetensors"), settings)
-        learner = Learner(policy, shared.layout, settings.grpo)
+        backend = SingleDeviceBackend(policy, shared.layout, settings.grpo)
         for number in range(steps):
             if number % (2 * settings.swarm.inner_steps) == 0:  # samples are up to a round old
-                learner.start_from(shared.theta)
+                backend.start_from(shared.theta)
             job = task.training_job(rows := task.draw(Share(0, 1), number), rng.getrandbits(63))
-            kind = "proven" if scrutiny.is_proven("peer") else "newcomer"
-            inspection = scrutiny.inspection("peer", job, task.score(rows, job, sample(sampler, job)), 0)
+            kind = "proven" if audit_policy.is_proven("peer") else "newcomer"
+            plan, groups = audit_policy.draw_plan("peer", job, 0), task.reward(rows, job, sample(sampler, job))
             began = time.perf_counter()
-            inspected_step(learner, inspection, shared.past.weights, lambda: None)
-            figures = len(rows), len(inspection.cleared), inspection.seconds, time.perf_counter() - began
+            result = train_step(backend, groups, plan, shared.history.weights(0))
+            figures = len(rows), len(result.verdict.cleared), result.audit_seconds, time.perf_counter() - began
             totals[kind] = totals.get(kind, 0) + torch.tensor(figures)
-            scrutiny.passed("peer", inspection)
+            audit_policy.passed("peer", plan, result.loss.screened, result.verdict)
         for kind, (groups, audited, spent, in_all) in totals.items():
             print_row(name, kind, int(groups), int(audited), f"{spent / in_all:.1%}")
 

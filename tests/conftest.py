@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_safe_defaults"}
-OTHER_SWARM_TESTS = {"test_hostile_peers", "test_organiser", "test_own_run"}
+OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run"}
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
@@ -31,7 +31,7 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from pulse_swarm.run.tiny import write_tiny_model  # here, so that `make gpu-check` needs no transformers
+    from pulse_swarm.model.tiny import write_tiny_model  # here, so that `make gpu-check` needs no transformers
 
     folder = tmp_path_factory.mktemp("tiny-model")
     write_tiny_model(folder)
@@ -43,6 +43,16 @@ def tiny_weights(tiny_model):
     from safetensors.torch import load_file
 
     return load_file(tiny_model / "model.safetensors")
+
+
+@pytest.fixture
+def policy(tiny_model, tiny_weights):
+    """Sharper than the tiny model starts out, so that context and position matter to it."""
+    from pulse_swarm.model.policy import Policy
+
+    policy = Policy(tiny_model, torch.device("cpu"), trainable=True)
+    policy.load({name: weight * (4 if weight.dim() == 2 else 1) for name, weight in tiny_weights.items()})
+    return policy
 
 
 @pytest.fixture

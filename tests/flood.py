@@ -19,14 +19,14 @@ import psutil
 
 from net.strangers import room_for_files, stranger_at
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.net.address import LOOPBACK, PeerAddress, Reach
+from pulse_swarm.model.tiny import write_tiny_model
+from pulse_swarm.net.address import LOOPBACK, NetworkConfig, PeerAddress
 from pulse_swarm.net.frames import write_frame
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS
 from pulse_swarm.net.relay import reserve
-from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.protocol import methods
-from pulse_swarm.protocol.limits import MAX_STREAMS
+from pulse_swarm.protocol.rate_limits import MAX_STREAMS
 from pulse_swarm.protocol.wire import encode
-from pulse_swarm.run.tiny import write_tiny_model
 from pulse_swarm.store.blobs import CHUNK_BYTES
 from support.hostile import puppet_among, running
 from support.peers import Peer, eventually
@@ -50,7 +50,7 @@ async def pester(puppet, bootstrap, model):
     """Asks for large replies and never reads them, and sends what is costly to parse."""
     payloads = {
         methods.BLOB_CHUNK: encode(methods.ChunkRequest(blob=model, chunk=0)),
-        methods.GREET: b"\xdc\x3f\x00" + b"\x80" * 0x3F00,
+        methods.HEARTBEAT: b"\xdc\x3f\x00" + b"\x80" * 0x3F00,
     }
     while True:
         async with AsyncExitStack() as streams:
@@ -103,7 +103,7 @@ def flood_run():
 @asynccontextmanager
 async def started(role, *known, listen=None):
     peer = Peer()
-    async with running(peer.live(role, Reach(known, listen), None)):
+    async with running(peer.live(role, NetworkConfig(known, listen), None)):
         await eventually(lambda: peer.network)
         for address in known:
             await peer.gets_through(SimpleNamespace(id=address.peer_id))

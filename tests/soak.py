@@ -11,8 +11,8 @@ from statistics import median
 
 import psutil
 
-from pulse_swarm.data.rows import Row, format_rows
-from pulse_swarm.run.tiny import write_tiny_model
+from pulse_swarm.envs.datasets.rows import Row, format_rows
+from pulse_swarm.model.tiny import write_tiny_model
 from support.processes import ENDLESS, Swarm, hashes_in
 
 ROUNDS, ROUNDS_PER_LINE, ROUNDS_PER_SAMPLE = 500, 100, 5
@@ -46,8 +46,8 @@ def size_of(path):
 class Churn:
     """A trainer and a rollout node take turns to be harmed, as soon as they are back at work."""
 
-    def __init__(self, swarm, address, witness):
-        self._swarm, self._address, self._witness = swarm, address, witness
+    def __init__(self, swarm, address, attestation):
+        self._swarm, self._address, self._witness = swarm, address, attestation
         self._names = itertools.count(2)
         self._harms = itertools.cycle(itertools.product(["restart", "freeze", "replace"], ["trainer", "rollout"]))
         self._nodes = {role: self._start(f"{role}-{next(self._names)}") for role in ("trainer", "rollout")}

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from pulse_bootstrap.founding import found_run
+from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.memory import hand_back_freed_memory
 from pulse_swarm.cli.options import (
     Announce,
     DashboardHost,
@@ -19,13 +18,14 @@ from pulse_swarm.cli.options import (
     new_app,
     open_dashboard_port,
     parse_size,
-    read_reach,
+    read_network_config,
     typed_wins,
 )
 from pulse_swarm.cli.process import run_until_stopped
+from pulse_swarm.config.machine import hand_back_freed_memory
+from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.run.runfile import RunFile
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
@@ -60,31 +60,34 @@ def bootstrap(
     run, bootstrap = typed_wins(context, run=run, bootstrap=bootstrap)
     if (run and bootstrap) or not (run or bootstrap or _holds_own_run(state_dir)):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
-    reach, disk_bytes = read_reach(bootstrap or [], listen, announce), parse_size(max_disk, "--max-disk")
-    if reach.listen is None:
+    network_config, disk_bytes = (
+        read_network_config(bootstrap or [], listen, announce),
+        parse_size(max_disk, "--max-disk"),
+    )
+    if network_config.listen is None:
         raise UserError("A bootstrap has to listen. Give --listen an address like /ip4/0.0.0.0/tcp/31337.")
     if run:
         RunFile.load(run)  # a mistyped path must not leave a state folder behind
     state_dir = state_dir or (
-        run.parent / "bootstrap" if run else default_state_dir("bootstrap", reach.entry_points[0])
+        run.parent / "bootstrap" if run else default_state_dir("bootstrap", network_config.entry_points[0])
     )
 
     with StateFolder.claim(state_dir) as folder:
         listener = open_dashboard_port(dashboard, dashboard_host or (), folder)
-        check_port(reach)
+        check_port(network_config)
         events = EventLog(folder.events_file)
         with showing(events):
             if run:
-                found_run(run, folder, events)
+                create_or_resume_run(run, folder, events)
                 hand_back_freed_memory()
             events.working("starting libp2p")
-            from pulse_bootstrap.host import host
-            from pulse_swarm.swarm.presence import Profile
+            from pulse_bootstrap.main import host
+            from pulse_swarm.swarm.membership import Profile
 
             identity = folder.key()
             name = f"bootstrap-{identity.peer_id[-6:]}" if bootstrap else "bootstrap"
             profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
-            run_until_stopped(host(profile, reach, folder, events, listener, report_to or ()))
+            run_until_stopped(host(profile, network_config, folder, events, listener, report_to or ()))
 
 
 def _holds_own_run(state_dir: Path | None) -> bool:

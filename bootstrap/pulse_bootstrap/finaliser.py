@@ -1,11 +1,11 @@
 """Declaring commits final, and naming the commit at which a pause or stop takes effect. See docs/protocol.md."""
 
-from pulse_swarm.changes import now
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.condition import now
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Position
 from pulse_swarm.protocol.votes import confirmed
+from pulse_swarm.swarm.admin import Organiser
 from pulse_swarm.swarm.member import Member
-from pulse_swarm.swarm.organiser import Organiser
 
 # A trainer that neither confirms nor refuses a commit for this long is taken to hang, and has no vote.
 HUNG_GRACES = 4
@@ -26,23 +26,23 @@ class Finaliser:
 
     def advance(self) -> None:
         """Signs whatever is due."""
-        member, chain, follower = self._member, self._member.chain, self._member.follower
-        if not member.presence.live("trainer"):
+        member, chain, chain_sync = self._member, self._member.chain, self._member.chain_sync
+        if not member.membership.live("trainer"):
             self._alone_at = now()
         if chain.has_halted or chain.lacks_anchor or member.finality.lacks_any():
             return
-        tip = chain.fork_point(follower.stored, follower.target())  # or trainers would be held to a losing commit
+        tip = chain.fork_point(chain_sync.stored, chain_sync.target())  # or trainers would be held to a losing commit
         # The first finality of a run is for the base model, or for the history that its folder came with.
-        link = confirmed(chain, tip, self._votes(tip), self._absent()) if chain.finality else tip
-        if link is not chain.final and not member.archive.holds(link):
-            link = chain.final
-        halt = chain.orders.halt if chain.orders.halt and self._is_settled(link) else 0
-        if halt or link is not chain.final or not chain.finality or chain.finality.body.epoch < chain.orders.epoch:
-            member.finality.adopt(self._organiser.finalise(chain.orders, link, halt))
+        header = confirmed(chain, tip, self._votes(tip), self._absent()) if chain.finality else tip
+        if header is not chain.final and not member.collector.holds(header):
+            header = chain.final
+        halt = chain.orders.halt if chain.orders.halt and self._is_settled(header) else 0
+        if halt or header is not chain.final or not chain.finality or chain.finality.body.epoch < chain.orders.epoch:
+            member.finality.adopt(self._organiser.finalise(chain.orders, header, halt))
 
-    def _votes(self, tip: Link) -> list[Position]:
+    def _votes(self, tip: CommitHeader) -> list[Position]:
         """Returns the heads of the trainers that have reached the final round, and do not hang."""
-        chain, trainers = self._member.chain, self._member.presence.live("trainer")
+        chain, trainers = self._member.chain, self._member.membership.live("trainer")
         heads = {peer: s.head for peer, s in trainers.items() if s.head and s.head.round >= chain.final.round}
         behind = [
             (peer, head.commit)
@@ -55,19 +55,19 @@ class Finaliser:
 
     def _absent(self) -> int:
         """Counts the final round's trainers that may be about to reconnect, so that the first back is no majority."""
-        chain, trainers = self._member.chain, self._member.presence.live("trainer")
+        chain, trainers = self._member.chain, self._member.membership.live("trainer")
         if not trainers or now() - self._alone_at >= self._grace:
             return 0
         return sum(peer not in trainers and peer not in chain.orders.banned for peer in chain.final.contributors)
 
-    def _is_settled(self, link: Link) -> bool:
-        """Whether every trainer has heard the order and `link` is the last commit that any has, or time is up."""
-        member, orders, trainers = self._member, self._member.chain.orders, self._member.presence.live("trainer")
+    def _is_settled(self, header: CommitHeader) -> bool:
+        """Whether every trainer has heard the order and `header` is the last commit that any has, or time is up."""
+        member, orders, trainers = self._member, self._member.chain.orders, self._member.membership.live("trainer")
         is_loading = any(
-            status.head is None and status.best and status.best.round > link.round for status in trainers.values()
+            status.head is None and status.best and status.best.round > header.round for status in trainers.values()
         )
-        if self._halt[0] != orders.halt or member.follower.is_behind() or is_loading:
+        if self._halt[0] != orders.halt or member.chain_sync.is_behind() or is_loading:
             self._halt = orders.halt, now()
         have_heard = all(status.orders == orders.digest for status in trainers.values())
-        is_last = link is member.follower.target() and not member.history.unknown_heads() and not self._absent()
+        is_last = header is member.chain_sync.target() and not member.header_sync.unknown_heads() and not self._absent()
         return not trainers or (have_heard and is_last) or now() - self._halt[1] >= HALT_GRACES * self._grace

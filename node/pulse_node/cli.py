@@ -22,22 +22,26 @@ from pulse_swarm.cli.options import (
     new_app,
     open_dashboard_port,
     parse_size,
-    read_reach,
+    read_network_config,
 )
 from pulse_swarm.cli.process import run_until_stopped
-from pulse_swarm.events import EventLog
-from pulse_swarm.grading.environment import check_variables
+from pulse_swarm.envs.reward_workers.variables import check_variables
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app()
 
 
-class NodeRole(StrEnum):
+class RoleFlag(StrEnum):
+    """The values of --role."""
+
     trainer = "trainer"
     rollout = "rollout"
 
 
 class Dtype(StrEnum):
+    """The values of --dtype."""
+
     auto = "auto"
     float32 = "float32"
     bfloat16 = "bfloat16"
@@ -45,7 +49,7 @@ class Dtype(StrEnum):
 
 @app.command()
 def node(
-    role: Annotated[NodeRole, typer.Option(help="A trainer learns. A rollout node only samples, in far less memory.")],
+    role: Annotated[RoleFlag, typer.Option(help="A trainer learns. A rollout node only samples, in far less memory.")],
     bootstrap: Annotated[
         list[str], typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints. May be repeated.")
     ],
@@ -91,13 +95,14 @@ def node(
     ] = False,
 ) -> None:
     """Join a pulse-swarm run, and work for it until its last round or Ctrl-C."""
-    reach, disk_bytes = read_reach(bootstrap, listen, announce, max_upload), parse_size(max_disk, "--max-disk")
+    network_config = read_network_config(bootstrap, listen, announce, max_upload)
+    disk_bytes = parse_size(max_disk, "--max-disk")
     check_variables(reward_env or ())
-    usual_folder = default_state_dir(role.value, reach.entry_points[0])
+    usual_folder = default_state_dir(role.value, network_config.entry_points[0])
     with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
         folder.max_bytes, identity = disk_bytes, folder.key()
         listener = open_dashboard_port(dashboard, dashboard_host or (), folder) if dashboard else None
-        check_port(reach)
+        check_port(network_config)
         events = EventLog(folder.events_file)
         with showing(events) as display:
             if not state_dir:
@@ -108,22 +113,18 @@ def node(
             import torch
 
             from pulse_node.consent import Consent
-            from pulse_node.roles import Wishes, work
-            from pulse_node.tuning import Tuning
-            from pulse_swarm.rl.policy import choose_device
-            from pulse_swarm.swarm.presence import Profile
+            from pulse_node.main import NodeOptions, run_node
+            from pulse_node.parts import Loader
+            from pulse_swarm.model.policy import choose_device
+            from pulse_swarm.swarm.membership import Profile
 
             if threads:
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
             profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
-            tuning = Tuning(micro_batch_tokens, gradient_checkpointing, outer_state_on_host, dtype=dtype.value)
-            consent = Consent(
-                [code.strip().lower() for code in trust_code or ()],
-                display.ask if display.can_ask else None,
-                reward_env or (),
-            )
-            wishes = Wishes(
-                tuning, consent, listener, report_to or (), shares_cores=not threads, skips_checks=skip_checks
-            )
-            run_until_stopped(work(profile, reach, folder, events, wishes))
+            memory_flags = micro_batch_tokens, gradient_checkpointing, outer_state_on_host
+            loader = Loader(profile.device, dtype.value, *memory_flags, reward_variables=reward_env or ())
+            trusted = [code.strip().lower() for code in trust_code or ()]
+            consent = Consent(trusted, display.ask if display.can_ask else None)
+            options = NodeOptions(loader, consent, listener, report_to or (), not threads, skip_checks)
+            run_until_stopped(run_node(profile, network_config, folder, events, options))

@@ -1,28 +1,30 @@
-"""Code that arrives with a run is run only once the volunteer has agreed to that very code."""
+"""Getting the volunteer's consent to a run's reward code, by its hash, before any of it runs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.swarm.member import Member
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.fetching import Fetcher
 
 
 @dataclass(frozen=True)
 class Consent:
+    """The volunteer's means of agreeing to reward code."""
+
     trusted: Collection[str] = ()
     """Hashes, from the command line."""
     ask: Callable[[str], Awaitable[str]] | None = None
     """None where nobody is there to answer."""
-    variables: Collection[str] = ()
-    """The environment variables that the volunteer passes on to the code."""
 
-    async def obtain(self, member: Member) -> None:
-        """Puts the code where it can be read. An answer of yes is remembered, for that hash."""
-        manifest, folder = member.run.body, member.folder
+    async def obtain(self, manifest: Manifest, folder: StateFolder, fetcher: Fetcher, events: EventLog) -> None:
+        """Downloads the code to be read, and raises `UserError` without consent. A yes is remembered for that hash."""
         if (code := manifest.code_hash) is None:
             return
-        await member.fetcher.files("the reward code", list(manifest.code_files.values()))
+        await fetcher.files("the reward code", list(manifest.code_files.values()))
         place = await asyncio.to_thread(folder.code_folder, manifest)
         if code in (*self.trusted, folder.note("consent")):
             return
@@ -32,9 +34,9 @@ class Consent:
             *(f"  read it first: {place / name}" for name in manifest.code_files),
             f"  its hash{', which is not the one that --trust-code names' * bool(self.trusted)}: {code}",
         ]
-        member.events.emit("consent", code_hash=code, functions=functions, folder=str(place))
+        events.emit("consent", code_hash=code, functions=functions, folder=str(place))
         if self.ask and not self.trusted:
-            member.events.waiting("your consent to the reward code")
+            events.waiting("your consent to the reward code")
             if (await self.ask("\n".join([*lines, "Run it? [y/N] "]))).strip().lower() in ("y", "yes"):
                 folder.set_note("consent", code)
                 return

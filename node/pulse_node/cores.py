@@ -1,4 +1,4 @@
-"""Sharing out the cores. Processes that compete for them run many times slower than with a share each."""
+"""Sharing the CPU cores between nodes. Processes that compete for them run many times slower."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import psutil
 
-from pulse_swarm.swarm.worker import Worker
+from pulse_node.compute_thread import ComputeThread
 
 RECOUNT_SECONDS = 15.0
 
@@ -17,12 +17,12 @@ _POOLS = ("OMP", "MKL", "OPENBLAS", "NUMBA", "RAYON")
 
 
 def limit_libraries(threads: int) -> None:
-    """Call before any of them is imported. The reward functions' process inherits it."""
+    """Caps the numeric libraries' thread pools, in child processes too. Call it before they are imported."""
     os.environ.update({f"{pool}_NUM_THREADS": str(threads) for pool in _POOLS})
 
 
 def count_nodes() -> int:
-    """This one, and the others on this machine."""
+    """Counts the nodes on this machine, this one included."""
     others = 0
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -31,9 +31,10 @@ def count_nodes() -> int:
     return 1 + others
 
 
-async def keep_sharing(cores: int, worker: Worker, set_threads: Callable[[int], None]) -> NoReturn:
+async def rebalance_threads(cores: int, compute: ComputeThread, set_threads: Callable[[int], None]) -> NoReturn:
+    """Keeps this node's threads at an equal share of the cores, as other nodes start and stop."""
     held = cores
     while True:
         if (share := max(1, cores // await asyncio.to_thread(count_nodes))) != held:
-            await worker.run(set_threads, held := share)
+            await compute.run(set_threads, held := share)
         await asyncio.sleep(RECOUNT_SECONDS)

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Sequence
 
+from pulse_swarm.envs.environment import why_unrewarded
+from pulse_swarm.envs.groups import Group, failures_in, rewards_in
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.rl.samples import Group, failures_in, rewards_in
-from pulse_swarm.rl.task import why_unscored
-from pulse_swarm.swarm.presence import Presence
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.swarm.membership import Membership
 
 # Rewards "keep failing" when they have in so many of the latest batches, on this share of all those completions.
 RECENT_BATCHES, FAILING_BATCHES, FAILING_SHARE = 8, 3, 0.1
@@ -20,8 +20,8 @@ MAX_PAUSE_SECONDS = 60.0
 class RewardHealth:
     """How the reward functions have done on a trainer's latest batches."""
 
-    def __init__(self, events: EventLog, presence: Presence) -> None:
-        self._events, self._presence = events, presence
+    def __init__(self, events: EventLog, membership: Membership) -> None:
+        self._events, self._membership = events, membership
         self._recent: deque[tuple[int, int]] = deque(maxlen=RECENT_BATCHES)  # completions: unscored, and all
         self._has_worked = False
         self._empty_batches = 0
@@ -33,7 +33,7 @@ class RewardHealth:
         """Emits an event if the functions failed on a batch. Returns on how many completions, and of how many."""
         samples = sum(len(group.completions) for group in groups)
         unscored = len(failures_in(groups)) if rewards_in(groups) else samples
-        if reason := why_unscored(groups):
+        if reason := why_unrewarded(groups):
             self._reason = reason
             self._events.emit(
                 "unscored", reason=reason, sampler=sampler, unscored=unscored, samples=samples, held_out=held_out
@@ -49,9 +49,9 @@ class RewardHealth:
         failures, samples = zip(*self._recent, strict=True)
         share = sum(failures) / sum(samples)
         keeps_failing = sum(map(bool, failures)) >= FAILING_BATCHES and share >= FAILING_SHARE
-        if keeps_failing and not self._presence.own.reward_failures:
+        if keeps_failing and not self._membership.own.reward_failures:
             self._events.warn(f"the reward functions keep failing, on {share:.0%} of the latest completions")
-        self._presence.update(reward_failures=share if keeps_failing else 0.0)
+        self._membership.update(reward_failures=share if keeps_failing else 0.0)
 
     def pause_after_failure(self) -> float:
         """Returns how long to wait after one of the trainer's own batches got no reward, or raises `UserError`.

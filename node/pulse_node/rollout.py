@@ -1,39 +1,35 @@
 """The rollout role: hold the latest committed weights, and sample from them for any trainer that asks."""
 
-from pulse_node.sampler import Sampler
-from pulse_node.tuning import UNTUNED, Tuning
+from pulse_node.compute_thread import ComputeThread, StoppingError
+from pulse_node.parts import Loader, RolloutWeights
 from pulse_swarm.errors import CorruptStateError, NotFiniteError, PatchError, PeerError, UnavailableError
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.inference.engine import InferenceEngine
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member
-from pulse_swarm.swarm.worker import StoppingError, Worker
 
 MAX_WAITING_JOBS = 16
 CATCH_UP_SECONDS = 120.0
 
 
-async def serve_rollouts(
-    member: Member, worker: Worker, kind: type[Sampler] = Sampler, tuning: Tuning = UNTUNED
-) -> None:
+async def serve_rollouts(member: Member, compute: ComputeThread, loader: Loader) -> None:
+    """Runs the rollout role until the run is over."""
     model = await member.fetch_model()
     member.events.working("loading the model")
-    sampler = await worker.run(
-        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning
-    )
-    node = RolloutNode(member, worker, sampler)
+    node = RolloutNode(member, compute, *await compute.run(loader.load_rollout, member.run.body, member.folder, model))
     await member.transport.serve(SAMPLE, node.on_request)
-    follower = member.follower
-    follower.arrive(member.chain.root)
+    chain_sync = member.chain_sync
+    chain_sync.arrive(member.chain.root)
     while True:
-        await follower.catch_up(node)
-        if follower.finished:
+        await chain_sync.catch_up(node)
+        if chain_sync.finished:
             await member.changes.until(
-                lambda: not member.obedience.stragglers() and not member.finality.is_pending(),
+                lambda: not member.control.unaware_of_stop() and not member.finality.is_pending(),
                 member.settings.swarm.grace_seconds,
             )
-            if follower.finished and not follower.is_behind():
+            if chain_sync.finished and not chain_sync.is_behind():
                 return
             continue
         node.report_idle()
@@ -41,33 +37,36 @@ async def serve_rollouts(
 
 
 class RolloutNode:
-    """The weights, and the commit that they belong to, are only touched on the worker's thread."""
+    """Answers sampling requests, and follows the chain. Only the compute thread touches its weights and commit."""
 
-    def __init__(self, member: Member, worker: Worker, sampler: Sampler) -> None:
+    def __init__(
+        self, member: Member, compute: ComputeThread, engine: InferenceEngine, weights: RolloutWeights
+    ) -> None:
         self._member = member
-        self._worker = worker
-        self._sampler = sampler
+        self._compute = compute
+        self._engine = engine
+        self._weights = weights
         self._commit = member.run.id
         self._jobs = 0
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
-        await self._worker.run(self._apply, commit)
+        await self._compute.run(self._apply, commit)
 
-    async def jump(self, link: Link, snapshot: Snapshot | None) -> None:
-        await self._worker.run(self._jump, link, snapshot)
+    async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        await self._compute.run(self._jump, header, snapshot)
 
-    async def snapshot(self, link: Link) -> Snapshot:
-        weights = await self._worker.run(self._member.folder.blobs.put_written, self._sampler.write_weights)
-        return Snapshot(commit=link.id, weights=weights)
+    async def snapshot(self, header: CommitHeader) -> Snapshot:
+        weights = await self._compute.run(self._member.folder.blobs.put_written, self._weights.write_weights)
+        return Snapshot(commit=header.id, weights=weights)
 
     def blobs_in_use(self) -> tuple[BlobRef, ...]:
         return ()
 
     def report_idle(self) -> None:
         if not self._jobs:
-            trainers = self._member.presence.live("trainer")
+            trainers = self._member.membership.live("trainer")
             usual = "a trainer's next request" if trainers else "a trainer to join"
-            self._member.events.waiting(self._member.obedience.hold_up or usual)
+            self._member.events.waiting(self._member.control.blocked_on or usual)
 
     async def on_request(self, peer: str, request: SampleRequest) -> Samples:
         member = self._member
@@ -76,10 +75,10 @@ class RolloutNode:
             raise UnavailableError("too busy")
         self._jobs += 1
         try:
-            if not await member.changes.until(lambda: member.follower.head.round >= request.round, CATCH_UP_SECONDS):
+            if not await member.changes.until(lambda: member.chain_sync.head.round >= request.round, CATCH_UP_SECONDS):
                 raise UnavailableError(f"still behind round {request.round}")
-            member.events.working(f"sampling for {member.presence.names([peer])}")
-            samples = await self._worker.run(self._sample, request)
+            member.events.working(f"sampling for {member.membership.names([peer])}")
+            samples = await self._compute.run(self._sample, request)
         except StoppingError:
             raise UnavailableError("stopping") from None
         except NotFiniteError:
@@ -104,27 +103,28 @@ class RolloutNode:
             or job.max_tokens > limits.max_completion_length
         ):
             raise PeerError("a sampling request above the run's limits")
-        if problem := self._sampler.problem_with(job.prompts, job.max_tokens):
+        if problem := self._engine.problem_with(job.prompts, job.max_tokens):
             raise PeerError(f"a sampling request with {problem}")
 
     def _apply(self, commit: Signed[Commit]) -> None:
         outcome = commit.body.outcome
         try:
-            self._sampler.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
+            self._weights.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
         except PatchError:
-            if self._sampler.hash_weights() != self._member.chain[self._commit].weights_hash:
+            if self._weights.weights_hash() != self._member.chain[self._commit].weights_hash:
                 raise CorruptStateError("the weights") from None
             raise
         self._commit = commit.id
 
-    def _jump(self, link: Link, snapshot: Snapshot | None) -> None:
-        self._sampler.reset()
+    def _jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        self._weights.reset()
         self._commit = self._member.run.id
         if snapshot:
-            self._sampler.apply(self._member.folder.blobs.mapped(snapshot.weights), link.weights_hash)
-            self._commit = link.id
+            self._weights.apply(self._member.folder.blobs.mapped(snapshot.weights), header.weights_hash)
+            self._commit = header.id
 
     def _sample(self, request: SampleRequest) -> Samples:
         if self._member.chain[self._commit].round < request.round:
             raise UnavailableError("going back for another history")
-        return Samples(commit=self._commit, completions=tuple(self._sampler.sample(request.job)))
+        self._engine.update_weights(self._weights.current)
+        return Samples(commit=self._commit, completions=tuple(self._engine.generate(request.job)))

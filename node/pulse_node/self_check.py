@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from pulse_node.learning import Learning
 from pulse_swarm.errors import CorruptStateError, NotFiniteError, PeerError, UserError
+from pulse_swarm.loco.outer_optimizer import OuterOptimizer
+from pulse_swarm.train.backend import TrainBackend
 
 Result = TypeVar("Result")
 
@@ -14,16 +15,16 @@ Result = TypeVar("Result")
 class SelfCheck:
     """Compares the shared state with its commit, and resets corrupt state that is the trainer's own.
 
-    Its methods run on the worker's thread.
+    Its methods run on the compute thread.
     """
 
-    def __init__(self, learning: Learning) -> None:
+    def __init__(self, outer: OuterOptimizer, backend: TrainBackend) -> None:
         self.failure: CorruptStateError | None = None
         """Set from when the shared state is found corrupt until it has been replaced."""
         self.resets: deque[str] = deque()
         """What has been reset and not reported yet."""
-        self._learning = learning
-        self._expected = self._base_hash = learning.state_hash()
+        self._outer, self._backend = outer, backend
+        self._expected = self._base_hash = outer.state_hash()
 
     def expect(self, state_hash: str) -> None:
         """Notes that the shared state has moved on."""
@@ -35,14 +36,18 @@ class SelfCheck:
 
     def check_shared(self) -> None:
         """Raises `CorruptStateError` unless the shared state has the hash that its commit names."""
-        if self.failure or self._learning.state_hash() != self._expected:
+        if self.failure or self._outer.state_hash() != self._expected:
             self.failure = CorruptStateError("the weights")
             raise self.failure
 
     def check_all(self) -> None:
         """Checks the shared state, and then repairs the rest from it."""
         self.check_shared()
-        self.resets.extend(self._learning.repair())
+        self.repair()
+
+    def repair(self) -> None:
+        """Resets whatever of the trainer's own state is corrupt."""
+        self.resets.extend([*self._backend.repair(self._outer.theta), *self._outer.repair()])
 
     @contextmanager
     def before_blaming(self) -> Iterator[None]:
@@ -59,7 +64,6 @@ class SelfCheck:
             return job()
         except NotFiniteError:
             self.check_all()
-            self._learning.reload()
         try:
             result = job()
         except NotFiniteError:

@@ -1,278 +1,278 @@
-"""The trainer role: take inner steps, exchange them, adopt the commit, and go round again."""
+"""The trainer role: take inner steps, all-reduce the pseudo-gradient, apply the commit, and begin the next round."""
 
 import asyncio
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from statistics import fmean
 
+from cachetools import FIFOCache
+
+from pulse_node.allreduce import AllReduce
+from pulse_node.attestations import Attestations
+from pulse_node.compute_thread import ComputeThread
 from pulse_node.consent import NO_CONSENT, Consent
-from pulse_node.engine import Engine
-from pulse_node.exchange import Exchange
-from pulse_node.feed import Feed
-from pulse_node.keeper import Keeper
-from pulse_node.learning import Learning
+from pulse_node.evaluation import Evaluator
+from pulse_node.parts import Loader
 from pulse_node.reward_health import RewardHealth
-from pulse_node.tuning import UNTUNED, Tuning
-from pulse_node.witnessing import Witnessing
-from pulse_swarm.changes import now, see_through
-from pulse_swarm.errors import CorruptStateError, DiskLimitError, PeerError
-from pulse_swarm.protocol.checks import check_round_message
-from pulse_swarm.protocol.link import Link
-from pulse_swarm.protocol.messages import Evaluation, HeldOutExamples
+from pulse_node.rollout_scheduler import RolloutScheduler
+from pulse_node.trainer_state import TrainerState
+from pulse_swarm.condition import now, run_uncancelled
+from pulse_swarm.envs.groups import parts_in, rewards_in
+from pulse_swarm.errors import CorruptStateError, DamageError, DiskLimitError, PeerError
+from pulse_swarm.protocol.header import CommitHeader
+from pulse_swarm.protocol.messages import BlobRef, Commit, Evaluation, Snapshot
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
-from pulse_swarm.protocol.reports import Report
-from pulse_swarm.protocol.roster import MAX_PEERS
-from pulse_swarm.recent import Recent
-from pulse_swarm.rl.inspection import AuditError
-from pulse_swarm.rl.samples import parts_in, rewards_in
+from pulse_swarm.protocol.peer_table import MAX_PEERS
+from pulse_swarm.protocol.validation import check_round_message
+from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member
-from pulse_swarm.swarm.worker import StoppingError, Worker
 
 HANDOVER_SECONDS = 120.0
 REMINDER_ROUNDS = 10
+# Saving every round would wear out a volunteer's SSD. A crash loses the error buffer and Adam's progress since the
+# last save, but no commit.
+SAVE_SECONDS = 600.0
 
 
-async def train(
-    member: Member,
-    worker: Worker,
-    kind: type[Learning] = Learning,
-    tuning: Tuning = UNTUNED,
-    consent: Consent = NO_CONSENT,
-) -> None:
-    await consent.obtain(member)
+async def train(member: Member, compute: ComputeThread, loader: Loader, consent: Consent = NO_CONSENT) -> None:
+    """Runs the trainer role until the run is over. When it is stopped, it saves a checkpoint first."""
+    await consent.obtain(member.run.body, member.folder, member.fetcher, member.events)
     model = await member.fetch_model()
     await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
-    learning = await worker.run(
-        kind, member.run.body, member.folder, model, member.profile.device, worker.check_in, tuning, consent.variables
-    )
-    engine = Engine(member.profile.identity, member.run, member.folder, learning, asyncio.get_running_loop().time)
-    keeper = Keeper(member, worker, engine)
-    with closing(learning):
-        start = await keeper.restore()
+    parts = await compute.run(loader.load_trainer, member.run.body, member.folder, model)
+    state = TrainerState(member.profile.identity, member.run, member.folder, parts, asyncio.get_running_loop().time)
+    with closing(parts.environment):
+        trainer = Trainer(member, compute, state)
+        start = await trainer.restore()
         try:
-            await Trainer(member, worker, engine, keeper).run(start)
+            await trainer.run(start)
         except (asyncio.CancelledError, DiskLimitError):
-            worker.stop_long_jobs()
-            await see_through(keeper.save())
+            compute.stop_long_jobs()
+            await run_uncancelled(trainer.save())
             raise
 
 
 class Trainer:
-    def __init__(self, member: Member, worker: Worker, engine: Engine, keeper: Keeper) -> None:
-        self._member = member
-        self._worker = worker
-        self._engine = engine
-        self._keeper = keeper
-        self._reward_health = RewardHealth(member.events, member.presence)
-        self._feed = Feed(member, worker, engine, self._reward_health)
-        self._witnessing = Witnessing(member, worker, engine)
-        self._barred = Recent[str, float](MAX_PEERS)
-        self._exchange: Exchange | None = None
-        self._scored: str | None = None  # the last commit
+    """The trainer's loop. It is also the `ChainReplica` through which `ChainSync` moves its state along the chain."""
+
+    def __init__(self, member: Member, compute: ComputeThread, state: TrainerState) -> None:
+        self._member, self._compute, self._state = member, compute, state
+        self._chain_sync, self._membership, self._events = member.chain_sync, member.membership, member.events
+        sync, membership, events = member.chain_sync, member.membership, member.events
+        identity, transport, changes, spawn = member.profile.identity, member.transport, member.changes, member.spawn
+        health, grace = RewardHealth(events, membership), member.settings.swarm.grace_seconds
+        self._scheduler = RolloutScheduler(
+            sync, membership, transport, events, changes, spawn, member.random, compute, state, health
+        )
+        self._evaluator = Evaluator(
+            sync, membership, member.examples, member.folder, events, changes, compute, state, health
+        )
+        self._attestations = Attestations(identity, transport, member.folder.blobs, compute, state, grace)
+        self._new_all_reduce = partial(
+            AllReduce, identity, sync, membership, transport, member.fetcher, events, changes, spawn, compute, state
+        )
+        self._barred = FIFOCache[str, float](MAX_PEERS)
+        self._all_reduce: AllReduce | None = None
+        self._saved_at = now()
         self._reminded: int | None = None  # the round at which it last said that the organiser is out of reach
 
-    async def run(self, start: Link) -> None:
-        member, follower = self._member, self._member.follower
+    async def run(self, start: CommitHeader) -> None:
+        member, chain_sync = self._member, self._chain_sync
         await member.transport.serve(ROUND, self._on_post)
-        await self._witnessing.serve()
-        await self._get_bearings()
-        member.presence.update(evaluation=member.folder.record("score", Evaluation))  # perhaps no commit has it yet
-        follower.arrive(start)
+        await self._attestations.serve()
+        await self._wait_for_latest_round()
+        self._membership.update(evaluation=member.folder.record("score", Evaluation))  # perhaps no commit has it yet
+        chain_sync.arrive(start)
         while True:
-            await follower.catch_up(self._keeper)
+            await chain_sync.catch_up(self)
             self._report_resets()
-            if failure := self._engine.self_check.failure:
-                await follower.resync(self._keeper, failure)
-            elif follower.finished:
-                if await self._hand_over():
+            if failure := self._state.self_check.failure:
+                await chain_sync.resync(self, failure)
+            elif chain_sync.finished:
+                if await self._finish():
                     return
-            elif hold_up := member.obedience.hold_up:
-                member.events.waiting(hold_up)
+            elif blocked_on := member.control.blocked_on:
+                self._events.waiting(blocked_on)
                 await member.changes.wait()
             else:
-                await self._play_round()
+                await self._run_round()
 
-    async def _get_bearings(self) -> None:
-        """After a power cut, one of the last round's trainers may be the only one to have the round after it."""
-        member, follower = self._member, self._member.follower
-        last, me = follower.stored, member.profile.identity.peer_id
+    async def restore(self) -> CommitHeader:
+        """Resumes from the checkpoint, if there is one, and returns the commit that the state is then at."""
+        chain, has_checkpoint = self._member.chain, self._state.parts.checkpoint.exists()
+        if has_checkpoint:
+            self._events.working("loading its saved state")
+        commit = await self._compute.run(self._state.restore)
+        try:
+            header = self._member.folder.load_history(chain, commit)
+        except DamageError:
+            header = None
+        if self._state.is_unsaved:
+            self._events.emit("unsaved", saved_round=header.round if header and has_checkpoint else None)
+        return header if await self._compute.run(self._state.resume_at, header) and header else chain.root
+
+    async def save(self) -> None:
+        self._events.working("saving its state")
+        self._saved_at = now()
+        await self._compute.run(self._state.save)
+        self._events.emit("saved", round=self._chain_sync.head.round)
+
+    async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
+        if not is_checked or commit.body.outcome.patch not in self._member.folder.blobs:  # verifying stores it
+            await self._compute.run(self._state.verify, commit.body)
+        await self._compute.run(self._state.adopt, commit)
+
+    async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        await self._compute.run(self._state.jump, header, snapshot)
+
+    async def snapshot(self, header: CommitHeader) -> Snapshot:
+        self._events.working(f"storing a snapshot of round {header.round}")
+        return await self._compute.run(self._state.snapshot)
+
+    def blobs_in_use(self) -> Iterator[BlobRef]:
+        for entry in self._state.sent_log.entries:
+            yield from (*entry.contribution.body.shards, *entry.local_copies)
+
+    async def _wait_for_latest_round(self) -> None:
+        """Waits a while for the last round's trainers. After a power cut, only one of them may have the next round."""
+        member, membership, last = self._member, self._membership, self._chain_sync.stored
 
         def is_ready() -> bool:
-            has_moved_on = follower.target().work > last.work or last.round >= member.settings.rounds
-            absent = [peer for peer in last.contributors if peer != me and peer not in member.presence.live("trainer")]
+            has_moved_on = self._chain_sync.target().work > last.work or last.round >= member.settings.rounds
+            absent = [p for p in last.contributors if p != membership.me and p not in membership.live("trainer")]
             if absent and not has_moved_on:
-                member.events.waiting(f"{member.presence.names(absent)} to come back, who may have a later round")
+                self._events.waiting(f"{membership.names(absent)} to come back, who may have a later round")
                 return False
-            if unknown := member.history.unknown_heads():
-                member.events.waiting(f"the run's history from {member.presence.names(sorted(unknown))}")
+            if unknown := member.header_sync.unknown_heads():
+                self._events.waiting(f"the run's history from {membership.names(sorted(unknown))}")
             return not unknown
 
         await member.changes.until(is_ready, member.settings.swarm.grace_seconds)
 
-    async def _play_round(self) -> None:
+    async def _run_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
-        self._remind_of_organiser()
-        self._exchange = Exchange(self._member, self._worker, self._engine, self._witnessing, self._barred)
-        with closing(self._exchange) as exchange:
-            ticking, learning = self._member.spawn(exchange.run()), self._member.spawn(self._learn(exchange))
+        self._warn_if_organiser_is_offline()
+        self._all_reduce = self._new_all_reduce(self._attestations, self._barred)
+        with closing(self._all_reduce) as all_reduce:
+            reducing, training = self._member.spawn(all_reduce.run()), self._member.spawn(self._train(all_reduce))
             try:
-                await self._member.follower.until_able_to_move(unless=exchange.is_overruled)
-                if self._feed.is_sampling:  # a trainer that takes longer to sample than a round lasts would never step
-                    exchange.close()
-                    await learning
+                await self._chain_sync.until_able_to_move(unless=all_reduce.is_overruled)
+                if self._scheduler.is_sampling:  # a trainer that samples for longer than a round would never step
+                    all_reduce.close()
+                    await training
             finally:
-                ticking.cancel()
-                learning.cancel()
+                reducing.cancel()
+                training.cancel()
 
-    def _remind_of_organiser(self) -> None:
-        """Says, now and then, that the rounds cannot become final while the organiser's bootstrap is out of reach."""
-        member, head = self._member, self._member.follower.head
-        if member.finality.is_organiser_online or not member.chain.finality:
-            self._reminded = None
-        elif self._reminded is None or abs(head.round - self._reminded) >= REMINDER_ROUNDS:
-            self._reminded = head.round
-            member.events.warn(
-                "this trainer has lost touch with the organiser's bootstrap. It goes on, but the rounds after "
-                f"{member.chain.final.round} are not final, and may be undone"
-            )
-
-    def _report_resets(self) -> None:
-        while resets := self._engine.self_check.resets:
-            round_number = self._member.follower.head.round
-            self._member.events.emit("corrupt", what=resets.popleft(), round=round_number, remedy="reset")
-
-    async def _learn(self, exchange: Exchange) -> None:
+    async def _train(self, all_reduce: AllReduce) -> None:
+        """Takes the round's inner steps, and announces the contribution."""
+        state, full_steps = self._state, self._member.settings.swarm.inner_steps
         try:
-            await self._contribute(exchange)
+            self._scheduler.request_ahead(full_steps)
+            if now() - self._saved_at >= SAVE_SECONDS:
+                await self.save()
+            await self._open_round()
+            contribution = state.sent_log.open_at(self._chain_sync.head)  # announced before a restart
+            if contribution is None:
+                # Steps that missed the last round go out at once, or a slow trainer would miss every round.
+                is_late = state.pending.steps > 0
+                while not is_late and state.pending.steps < full_steps and not self._is_out_of_time(all_reduce):
+                    await self._step(full_steps)
+                    if all_reduce.is_closed:
+                        return
+                self._events.working(f"round {self._chain_sync.head.round + 1}: packing its update")
+                contribution = await self._compute.run(state.contribute, self._evaluator.uncommitted_score())
+            all_reduce.announce(contribution)
         except CorruptStateError:
             self._member.changes.notify()
 
-    async def _contribute(self, exchange: Exchange) -> None:
-        member, engine = self._member, self._engine
-        full_steps = member.settings.swarm.inner_steps
-        self._feed.order_ahead(full_steps)
-        await self._keeper.save_if_due()
-        await self._open_round()
-        contribution = engine.ledger.open_at(member.follower.head)  # announced before a restart
-        if contribution is None:
-            # Steps that missed the last round go out at once, or a slow trainer would miss every round.
-            if not engine.tally.steps:
-                while engine.tally.steps < full_steps and not self._is_out_of_time(exchange):
-                    await self._step(full_steps)
-                    if exchange.is_closed:
-                        return
-            member.events.working(f"round {member.follower.head.round + 1}: packing its update")
-            contribution = await self._worker.run(engine.contribute, self._unreported_score())
-        exchange.announce(contribution)
-
     async def _open_round(self) -> None:
-        member, head = self._member, self._member.follower.head
-        await self._worker.run(self._engine.open_round, member.chain)
-        member.presence.update(pace_seconds=self._engine.pace_seconds)
-        if self._should_evaluate(head):
-            await asyncio.shield(member.spawn(self._evaluate(head)))  # the others may close the round meanwhile
+        head = self._chain_sync.head
+        await self._compute.run(self._state.open_round, self._member.chain)
+        self._membership.update(pace_seconds=self._state.pace_seconds)
+        if self._evaluator.is_due(head):  # shielded, as the others may close the round meanwhile
+            await asyncio.shield(self._member.spawn(self._evaluator.evaluate(head)))
 
-    async def _evaluate(self, head: Link) -> None:
-        member, began = self._member, now()
-        member.events.working(f"scoring round {head.round} on held-out prompts")
-        try:
-            evaluation, groups = await self._worker.run(self._engine.evaluate, head)
-        except (StoppingError, CorruptStateError):
-            member.changes.notify()
-            return
-        self._scored = head.id
-        self._reward_health.report(groups, member.presence.me, held_out=True)
-        if evaluation:
-            member.events.emit("eval", **evaluation.model_dump())
-            member.examples.add(HeldOutExamples(commit=head.id, examples=evaluation.examples))
-            score = evaluation.model_copy(update={"examples": ()})
-            member.folder.set_record("score", score)
-            member.presence.scores.add(score)
-            member.presence.announce(evaluation=score)
-            self._engine.remarks.append(Report(scoring_seconds=now() - began))
-
-    def _unreported_score(self) -> Evaluation | None:
-        """It goes with every contribution until a commit has it."""
-        latest, head = self._member.presence.own.evaluation, self._member.follower.head
-        is_new = latest and latest.round > head.scoreboard.latest_round
-        return latest if latest and is_new and self._member.chain.leads_to(latest.commit, head) else None
-
-    def _should_evaluate(self, head: Link) -> bool:
-        """Everyone scores the first and last rounds, when there is nothing else to do. The proposer scores others."""
-        settings = self._member.settings
-        if not settings.task.held_out or self._scored == head.id:
-            return False
-        if head.commit is None or self._member.follower.finished:
-            return True
-        return (
-            head.round % settings.task.eval_every == 0 and head.commit.author == self._member.profile.identity.peer_id
-        )
-
-    def _is_out_of_time(self, exchange: Exchange) -> bool:
-        """Whether one more step would leave too little time to announce in."""
-        tally = self._engine.tally
-        limit = exchange.machine.last_step_by(self._engine.pace_seconds or 0.0)
-        return limit is not None and tally.steps > 0 and now() + tally.seconds / tally.steps > limit
+    def _is_out_of_time(self, all_reduce: AllReduce) -> bool:
+        """Returns whether one more step would leave too little time to announce in."""
+        pending = self._state.pending
+        limit = all_reduce.machine.last_step_by(self._state.pace_seconds or 0.0)
+        return limit is not None and pending.steps > 0 and now() + pending.seconds / pending.steps > limit
 
     async def _step(self, full_steps: int) -> None:
-        events, number = self._member.events, self._member.follower.head.round + 1
-        began, done = now(), self._engine.tally.steps
-        if (batch := await self._feed.take(full_steps - done)) is None:
+        number, began, done = self._chain_sync.head.round + 1, now(), self._state.pending.steps
+        if (batch := await self._scheduler.next_batch(full_steps - done)) is None:
             return
-        events.working(f"round {number}: training", done, full_steps)
-        inspection, helper = batch.inspection, batch.sampler if batch.inspection else None
-        try:
-            loss = await self._worker.run(self._engine.step, batch.groups, began, inspection, helper)
-        except AuditError as error:
-            self._feed.reject(batch.sampler, batch.samples, str(error))
+        self._events.working(f"round {number}: training", done, full_steps)
+        rollout_node = batch.sampler if batch.plan else None
+        result = await self._compute.run(self._state.step, batch.groups, began, batch.plan, rollout_node)
+        self._scheduler.record(batch, result)
+        if result.verdict.fault:
             return
-        self._feed.accept(batch)
         self._report_resets()
-        skipped_steps = self._member.presence.own.skipped_steps + 1 if loss.is_skipped else 0
-        self._member.presence.update(pace_seconds=self._engine.pace_seconds, skipped_steps=skipped_steps)
-        events.emit(
+        skipped_steps = self._membership.own.skipped_steps + 1 if result.is_skipped else 0
+        self._membership.update(pace_seconds=self._state.pace_seconds, skipped_steps=skipped_steps)
+        self._events.emit(
             "step",
             round=number,
             step=done + 1,
             reward=fmean(rewards_in(batch.groups)),
             rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
-            loss=loss.value,
-            ratio=loss.mean_ratio,
-            skipped=loss.is_skipped,
+            loss=result.loss.value,
+            ratio=result.loss.mean_ratio,
+            skipped=result.is_skipped,
             samples=batch.samples,
             sampler=batch.sampler,
-            staleness=inspection.staleness if inspection else 0,
-            audited=len(inspection.cleared) if inspection else 0,
-            audit_seconds=inspection.seconds if inspection else 0.0,
+            staleness=batch.plan.staleness if batch.plan else 0,
+            audited=len(result.verdict.cleared),
+            audit_seconds=result.audit_seconds,
             seconds=now() - began,
         )
 
-    async def _hand_over(self) -> bool:
+    async def _finish(self) -> bool:
         """Stays until the others have the last round, and it is final. Returns False if this node has to move again."""
-        member, follower = self._member, self._member.follower
+        member, chain_sync = self._member, self._chain_sync
         await self._open_round()
-        await self._keeper.save()
+        await self.save()
 
         def is_over() -> bool:
-            return follower.finished and not follower.is_behind() and not self._engine.self_check.failure
+            return chain_sync.finished and not chain_sync.is_behind() and not self._state.self_check.failure
 
         def is_done() -> bool:
-            live = member.presence.live()
-            behind = [peer for peer, status in live.items() if status.head not in (None, follower.head.position)]
-            if behind := behind or member.obedience.stragglers():
-                member.events.waiting(f"{member.presence.names(behind)} to fetch the last round")
+            live = self._membership.live()
+            behind = [peer for peer, status in live.items() if status.head not in (None, chain_sync.head.position)]
+            if behind := behind or member.control.unaware_of_stop():
+                self._events.waiting(f"{self._membership.names(behind)} to fetch the last round")
             elif member.finality.is_pending():
-                member.events.waiting("the organiser's bootstrap to declare the last round final")
+                self._events.waiting("the organiser's bootstrap to declare the last round final")
             return not (behind or member.finality.is_pending()) or not is_over()
 
         await member.changes.until(is_done, HANDOVER_SECONDS)
         return is_over()
+
+    def _warn_if_organiser_is_offline(self) -> None:
+        """Says, now and then, that the rounds cannot become final while the organiser's bootstrap is out of reach."""
+        chain, head = self._member.chain, self._chain_sync.head
+        if self._member.finality.is_organiser_online or not chain.finality:
+            self._reminded = None
+        elif self._reminded is None or abs(head.round - self._reminded) >= REMINDER_ROUNDS:
+            self._reminded = head.round
+            self._events.warn(
+                "this trainer has lost touch with the organiser's bootstrap. It goes on, but the rounds after "
+                f"{chain.final.round} are not final, and may be undone"
+            )
+
+    def _report_resets(self) -> None:
+        while resets := self._state.self_check.resets:
+            self._events.emit("corrupt", what=resets.popleft(), round=self._chain_sync.head.round, remedy="reset")
 
     async def _on_post(self, peer: str, post: RoundPost) -> Nothing:
         for message in post.messages():
             if message.author != peer:
                 raise PeerError(f"a {type(message.body).__name__} of another peer, replayed")
             check_round_message(self._member.run, message)
-            if self._exchange is not None and peer in self._member.presence.roster.sightings:
-                self._exchange.handle(message)
+            if self._all_reduce is not None and peer in self._membership.peer_table.records:
+                self._all_reduce.handle(message)
         return Nothing()

@@ -12,10 +12,10 @@ from rich.table import Table
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import Device, Json, RewardEnv, new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop, printable, start_collecting_garbage
-from pulse_swarm.events import EventLog
-from pulse_swarm.grading.environment import check_variables
-from pulse_swarm.run.draft import Draft
-from pulse_swarm.wording import counted, parameters, size
+from pulse_swarm.config.draft import Draft
+from pulse_swarm.envs.reward_workers.variables import check_variables
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.monitor.format import counted, parameters, size
 
 SHOWN_CHARACTERS = 300
 
@@ -44,8 +44,8 @@ def check(
     with showing(events := EventLog(None), stderr=as_json):
         draft = Draft.read(run_file, events.working)
         events.working("loading PyTorch")
-        from pulse_swarm.rl.policy import choose_device
-        from pulse_swarm.run.trial import try_run
+        from pulse_swarm.cli.dry_run import try_run
+        from pulse_swarm.model.policy import choose_device
 
         start_collecting_garbage()
         with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch:

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 from pulse_swarm.atomic import require_vacant
-from pulse_swarm.cli import check, doctor, init, orders, patch, status
+from pulse_swarm.cli import admin, check, doctor, init, patch, status
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.demo import Swarm, run_demo
 from pulse_swarm.cli.options import RewardEnv, Rounds, Tiny, new_app, typed_wins
 from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
+from pulse_swarm.envs.reward_workers.variables import check_variables
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.grading.environment import check_variables
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.store.folder import StateFolder
 
@@ -24,7 +24,7 @@ app.add_typer(init.app)
 app.add_typer(check.app)
 app.add_typer(doctor.app)
 app.add_typer(status.app)
-app.add_typer(orders.app)
+app.add_typer(admin.app)
 app.add_typer(patch.app, name="patch")
 
 
@@ -62,8 +62,8 @@ def export(
         raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
     require_vacant(out, "Pass another --out.")
     source = StateFolder(state_dir) if state_dir else PeerAddress.parse(bootstrap or "")
-    from pulse_swarm.run.export import Wanted, export
-    from pulse_swarm.swarm.visitor import copy_weights
+    from pulse_swarm.store.export import Wanted, export
+    from pulse_swarm.swarm.client import copy_weights
 
     events, wanted = EventLog(None), Wanted(best, unconfirmed)
     with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch, showing(events):
@@ -78,4 +78,4 @@ def export(
         print("This folder is a backup, so the run may have later rounds.")
     if choice.remark:
         print(choice.remark)
-    print(f"Wrote round {choice.link.round} to {out}. Its weights hash is {choice.link.weights_hash}")
+    print(f"Wrote round {choice.header.round} to {out}. Its weights hash is {choice.header.weights_hash}")

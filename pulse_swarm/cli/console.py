@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cachetools import FIFOCache
 from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
@@ -15,9 +16,8 @@ from rich.table import Column
 
 from pulse_swarm.cli.panel import Standing
 from pulse_swarm.cli.process import printable
-from pulse_swarm.events import Event, EventLog
-from pulse_swarm.recent import Recent
-from pulse_swarm.wording import activity_of, describe, invitation
+from pulse_swarm.monitor.events import Event, EventLog
+from pulse_swarm.monitor.format import activity_of, describe, invitation
 
 # Where there is no bar to show it, an activity gets a line: again when it has got further after this long,
 PLAIN_PROGRESS_SECONDS = 5.0
@@ -108,7 +108,7 @@ class Display:
 @contextmanager
 def showing(events: EventLog, *, stderr: bool = False) -> Iterator[Display]:
     """Shows a process's own events."""
-    display, said = Display(stderr), Recent[str, float](REMEMBERED_ACTIVITIES)
+    display, said = Display(stderr), FIFOCache[str, float](REMEMBERED_ACTIVITIES)
 
     def show(event: Event) -> None:
         display.show_activity("", event)

@@ -13,20 +13,20 @@ from typing import get_args
 
 from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli.console import Display, showing
-from pulse_swarm.cli.memory import available_memory
 from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
 from pulse_swarm.cli.summary import disagreements, summary
+from pulse_swarm.config.draft import Draft
+from pulse_swarm.config.machine import available_memory
+from pulse_swarm.config.new_run import copy_run, create_run
+from pulse_swarm.config.presets import DEMO_PARAMETERS, sums
+from pulse_swarm.config.resources import PROCESS_BYTES, MemoryEstimate, NodeRole
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import Event, EventLog, EventReader
-from pulse_swarm.needs import PROCESS_BYTES, Needs, NodeRole
+from pulse_swarm.monitor.events import Event, EventLog, EventReader
+from pulse_swarm.monitor.format import counted, describe
 from pulse_swarm.protocol.messages import Manifest
-from pulse_swarm.protocol.orders import Orders
-from pulse_swarm.run.creation import copy_run, create_run
-from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.presets import DEMO_PARAMETERS, sums
+from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.organiser import Organiser
-from pulse_swarm.wording import counted, describe
+from pulse_swarm.swarm.admin import Organiser
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0
@@ -47,7 +47,7 @@ class Swarm:
     def memory_bytes(self, manifest: Manifest | None) -> float:
         parameters = manifest.parameters if manifest else 0 if self.tiny else DEMO_PARAMETERS
         settings = manifest.settings if manifest else sums().settings
-        trainer, rollout = (Needs(role, parameters, settings).least_memory for role in get_args(NodeRole))
+        trainer, rollout = (MemoryEstimate(role, parameters, settings).least_memory for role in get_args(NodeRole))
         return PROCESS_BYTES + self.trainers * trainer + self.rollouts * rollout
 
     @property
@@ -145,7 +145,7 @@ class _Stage:
         organiser = Organiser(StateFolder(self._run_file.parent / "bootstrap"))
         if self._swarm.run:
             check_memory(self._swarm, available_memory() + PROCESS_BYTES, organiser.run.body)
-        self._variables[f"{VARIABLE_PREFIX}INVITE"] = organiser.invite(Orders(organiser.run))
+        self._variables[f"{VARIABLE_PREFIX}INVITE"] = organiser.invite(OrderLog(organiser.run))
         self._variables[f"{VARIABLE_PREFIX}TRUST_CODE"] = organiser.run.body.code_hash or ""
 
     async def _start_nodes(self, role: str, count: int, address: str) -> list[_Child]:

@@ -8,18 +8,18 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from pulse_swarm.changes import now
-from pulse_swarm.cli.machine import Machine, existing_part
+from pulse_swarm.condition import now
+from pulse_swarm.config.machine import Machine, existing_part
+from pulse_swarm.config.resources import MemoryEstimate, NodeRole
 from pulse_swarm.errors import UnavailableError, UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.needs import Needs, NodeRole
-from pulse_swarm.net.address import PeerAddress, Reach
+from pulse_swarm.model.policy import choose_device
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.monitor.format import counted, parameters, size
+from pulse_swarm.net.address import NetworkConfig, PeerAddress
 from pulse_swarm.net.network import CLOCK_WARNING_SECONDS, Network, open_network
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
-from pulse_swarm.rl.policy import choose_device
-from pulse_swarm.wording import counted, parameters, size
 
 LEAST_DISK_BYTES = 10**9
 
@@ -34,8 +34,8 @@ async def examine(address: PeerAddress | None, folder: Path, device_name: str) -
     device, findings = _device(device_name)
     machine = Machine.probe(str(device), folder)
     findings += [Finding("ok", "memory", f"{size(machine.memory)} is free"), _disk(machine, folder)]
-    reach = Reach([address] if address else [], listen=None)
-    async with open_network(Identity.generate(), "rollout", reach, EventLog(None)) as network:
+    network_config = NetworkConfig([address] if address else [], listen=None)
+    async with open_network(Identity.generate(), "rollout", network_config, EventLog(None)) as network:
         if address is None:
             return [
                 *findings,
@@ -110,7 +110,7 @@ def _run(manifest: Manifest | None, machine: Machine) -> Iterator[Finding]:
         return
     yield Finding("ok", "run", f"{manifest.settings.name!r}: {manifest.model_name}, {parameters(manifest.parameters)}")
     for role in get_args(NodeRole):
-        needs = Needs(role, manifest.parameters, manifest.settings)
+        needs = MemoryEstimate(role, manifest.parameters, manifest.settings)
         if shortage := machine.shortage(needs):
             yield Finding("note" if role == "trainer" else "problem", role, f"{shortage} {machine.advice(needs)}")
         else:

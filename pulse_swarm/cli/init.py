@@ -9,16 +9,16 @@ import typer
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import Rounds, Tiny, new_app
 from pulse_swarm.cli.process import printable
-from pulse_swarm.data.cells import as_text
-from pulse_swarm.data.columns import Columns
-from pulse_swarm.data.rows import Row
-from pulse_swarm.data.sources import FORMATS
+from pulse_swarm.config.draft import model_source
+from pulse_swarm.config.new_run import OwnData, create_run
+from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.envs.datasets.cells import as_text
+from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.rows import Row
+from pulse_swarm.envs.datasets.sources import FORMATS
 from pulse_swarm.errors import UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.run.creation import OwnData, create_run
-from pulse_swarm.run.draft import model_source
-from pulse_swarm.run.runfile import RunFile
-from pulse_swarm.wording import OPEN_RISK, WHO_SEES_THE_DATA, counted
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.monitor.format import OPEN_RISK, WHO_SEES_THE_DATA, counted
 
 SHOWN_CHARACTERS = 4000
 
@@ -86,8 +86,8 @@ def init(
 
 def _preview(path: Path, row: Row) -> list[str]:
     """Returns lines that show a prompt exactly as the model will read it, and its answer. It loads no weights."""
-    from pulse_swarm.rl.model import quiet_transformers
-    from pulse_swarm.rl.prompts import Prompter
+    from pulse_swarm.envs.prompts import Prompter
+    from pulse_swarm.model.base_model import quiet_transformers
 
     quiet_transformers()
     file, remarks = RunFile.load(path), []

@@ -16,14 +16,14 @@ from pulse_swarm.net.address import (
     LOOPBACK,
     Endpoint,
     Listener,
+    NetworkConfig,
     PeerAddress,
-    Reach,
     bind,
     default_listen,
     first_free,
     parse_host_port,
 )
-from pulse_swarm.net.uplink import MIN_BYTES_PER_SECOND
+from pulse_swarm.net.bandwidth import MIN_BYTES_PER_SECOND
 from pulse_swarm.store.folder import FolderInUseError, StateFolder
 
 USUAL_DASHBOARD_PORT = 8787
@@ -95,9 +95,9 @@ def typed_wins(context: typer.Context, **values: Any) -> list[Any]:
     return [value if name in typed or not typed else None for name, value in values.items()]
 
 
-def read_reach(
+def read_network_config(
     bootstrap: Sequence[str], listen: str | None, announce: str | None, max_upload: str | None = None
-) -> Reach:
+) -> NetworkConfig:
     entry_points = [PeerAddress.parse(text) for text in bootstrap]
     endpoint = (
         default_listen(entry_points) if not listen else None if listen == "none" else Endpoint.parse(listen, "--listen")
@@ -105,12 +105,12 @@ def read_reach(
     announced = [Endpoint.parse(announce, "--announce")] if announce else []
     if announced and not (announced[0].port and endpoint and endpoint.port):
         raise UserError("--announce needs a fixed port, in itself and in --listen, like /ip4/0.0.0.0/tcp/31337.")
-    return Reach(entry_points, endpoint, announced, parse_rate(max_upload, "--max-upload"))
+    return NetworkConfig(entry_points, endpoint, announced, parse_rate(max_upload, "--max-upload"))
 
 
-def check_port(reach: Reach) -> None:
-    if reach.listen:
-        bind(reach.listen, "--listen").close()
+def check_port(network_config: NetworkConfig) -> None:
+    if network_config.listen:
+        bind(network_config.listen, "--listen").close()
 
 
 def parse_size(text: str | None, flag: str) -> int | None:

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from pulse_swarm.cli.process import printable
-from pulse_swarm.events import Event
-from pulse_swarm.wording import counted, size, work_counted
+from pulse_swarm.monitor.events import Event
+from pulse_swarm.monitor.format import counted, size, work_counted
 
 _ROLES = {"trainer": "trainer", "rollout": "rollout node", "bootstrap": "bootstrap"}
 

@@ -13,7 +13,7 @@ from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop
 from pulse_swarm.errors import PatchError, UserError
-from pulse_swarm.events import EventLog
+from pulse_swarm.monitor.events import EventLog
 
 if TYPE_CHECKING:
     from pulse_swarm.sync.files import Counter
@@ -39,7 +39,7 @@ def make(
 ) -> None:
     """Write the patch that turns OLD into NEW."""
     from pulse_swarm.sync import files
-    from pulse_swarm.sync.checkpoints import OnDisk
+    from pulse_swarm.sync.on_disk import OnDisk
 
     before, after = OnDisk(old), OnDisk(new)
     with _working(f"Cannot make a patch from {old} to {new}") as counter:
@@ -56,7 +56,7 @@ def apply(
 ) -> None:
     """Write BASE with PATCH applied, and check the hash of the result."""
     from pulse_swarm.sync import files
-    from pulse_swarm.sync.checkpoints import OnDisk
+    from pulse_swarm.sync.on_disk import OnDisk
 
     weights = OnDisk(base)
     with _working(f"Cannot apply {patch} to {base}") as counter:
@@ -79,8 +79,8 @@ def info(patch: Annotated[Path, typer.Argument(metavar="PATCH")]) -> None:
 @app.command("hash")
 def hash_checkpoint(checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT")]) -> None:
     """Print a checkpoint's weights hash. It does not depend on how the tensors are spread over files."""
-    from pulse_swarm.sync.checkpoints import OnDisk
     from pulse_swarm.sync.hashing import hash_chunks
+    from pulse_swarm.sync.on_disk import OnDisk
 
     weights = OnDisk(checkpoint)
     with _working(f"Cannot hash {checkpoint}") as counter:

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from pulse_swarm.cli.options import new_app
 from pulse_swarm.cli.process import printable, run_interruptibly, run_until_stopped
+from pulse_swarm.monitor.format import CHANNEL_NAMES, saving
 from pulse_swarm.net.address import PeerAddress
-from pulse_swarm.wording import CHANNEL_NAMES, saving
 
 State = dict[str, Any]
 
@@ -36,7 +36,7 @@ def status(
 ) -> None:
     """Show a run's health, round, score and peers."""
     address, console = PeerAddress.parse(bootstrap), Console(highlight=False, markup=False, emoji=False)
-    from pulse_swarm.swarm.visitor import read_state, watch_state
+    from pulse_swarm.swarm.client import read_state, watch_state
 
     if watch:
         with Live(console=console, auto_refresh=False) as live:

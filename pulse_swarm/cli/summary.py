@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from pulse_swarm.events import Event
-from pulse_swarm.wording import CHANNEL_NAMES, counted, saving
+from pulse_swarm.monitor.events import Event
+from pulse_swarm.monitor.format import CHANNEL_NAMES, counted, saving
 
 Logs = Mapping[str, Sequence[Event]]
 

@@ -9,6 +9,8 @@ from pulse_swarm.sync.tensors import State
 
 
 class Layout:
+    """The span of each tensor, sorted by name, and of each shard in the flat vector."""
+
     def __init__(self, state: State, shards: int) -> None:
         self.shapes = {name: state[name].shape for name in sorted(state)}
         edges = [0, *accumulate(shape.numel() for shape in self.shapes.values())]

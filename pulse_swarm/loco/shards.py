@@ -12,8 +12,8 @@ import pulse_kernels
 from pulse_kernels import Sparse, classed
 from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
+from pulse_swarm.config.settings import Exchange
 from pulse_swarm.errors import PatchError, PeerError
-from pulse_swarm.settings import Exchange
 from pulse_swarm.sync import compact, fast
 from pulse_swarm.sync.chunks import Entries
 

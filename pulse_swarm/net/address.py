@@ -89,7 +89,7 @@ class PeerAddress:
 
 
 @dataclass(frozen=True)
-class Reach:
+class NetworkConfig:
     """How a process connects, and how others connect to it. Without `listen` it only dials out."""
 
     entry_points: Sequence[PeerAddress]

@@ -15,7 +15,7 @@ from hivemind.p2p import P2P
 from pulse_swarm.atomic import write_file
 from pulse_swarm.net.address import Endpoint
 from pulse_swarm.net.daemon_limits import MemoryLimit, limiting_prefix
-from pulse_swarm.net.remedies import repair_daemon_client
+from pulse_swarm.net.hivemind_patches import repair_daemon_client
 from pulse_swarm.protocol.identity import Identity
 
 STARTUP_SECONDS = 60.0

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 import base58
+from cachetools import FIFOCache
 from hivemind.p2p import P2P
 from hivemind.utils.multiaddr import Multiaddr
 
-from pulse_swarm.changes import now
+from pulse_swarm.condition import now
 from pulse_swarm.errors import UnavailableError, WrongPeerError
 from pulse_swarm.net.address import Endpoint, PeerAddress, endpoints_in
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.relay import circuit_through, is_circuit
-from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
-from pulse_swarm.protocol.roster import MAX_PEERS
-from pulse_swarm.recent import Recent
+from pulse_swarm.protocol.peer_table import MAX_PEERS
 
 DIAL_SECONDS = 10.0
 PROBE_SECONDS = 4.0
@@ -35,7 +35,7 @@ class AddressBook:
 
     entry_points: Sequence[PeerAddress]
     relays: dict[str, None] = field(init=False)
-    _told: Recent[str, Sequence[str]] = field(default_factory=lambda: Recent(MAX_PEERS))
+    _told: FIFOCache[str, Sequence[str]] = field(default_factory=lambda: FIFOCache(MAX_PEERS))
 
     def __post_init__(self) -> None:
         self.relays = dict.fromkeys(entry.peer_id for entry in self.entry_points)

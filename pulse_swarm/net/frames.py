@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from pulse_swarm.changes import now
+from pulse_swarm.condition import now
 from pulse_swarm.errors import PeerError
-from pulse_swarm.net.uplink import Uplink
+from pulse_swarm.net.bandwidth import Uplink
 
 STALL_SECONDS = 15.0
 # A message drips if it has come in this many pieces and, after a head start, more slowly than this.

@@ -8,26 +8,24 @@ from typing import Any
 
 from hivemind.p2p import P2P
 
-from pulse_swarm.changes import now
+from pulse_swarm.condition import now
 from pulse_swarm.errors import UnavailableError, UserError
-from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import Reach, endpoints_in
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.net.address import NetworkConfig, endpoints_in
+from pulse_swarm.net.bandwidth import Meter, Uplink
 from pulse_swarm.net.daemon import daemon_exit, running_daemon
 from pulse_swarm.net.daemon_limits import MemoryLimit
+from pulse_swarm.net.dht import Dht, DhtLimits
 from pulse_swarm.net.dialer import AddressBook, Dialer
-from pulse_swarm.net.directory import Directory
-from pulse_swarm.net.meter import Meter
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS
 from pulse_swarm.net.relay import HOLE_PUNCHING, RelayLimit, is_circuit, reserve, running_relay
-from pulse_swarm.net.remedies import LINK_ERRORS
 from pulse_swarm.net.rpc import Rpc
-from pulse_swarm.net.steward import Steward
-from pulse_swarm.net.transport import Door, Handler
-from pulse_swarm.net.uplink import Uplink
+from pulse_swarm.net.transport import AccessPolicy, Handler
 from pulse_swarm.net.watchdog import Watchdog
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.limits import Limits
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import Method, Reply, Request
+from pulse_swarm.protocol.rate_limits import Limits
 from pulse_swarm.protocol.vitals import Traffic
 
 CHECK_SECONDS = 1.0
@@ -46,25 +44,27 @@ class _Life:
     p2p: P2P
     dialer: Dialer
     rpc: Rpc
-    directory: Directory
+    directory: Dht
 
 
 class Network:
     """The `Transport` of a real process. A bootstrap is a relay, and every other peer holds a place at each."""
 
-    def __init__(self, identity: Identity, role: Role, reach: Reach, events: EventLog, limit: RelayLimit) -> None:
+    def __init__(
+        self, identity: Identity, role: Role, network_config: NetworkConfig, events: EventLog, limit: RelayLimit
+    ) -> None:
         self.addresses: tuple[str, ...] = ()
-        self.door = Door()
+        self.access = AccessPolicy()
         self._identity = identity
         self._role = role
-        self._reach = reach
-        self._listen = reach.listen
+        self._reach = network_config
+        self._listen = network_config.listen
         self._events = events
         self._limit = limit
         self._limits = Limits()
-        self._uplink = Uplink(reach.max_upload) if reach.max_upload else None
+        self._uplink = Uplink(network_config.max_upload) if network_config.max_upload else None
         self._meter = Meter()
-        self._book = AddressBook(reach.entry_points)
+        self._book = AddressBook(network_config.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
         self._life: _Life | None = None
         self._renewed: dict[str, float] = {}
@@ -145,7 +145,7 @@ class Network:
         async with daemon as p2p:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
-                directory = await Directory.start(p2p, identity, Steward(self._limits, self), stores=routes)
+                directory = await Dht.start(p2p, identity, DhtLimits(self._limits, self), stores=routes)
                 life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), directory)
                 await self._read_addresses(life)
                 for method, handler in self._handlers:
@@ -230,9 +230,9 @@ class Network:
 
 @asynccontextmanager
 async def open_network(
-    identity: Identity, role: Role, reach: Reach, events: EventLog, limit: RelayLimit | None = None
+    identity: Identity, role: Role, network_config: NetworkConfig, events: EventLog, limit: RelayLimit | None = None
 ) -> AsyncIterator[Network]:
-    network, started = Network(identity, role, reach, events, limit or RelayLimit()), asyncio.Event()
+    network, started = Network(identity, role, network_config, events, limit or RelayLimit()), asyncio.Event()
     owner = asyncio.current_task()
     assert owner is not None
     async with asyncio.TaskGroup() as group:

@@ -21,7 +21,7 @@ from hivemind.utils.multiaddr import Multiaddr
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.net.address import Endpoint
 from pulse_swarm.net.daemon import running_daemon
-from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.protocol.identity import Identity
 
 MAX_STARTS = 20

@@ -10,17 +10,16 @@ import base58
 from hivemind.p2p import P2P
 from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
 
-from pulse_swarm.changes import now
+from pulse_swarm.condition import now
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
+from pulse_swarm.net.bandwidth import Meter, Uplink
 from pulse_swarm.net.dialer import Dialer
 from pulse_swarm.net.frames import STALL_SECONDS, CutShortError, StallError, read_frame, write_frame
-from pulse_swarm.net.meter import Meter
-from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
-from pulse_swarm.net.uplink import Uplink
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
-from pulse_swarm.protocol.limits import MAX_STREAMS, Limits, Rates
 from pulse_swarm.protocol.methods import DESCRIBE, PROTOCOL_VERSION, Method, Reply, Request
+from pulse_swarm.protocol.rate_limits import MAX_STREAMS, Limits, Rates
 from pulse_swarm.protocol.wire import decode, encode
 
 MAX_REFUSAL_CHARACTERS = 200
@@ -105,12 +104,12 @@ class Rpc:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        door = self._owner.door
+        access = self._owner.access
         if not re.fullmatch(PEER_ID_PATTERN, peer):
             raise PeerError("a peer whose key is not Ed25519")
-        is_stranger = not door.knows(peer)
+        is_stranger = not access.knows(peer)
         with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=is_stranger) as hold:
-            if objection := door.objection(peer, method.callers):
+            if objection := access.objection(peer, method.callers):
                 raise PeerError(f"a {method.name} request from {objection}")
             request = await _read_request(reader, method.max_request_bytes, hold)
             self._meter.count(peer, now(), received=len(request))

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from pulse_swarm.changes import Changes, now
+from pulse_swarm.condition import Condition, now
 from pulse_swarm.errors import CutOffError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import BlobRef
 from pulse_swarm.protocol.methods import BLOB_CHUNK, BLOB_INDEX, Bytes, ChunkRequest, IndexRequest
-from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.store.blobs import CHUNK_BYTES, Arrival, Blobs, chunks_in, is_chunk, is_index, reference_to
 
 CHUNKS_IN_FLIGHT = 4
@@ -25,7 +25,7 @@ MAX_CUTS_IN_A_ROW = 16
 
 class BlobServer:
     def __init__(self, blobs: Blobs, check_access: Callable[[str, BlobRef], None] = lambda peer, blob: None) -> None:
-        self.arrived = Changes()
+        self.arrived = Condition()
         self._blobs = blobs
         self._check_access = check_access
         self._reads: dict[str, dict[str, float]] = {}  # peer -> hash -> when

@@ -11,7 +11,7 @@ Handler = Callable[[str, Request], Awaitable[Reply]]
 """Gets the caller's authenticated id. It refuses by raising `PeerError` or `UnavailableError`."""
 
 
-class Door:
+class AccessPolicy:
     """Who may ask for what. This one is for a process that is in no run, and lets everybody in."""
 
     def objection(self, peer: str, callers: Callers) -> str | None:
@@ -28,7 +28,7 @@ class Door:
 
 
 class Transport(Protocol):
-    door: Door
+    access: AccessPolicy
     addresses: tuple[str, ...]
     """Where this peer listens, the most widely reachable first."""
 

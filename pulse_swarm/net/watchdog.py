@@ -6,12 +6,12 @@ from contextlib import suppress
 import psutil
 from hivemind.p2p import P2P
 
-from pulse_swarm.changes import now
-from pulse_swarm.events import EventLog
+from pulse_swarm.condition import now
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.daemon import daemon_pid
 from pulse_swarm.net.daemon_limits import MEMORY_VARIABLE, MemoryLimit
 from pulse_swarm.net.dialer import MAX_RELAYS, Dialer
-from pulse_swarm.net.remedies import LINK_ERRORS
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS
 from pulse_swarm.net.transport import Transport
 
 MEMORY_CHECK_SECONDS = 0.1  # a gigabit link delivers 12 MB in this time
@@ -61,7 +61,7 @@ class Watchdog:
             self._is_short_of_memory.clear()
             with suppress(*LINK_ERRORS):
                 await self._dialer.refresh()
-            strangers = [peer for peer in self._dialer.connections if not self._owner.door.knows(peer)]
+            strangers = [peer for peer in self._dialer.connections if not self._owner.access.knows(peer)]
             if now() >= self._next_warning:
                 self._next_warning = now() + WARNING_PAUSE_SECONDS
                 self._events.warn(

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from pulse_swarm.errors import PeerError
-from pulse_swarm.protocol.checks import check_commit
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Commit, Contribution, Finality, Manifest
-from pulse_swarm.protocol.orders import Orders
+from pulse_swarm.protocol.orders import OrderLog
+from pulse_swarm.protocol.validation import check_commit
 from pulse_swarm.protocol.wire import Signed
 
 
-def preferred(links: Iterable[Link]) -> Link:
+def preferred(headers: Iterable[CommitHeader]) -> CommitHeader:
     """Fork choice: the later epoch, then more work, then the lower id."""
-    return min(links, key=lambda link: (-link.epoch, -link.work, link.id))
+    return min(headers, key=lambda header: (-header.epoch, -header.work, header.id))
 
 
 class Chain:
@@ -20,37 +20,37 @@ class Chain:
 
     def __init__(self, run: Signed[Manifest]) -> None:
         self.run = run
-        self.orders = Orders(run)
-        self.root = Link(run.id, run.body.weights_hash)
+        self.orders = OrderLog(run)
+        self.root = CommitHeader(run.id, run.body.weights_hash)
         self.finality: Signed[Finality] | None = None
         self.final = self.root
         """The latest final commit, less what a rollback has undone since. Every history that counts includes it."""
-        self._links = {run.id: self.root}  # parents come before their children
+        self._headers = {run.id: self.root}  # parents come before their children
         self._refused: set[str] = set()
         self._void: set[str] = set()  # what is refused or against orders, and everything built on it
 
     def __contains__(self, commit_id: str) -> bool:
-        return commit_id in self._links
+        return commit_id in self._headers
 
-    def __getitem__(self, commit_id: str) -> Link:
-        return self._links[commit_id]
+    def __getitem__(self, commit_id: str) -> CommitHeader:
+        return self._headers[commit_id]
 
     def commits(self) -> list[Signed[Commit]]:
         """Every known commit, on any branch."""
-        return [commit for link in self._links.values() if (commit := link.commit)]
+        return [commit for header in self._headers.values() if (commit := header.commit)]
 
-    def add(self, commit: Signed[Commit]) -> Link:
+    def add(self, commit: Signed[Commit]) -> CommitHeader:
         body = commit.body
-        parent = self._links.get(body.parent)
+        parent = self._headers.get(body.parent)
         if parent is None:
             raise PeerError("a commit whose parent is unknown")
         check_commit(self.run, commit, parent.epoch, parent.round)
-        if commit.id not in self._links:
-            link = self._links[commit.id] = Link(commit.id, body.outcome.weights_hash, parent, commit)
-            self._review() if link.id == self.orders.anchor else self._judge(link)
-        return self._links[commit.id]
+        if commit.id not in self._headers:
+            header = self._headers[commit.id] = CommitHeader(commit.id, body.outcome.weights_hash, parent, commit)
+            self._review() if header.id == self.orders.anchor else self._judge(header)
+        return self._headers[commit.id]
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, orders: OrderLog) -> None:
         self.orders = orders
         self._review()
 
@@ -60,7 +60,7 @@ class Chain:
     def can_take(self, finality: Signed[Finality]) -> bool:
         """Whether a finality is newer than the chain's, and its commit and the order that began its epoch are here."""
         body = finality.body
-        return self.is_newer(finality) and body.epoch <= self.orders.epoch and body.position.commit in self._links
+        return self.is_newer(finality) and body.epoch <= self.orders.epoch and body.position.commit in self._headers
 
     def finalise(self, finality: Signed[Finality]) -> None:
         """Takes a finality that `can_take` accepts."""
@@ -80,53 +80,53 @@ class Chain:
         """Whether the final commit is the run's last, on the organiser's order."""
         return self.orders.state == "stopped" and self.has_halted
 
-    def is_after_final(self, link: Link) -> bool:
-        """Whether `link` is the final commit, or is built on it."""
-        return self.ancestor_at(link, self.final.round) is self.final
+    def is_after_final(self, header: CommitHeader) -> bool:
+        """Whether `header` is the final commit, or is built on it."""
+        return self.ancestor_at(header, self.final.round) is self.final
 
     @property
     def lacks_anchor(self) -> bool:
         """Then there is no telling which commits the orders have ruled out."""
-        return self.orders.anchor is not None and self.orders.anchor not in self._links
+        return self.orders.anchor is not None and self.orders.anchor not in self._headers
 
     def refuse(self, commit_id: str) -> None:
         """Rules out a commit that proved wrong, and everything built on it."""
         self._refused.add(commit_id)
         self._review()
 
-    def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> Link:
+    def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> CommitHeader:
         """Returns the best history among those that end in `heads`.
 
         Each is cut short where it leaves the final commit's, before any void commit, and before any avoided one that
         is not final.
         """
         candidates = [self.root]
-        for head in {head for head in heads if head in self._links}:
-            link = self._links[head]
-            if self.is_stopped or not self.is_after_final(link):
-                link = self.fork_point(link, self.final)
-            link = next(link for link in self.ancestry(link) if link.id not in self._void)
+        for head in {head for head in heads if head in self._headers}:
+            header = self._headers[head]
+            if self.is_stopped or not self.is_after_final(header):
+                header = self.fork_point(header, self.final)
+            header = next(header for header in self.ancestry(header) if header.id not in self._void)
             for avoided in avoiding:
-                if self.leads_to(avoided, link) and self._links[avoided].round > self.final.round:
-                    link = self.ancestor_at(link, self._links[avoided].round - 1)
-            candidates.append(link)
+                if self.leads_to(avoided, header) and self._headers[avoided].round > self.final.round:
+                    header = self.ancestor_at(header, self._headers[avoided].round - 1)
+            candidates.append(header)
         return preferred(candidates)
 
-    def ancestry(self, link: Link) -> Iterator[Link]:
-        """From `link` itself back to the root."""
-        yield link
-        while link.parent:
-            link = link.parent
-            yield link
+    def ancestry(self, header: CommitHeader) -> Iterator[CommitHeader]:
+        """From `header` itself back to the root."""
+        yield header
+        while header.parent:
+            header = header.parent
+            yield header
 
-    def ancestor_at(self, link: Link, round_number: int) -> Link:
-        """`link` itself, if it is not past that round."""
-        return next(ancestor for ancestor in self.ancestry(link) if ancestor.round <= round_number)
+    def ancestor_at(self, header: CommitHeader, round_number: int) -> CommitHeader:
+        """`header` itself, if it is not past that round."""
+        return next(ancestor for ancestor in self.ancestry(header) if ancestor.round <= round_number)
 
-    def leads_to(self, earlier: str, later: Link) -> bool:
-        return earlier in self._links and self.ancestor_at(later, self._links[earlier].round).id == earlier
+    def leads_to(self, earlier: str, later: CommitHeader) -> bool:
+        return earlier in self._headers and self.ancestor_at(later, self._headers[earlier].round).id == earlier
 
-    def fork_point(self, one: Link, other: Link) -> Link:
+    def fork_point(self, one: CommitHeader, other: CommitHeader) -> CommitHeader:
         """The latest link that both histories have."""
         level = min(one.round, other.round)
         pairs = zip(
@@ -134,35 +134,35 @@ class Chain:
         )
         return next(left for left, right in pairs if left.id == right.id)
 
-    def between(self, ancestor: Link, link: Link) -> list[Link]:
-        """The links after `ancestor`, up to and including `link`, oldest first."""
-        ancestry = self.ancestry(link)
-        return [next(ancestry) for _ in range(link.round - ancestor.round)][::-1]
+    def between(self, ancestor: CommitHeader, header: CommitHeader) -> list[CommitHeader]:
+        """The links after `ancestor`, up to and including `header`, oldest first."""
+        ancestry = self.ancestry(header)
+        return [next(ancestry) for _ in range(header.round - ancestor.round)][::-1]
 
-    def includes(self, head: Link, contribution: Signed[Contribution]) -> bool:
-        parent = self._links.get(contribution.body.parent)
+    def includes(self, head: CommitHeader, contribution: Signed[Contribution]) -> bool:
+        parent = self._headers.get(contribution.body.parent)
         return parent is not None and contribution in self.ancestor_at(head, parent.round + 1).contributions
 
     @property
-    def _anchor(self) -> Link:
-        return self._links.get(self.orders.anchor or "", self.root)
+    def _anchor(self) -> CommitHeader:
+        return self._headers.get(self.orders.anchor or "", self.root)
 
     def _find_final(self) -> None:
         if self.finality:
-            link = self._links[self.finality.body.position.commit]
+            header = self._headers[self.finality.body.position.commit]
             is_rolled_back = self.finality.body.epoch < self.orders.epoch
-            self.final = self.fork_point(link, self._anchor) if is_rolled_back else link
+            self.final = self.fork_point(header, self._anchor) if is_rolled_back else header
 
     def _review(self) -> None:
         self._find_final()
-        vouched = {link.id for tip in (self._anchor, self.final) for link in self.ancestry(tip)}
+        vouched = {header.id for tip in (self._anchor, self.final) for header in self.ancestry(tip)}
         self._void = set()
-        for link in self._links.values():
-            self._judge(link, is_vouched=link.id in vouched)
+        for header in self._headers.values():
+            self._judge(header, is_vouched=header.id in vouched)
 
-    def _judge(self, link: Link, *, is_vouched: bool = False) -> None:
+    def _judge(self, header: CommitHeader, *, is_vouched: bool = False) -> None:
         is_against_orders = (
-            not is_vouched and not self.lacks_anchor and self.orders.voids(link.epoch, link.contributors)
+            not is_vouched and not self.lacks_anchor and self.orders.voids(header.epoch, header.contributors)
         )
-        if is_against_orders or link.id in self._refused or (link.parent and link.parent.id in self._void):
-            self._void.add(link.id)
+        if is_against_orders or header.id in self._refused or (header.parent and header.parent.id in self._void):
+            self._void.add(header.id)

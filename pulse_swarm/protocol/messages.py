@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 from blake3 import blake3
 from pydantic import Field, model_validator
 
+from pulse_swarm.config.settings import Settings
 from pulse_swarm.protocol.identity import PeerId
 from pulse_swarm.protocol.reports import Metrics, Report
 from pulse_swarm.protocol.wire import Signable, Signed
 from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds, stored_as
-from pulse_swarm.settings import Settings
 
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
@@ -25,7 +25,7 @@ Role = Literal["bootstrap", "trainer", "rollout"]
 ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
 # Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
 Addresses = Annotated[Many[Label], Field(max_length=MAX_ADDRESSES)]
-Mark = tuple[Figure, Figure, Figure, Figure]
+LinearSketch = tuple[Figure, Figure, Figure, Figure]
 """A shard's fingerprint under a challenge. That of a sum is the sum of those of its parts."""
 
 
@@ -100,9 +100,10 @@ class Example(Frozen):
 Examples = Annotated[Many[Example], Field(max_length=8)]
 
 
-class Evaluation(Frozen):
+class Evaluation(Signable):
     """A round's score on the held-out prompts."""
 
+    TAG = "Evaluation"
     round: Count
     commit: Hash
     score: Figure
@@ -119,7 +120,8 @@ class HeldOutExamples(Frozen):
     examples: Examples
 
 
-class BestRound(Frozen):
+class BestRound(Signable):
+    TAG = "BestRound"
     evaluation: Evaluation
     patches: Annotated[tuple[BlobRef, ...], Field(fail_fast=True)] | None
     """That lead there from the base model. None if one had been pruned before the score was known."""
@@ -165,13 +167,13 @@ class ShardSum(Signable):
     blob: BlobRef
 
 
-class Witness(Signable):
+class Attestation(Signable):
     """A contributor's word on what its part of each sum is. With all of them, anyone can check the sums."""
 
-    TAG = "Witness"
+    TAG = "Attestation"
     contribution: Hash
     challenge: Hash
-    marks: Annotated[Many[Mark], stored_as("marks")]
+    sketches: Annotated[Many[LinearSketch], stored_as("marks")]
 
 
 class Outcome(Frozen):
@@ -201,7 +203,7 @@ class Commit(Signable):
     contributions: Contributions
     sums: Many[BlobRef]
     outcome: Outcome
-    witnesses: Annotated[Many[Signed[Witness]], Field(max_length=MAX_CONTRIBUTORS), stored_as("witnesses")] = ()
+    attestations: Annotated[Many[Signed[Attestation]], Field(max_length=MAX_CONTRIBUTORS), stored_as("witnesses")] = ()
     """One for each contribution, in the same order."""
     timing: Timing
 

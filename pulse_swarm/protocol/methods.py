@@ -6,9 +6,9 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import Field
 
 from pulse_swarm.protocol.identity import PeerId
-from pulse_swarm.protocol.jobs import Completion, SamplingJob
 from pulse_swarm.protocol.messages import (
     Addresses,
+    Attestation,
     BestRound,
     BlobRef,
     Commit,
@@ -23,9 +23,9 @@ from pulse_swarm.protocol.messages import (
     ShardSum,
     Snapshots,
     Status,
-    Witness,
 )
-from pulse_swarm.protocol.roster import MAX_PEERS
+from pulse_swarm.protocol.peer_table import MAX_PEERS
+from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
@@ -77,7 +77,7 @@ class Description(Frozen):
     """Whether this is a bootstrap that was restored from a backup, and has not caught up yet."""
 
 
-class Greeting(Frozen):
+class Heartbeat(Frozen):
     status: Signed[Status]
     vitals: Vitals | None = None
     """Only bootstraps get them."""
@@ -86,12 +86,12 @@ class Greeting(Frozen):
     """In a reply: the status of another process that runs under the caller's identity."""
 
 
-class CensusRequest(Frozen):
+class PeerListRequest(Frozen):
     roles: Annotated[Many[Role], Field(max_length=3)] = ()
     """Only the peers of these roles that are there now. With none given, all that were ever heard."""
 
 
-class Heard(Frozen):
+class ListedPeer(Frozen):
     status: Signed[Status]
     seconds_ago: Annotated[float, Field(ge=0)]
     vitals: Vitals | None = None
@@ -103,8 +103,8 @@ class Applicant(Frozen):
     name: Label
 
 
-class Census(Frozen):
-    peers: Annotated[Many[Heard], Field(max_length=MAX_PEERS)]
+class PeerList(Frozen):
+    peers: Annotated[Many[ListedPeer], Field(max_length=MAX_PEERS)]
     applicants: Annotated[Many[Applicant], Field(max_length=MAX_APPLICANTS)] = ()
 
 
@@ -137,20 +137,20 @@ class ChunkRequest(Frozen):
     """With `start`, asks for a piece of the chunk, for a link that breaks before a whole one gets through."""
 
 
-class Place(Frozen):
+class TreeRequest(Frozen):
     """Asks for a place in the line along which a new patch is passed on."""
 
     patch: BlobRef
     addresses: Addresses
 
 
-class Supplier(Frozen):
+class TreeParent(Frozen):
     peer: PeerId
     addresses: Addresses
 
 
-class Suppliers(Frozen):
-    suppliers: Annotated[Many[Supplier], Field(max_length=32)]
+class TreeParents(Frozen):
+    suppliers: Annotated[Many[TreeParent], Field(max_length=32)]
     """Whom to fetch from, then whom that one fetches from, and so on. The peer that was asked comes after them."""
 
 
@@ -185,13 +185,13 @@ class Samples(Frozen):
     completions: Many[Completion]
 
 
-class WitnessRequest(Frozen):
+class AttestationRequest(Frozen):
     contribution: Hash
     challenge: Hash
 
 
-class Testimony(Frozen):
-    witness: Signed[Witness]
+class AttestationReply(Frozen):
+    attestation: Signed[Attestation]
 
 
 class OrdersRequest(Frozen):
@@ -221,16 +221,16 @@ _BULK: dict[str, Any] = {"timeout_seconds": 120}
 
 APPLY = Method("apply", Application, Verdict, 20, "anyone", timeout_seconds=20)
 DESCRIBE = Method("describe", Nothing, Description, 5, "anyone", max_reply_bytes=_MIB)
-GREET = Method("greet", Greeting, Greeting, 200, "anyone")
+HEARTBEAT = Method("greet", Heartbeat, Heartbeat, 200, "anyone")
 ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=256 * _KIB)
-CENSUS = Method("census", CensusRequest, Census, 4, max_reply_bytes=16 * _MIB)
+PEER_LIST = Method("census", PeerListRequest, PeerList, 4, max_reply_bytes=16 * _MIB)
 COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
-LINE_UP = Method("line-up", Place, Suppliers, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
+JOIN_TREE = Method("line-up", TreeRequest, TreeParents, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
 STATE = Method("state", StateRequest, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
-WITNESS = Method("witness", WitnessRequest, Testimony, 20, "trainers", timeout_seconds=600)
+ATTEST = Method("witness", AttestationRequest, AttestationReply, 20, "trainers", timeout_seconds=600)
 SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)
 
 

@@ -15,7 +15,7 @@ State = Literal["running", "paused", "stopped"]
 _STATES: dict[str, State] = {"resume": "running", "pause": "paused", "stop": "stopped"}
 
 
-class Orders:
+class OrderLog:
     """A set that only grows, read in the order of its numbers. So an order that is replayed changes nothing."""
 
     def __init__(self, run: Signed[Manifest], orders: Iterable[Signed[Order]] = ()) -> None:
@@ -56,14 +56,14 @@ class Orders:
         """What a round that is under way depends on."""
         return self.state, self.epoch, self.banned
 
-    def merged(self, more: Iterable[Signed[Order]]) -> "Orders":
+    def merged(self, more: Iterable[Signed[Order]]) -> "OrderLog":
         new = set(more).difference(self.log)
         for order in new:
             if order.author != self._run.author:
                 raise PeerError("an order that the organiser did not sign")
             if order.body.run != self._run.id:
                 raise PeerError("an order of another run")
-        return Orders(self._run, [*self.log, *new]) if new else self
+        return OrderLog(self._run, [*self.log, *new]) if new else self
 
     def length_of(self, digest: str | None) -> int | None:
         """Of the beginning of this log that has that digest, if one has."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 
@@ -21,7 +21,7 @@ class Kept:
 
 def plan_retention(
     chain: Chain,
-    head: Link,
+    head: CommitHeader,
     snapshots: Sequence[Snapshot],
     *,
     role: Role,
@@ -50,19 +50,19 @@ def plan_retention(
     for snapshot in (*snapshots[:1], *in_use):
         kept |= hashes(snapshot_blobs(role, snapshot))
 
-    earlier: list[Link] = []
-    for link in chain.ancestry(head):
-        blobs = round_blobs(role, link) if link.is_in_memory or link.round > floor else ()
-        if link.round > newest:
+    earlier: list[CommitHeader] = []
+    for header in chain.ancestry(head):
+        blobs = round_blobs(role, header) if header.is_in_memory or header.round > floor else ()
+        if header.round > newest:
             kept |= hashes(blobs)
-        elif link.round > floor or (hashes(blobs) and head.round - link.round < MAX_HELD_ROUNDS):
-            earlier.append(link)
-            floor = min(floor, link.round - 1) if is_read(blobs) else floor
+        elif header.round > floor or (hashes(blobs) and head.round - header.round < MAX_HELD_ROUNDS):
+            earlier.append(header)
+            floor = min(floor, header.round - 1) if is_read(blobs) else floor
         else:
             break
 
     used = sum(sizes[name] for name in kept)
-    spare = [round_blobs(role, link) for link in earlier if link.round > floor]
+    spare = [round_blobs(role, header) for header in earlier if header.round > floor]
     for blobs in (*spare, *(snapshot_blobs(role, snapshot) for snapshot in snapshots[1:2])):
         more = hashes(blobs) - kept
         if used + (size := sum(sizes[name] for name in more)) > room:

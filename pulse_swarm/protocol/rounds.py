@@ -13,9 +13,8 @@ from typing import cast
 
 from blake3 import blake3
 
-from pulse_swarm.protocol.checks import check_round_message
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import (
     MAX_ATTEMPT,
     MAX_CONTRIBUTORS,
@@ -28,7 +27,7 @@ from pulse_swarm.protocol.messages import (
     Timing,
     authors,
 )
-from pulse_swarm.protocol.round_io import (
+from pulse_swarm.protocol.round_events import (
     Action,
     Event,
     Peers,
@@ -40,6 +39,7 @@ from pulse_swarm.protocol.round_io import (
     Reduced,
     Send,
 )
+from pulse_swarm.protocol.validation import check_round_message
 from pulse_swarm.protocol.wire import Signed, sign
 
 DEADLINE_PACES = 1.5
@@ -58,7 +58,9 @@ class Wait:
 
 
 class Round:
-    def __init__(self, identity: Identity, run: Signed[Manifest], parent: Link, now: float, epoch: int = 0) -> None:
+    def __init__(
+        self, identity: Identity, run: Signed[Manifest], parent: CommitHeader, now: float, epoch: int = 0
+    ) -> None:
         self.parent = parent
         self._epoch = max(epoch, parent.epoch)
         self._identity = identity
@@ -228,7 +230,7 @@ class Round:
             contributions=plan.contributions,
             sums=previewed.sums,
             outcome=previewed.outcome,
-            witnesses=previewed.witnesses,
+            attestations=previewed.attestations,
             timing=Timing(seconds=now - self._opened, exchange_seconds=now - self._first_planned),
         )
         return sign(self._identity, body)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
 
 SNAPSHOT_ROUNDS = 20
@@ -12,12 +12,12 @@ SNAPSHOT_ROUNDS = 20
 
 @dataclass(frozen=True)
 class Route:
-    fork: Link
+    fork: CommitHeader
     """The last link that the node's own history shares with the target's."""
-    start: Link
+    start: CommitHeader
     snapshot: Snapshot | None
     """Of `start`. Without one, `start` is where the node is, or the base model."""
-    links: list[Link]
+    headers: list[CommitHeader]
 
 
 def is_snapshot_round(round_number: int, target_round: int) -> bool:
@@ -25,10 +25,10 @@ def is_snapshot_round(round_number: int, target_round: int) -> bool:
     return round_number % SNAPSHOT_ROUNDS == 0 and target_round - round_number < SNAPSHOT_ROUNDS
 
 
-def round_blobs(role: Role, link: Link) -> tuple[BlobRef, ...]:
+def round_blobs(role: Role, header: CommitHeader) -> tuple[BlobRef, ...]:
     """What a node of this role keeps of a round."""
-    assert link.commit is not None
-    commit = link.commit.body
+    assert header.commit is not None
+    commit = header.commit.body
     return (commit.outcome.patch,) if role == "rollout" else (commit.outcome.patch, *commit.sums)
 
 
@@ -38,8 +38,8 @@ def snapshot_blobs(role: Role, snapshot: Snapshot) -> tuple[BlobRef, ...]:
 
 def plan_route(
     chain: Chain,
-    head: Link,
-    target: Link,
+    head: CommitHeader,
+    target: CommitHeader,
     snapshots: Iterable[Snapshot],
     *,
     role: Role,
@@ -59,16 +59,16 @@ def plan_route(
             offered.setdefault(snapshot.commit, []).append(snapshot)
 
     is_near = fork is head and target.round - head.round < SNAPSHOT_ROUNDS // 2  # then replaying is quicker anyway
-    options: list[tuple[int, Link, Snapshot | None]] = []  # the latest start first
+    options: list[tuple[int, CommitHeader, Snapshot | None]] = []  # the latest start first
     replayed = 0
-    for link in chain.ancestry(target):
-        if link is plain_start:
-            options = [*([] if is_near else options), (replayed, link, None)]
+    for header in chain.ancestry(target):
+        if header is plain_start:
+            options = [*([] if is_near else options), (replayed, header, None)]
             break
-        options += [(replayed + missing_bytes(snapshot_blobs(role, s)), link, s) for s in offered.get(link.id, ())]
-        if link.id in gaps or (not is_near and any(cost <= replayed for cost, _, _ in options)):
+        options += [(replayed + missing_bytes(snapshot_blobs(role, s)), header, s) for s in offered.get(header.id, ())]
+        if header.id in gaps or (not is_near and any(cost <= replayed for cost, _, _ in options)):
             break
-        replayed += missing_bytes(round_blobs(role, link))
+        replayed += missing_bytes(round_blobs(role, header))
     if not options:
         return None
     _, start, chosen = min(options, key=lambda option: option[0])

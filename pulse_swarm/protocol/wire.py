@@ -8,8 +8,8 @@ from pydantic import GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema, core_schema
 
 from pulse_swarm.errors import PeerError
-from pulse_swarm.packing import unpack
 from pulse_swarm.protocol.identity import Identity, PeerId, is_signed_by
+from pulse_swarm.safe_msgpack import unpack
 from pulse_swarm.schema import Frozen, first_problem
 
 SIGNED_FORMAT = 1
@@ -19,7 +19,7 @@ class Signable(Frozen):
     """A message that can be signed."""
 
     TAG: ClassVar[str]
-    """Names its kind in the signature, which therefore fits no other kind. Stored runs depend on it: never change it."""
+    """Names the kind in its signature, which then fits no other kind. Stored runs depend on it: never change it."""
 
 
 Message = TypeVar("Message", bound=Frozen)

@@ -8,23 +8,22 @@ from typing import Annotated
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from pulse_swarm.atomic import staged_file, writing_to
 from pulse_swarm.errors import DamageError, PeerError, UserError
-from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Contribution
 from pulse_swarm.protocol.reports import Report
+from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.schema import Count, Frozen, Hash, stored_as
 from pulse_swarm.sync.hashing import weights_hash
+from pulse_swarm.sync.tensors import State
 
 FORMAT = "1"
 BYTES_PER_PARAMETER = 20
-_ADAM = "adam/"
 
 
-class Tally(Frozen):
+class PendingSteps(Frozen):
     """Inner steps that no contribution has reported yet."""
 
     steps: Count = 0
@@ -36,8 +35,8 @@ class Tally(Frozen):
     def pace(self, full_steps: int) -> float:
         return self.seconds / self.steps * full_steps
 
-    def plus_step(self, seconds: float, rewards: Sequence[float], report: Report) -> "Tally":
-        return Tally(
+    def plus_step(self, seconds: float, rewards: Sequence[float], report: Report) -> "PendingSteps":
+        return PendingSteps(
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
             samples=self.samples + len(rewards),
@@ -45,8 +44,8 @@ class Tally(Frozen):
             report=self.report.plus(report, self.samples, len(rewards)),
         )
 
-    def plus_returned(self, left_out: Contribution, full_steps: int) -> "Tally":
-        return Tally(
+    def plus_returned(self, left_out: Contribution, full_steps: int) -> "PendingSteps":
+        return PendingSteps(
             steps=self.steps + left_out.steps,
             seconds=self.seconds + left_out.pace_seconds * left_out.steps / full_steps,
             samples=self.samples + left_out.samples,
@@ -54,51 +53,48 @@ class Tally(Frozen):
             report=self.report.plus(left_out.report, self.samples, left_out.samples),
         )
 
-    def carried_over(self) -> "Tally":
-        """Into a round that has just opened."""
+    def carried_over(self) -> "PendingSteps":
+        """Returns the same steps, marked as late for a round that has just opened."""
         return self.model_copy(update={"report": self.report.model_copy(update={"late_samples": self.samples})})
 
 
-class Bookmark(Frozen):
+class CheckpointMetadata(Frozen):
+    """The commit that a checkpoint's `theta` is at, and the accounting that goes with its error buffer."""
+
     commit: Hash
-    ledger: Annotated[Ledger, stored_as("ledger")]
-    tally: Annotated[Tally, stored_as("tally")]
+    sent_log: Annotated[SentLog, stored_as("ledger")]
+    pending: Annotated[PendingSteps, stored_as("tally")]
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    bookmark: Bookmark
-    theta: Tensor
-    momentum: Tensor
-    residual: Tensor
-    adam: dict[str, Tensor]
+class CheckpointFile:
+    """Where a trainer's checkpoint is kept."""
+
+    path: Path
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def save(self, metadata: CheckpointMetadata, tensors: State) -> None:
+        encoded = encode(metadata).hex()
+        header = {"pulse_checkpoint": FORMAT, "bookmark": encoded, "checksum": _checksum(tensors, encoded)}
+        with staged_file(self.path) as staged, writing_to(self.path):
+            save_file(dict(tensors), staged, header)
+
+    def load(self) -> tuple[CheckpointMetadata, State]:
+        """Maps the tensors from the file. Raises `DamageError` if it is not as it was written."""
+        try:
+            with safe_open(self.path, "pt") as stored:
+                header = stored.metadata() or {}
+            if (found := header["pulse_checkpoint"]) != FORMAT:
+                raise UserError(f"{self.path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
+            tensors = load_file(self.path)
+            if header["checksum"] != _checksum(tensors, header["bookmark"]):
+                raise ValueError
+            return decode(CheckpointMetadata, bytes.fromhex(header["bookmark"])), tensors
+        except (SafetensorError, KeyError, ValueError, PeerError):
+            raise DamageError(f"{self.path.name} is damaged") from None
 
 
-def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    tensors = {"theta": checkpoint.theta, "momentum": checkpoint.momentum, "residual": checkpoint.residual}
-    tensors |= {_ADAM + name: value for name, value in checkpoint.adam.items()}
-    bookmark = encode(checkpoint.bookmark).hex()
-    metadata = {"pulse_checkpoint": FORMAT, "bookmark": bookmark, "checksum": _checksum(tensors, bookmark)}
-    with staged_file(path) as staged, writing_to(path):
-        save_file(tensors, staged, metadata)
-
-
-def load_checkpoint(path: Path) -> Checkpoint:
-    """The tensors are mapped from the file: copy what is to be kept."""
-    try:
-        with safe_open(path, "pt") as stored:
-            metadata = stored.metadata() or {}
-        if (found := metadata["pulse_checkpoint"]) != FORMAT:
-            raise UserError(f"{path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
-        tensors = load_file(path)
-        if metadata["checksum"] != _checksum(tensors, metadata["bookmark"]):
-            raise ValueError
-        adam = {name.removeprefix(_ADAM): value for name, value in tensors.items() if name.startswith(_ADAM)}
-        bookmark = decode(Bookmark, bytes.fromhex(metadata["bookmark"]))
-        return Checkpoint(bookmark, tensors["theta"], tensors["momentum"], tensors["residual"], adam)
-    except (SafetensorError, KeyError, ValueError, PeerError):
-        raise DamageError(f"{path.name} is damaged") from None
-
-
-def _checksum(tensors: dict[str, Tensor], bookmark: str) -> str:
-    return blake3((weights_hash(tensors) + bookmark).encode()).hexdigest()
+def _checksum(tensors: State, metadata: str) -> str:
+    return blake3((weights_hash(tensors) + metadata).encode()).hexdigest()

@@ -18,11 +18,10 @@ import psutil
 from pulse_swarm.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.link import Link
 from pulse_swarm.protocol.messages import Commit, Finality, Manifest, Order
-from pulse_swarm.protocol.wire import Message, Signed, sign, verify
-from pulse_swarm.schema import Frozen
+from pulse_swarm.protocol.wire import Kind, Signable, Signed, sign, verify
 from pulse_swarm.store.blobs import Blobs
 from pulse_swarm.store.ownership import has_format, require_ours
 
@@ -133,11 +132,11 @@ class StateFolder:
         port = self.note(note) or ""
         return [int(port)] if port.isdecimal() and int(port) <= 65535 else []
 
-    def record(self, name: str, kind: type[Message]) -> Message | None:
+    def record(self, name: str, kind: type[Kind]) -> Kind | None:
         signed = self._read(kind, name)
         return signed.body if signed else None
 
-    def set_record(self, name: str, record: Frozen) -> None:
+    def set_record(self, name: str, record: Signable) -> None:
         """Stored as a signed message, which gives it a version and shows any damage."""
         self._store(name, sign(self._own_key, record).raw)
 
@@ -211,7 +210,7 @@ class StateFolder:
             raise DamageError(f"commit {commit_id[:12]!r} is missing or altered")
         return commit
 
-    def load_history(self, chain: Chain, newest: str) -> Link:
+    def load_history(self, chain: Chain, newest: str) -> CommitHeader:
         """Adds the stored commits that lead to `newest` to the chain. Raises `DamageError` if one is not whole."""
         commits, wanted = [], newest
         while wanted not in chain:
@@ -221,12 +220,12 @@ class StateFolder:
             chain.add(commit)
         return chain[newest]
 
-    def load_head(self, chain: Chain) -> Link:
+    def load_head(self, chain: Chain) -> CommitHeader:
         """Returns the best commit that this folder holds, for a command that reads it. Orders in the outbox count."""
         chain.obey(chain.orders.merged(self.outbox()))
         return self._load_head(chain)
 
-    def salvage_head(self, chain: Chain) -> Link:
+    def salvage_head(self, chain: Chain) -> CommitHeader:
         """Returns the best commit that this folder holds, for its process. After damage it uses what is left."""
         try:
             return self._load_head(chain)
@@ -268,7 +267,7 @@ class StateFolder:
     def damaged(self, what: str) -> UserError:
         return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
 
-    def _load_head(self, chain: Chain) -> Link:
+    def _load_head(self, chain: Chain) -> CommitHeader:
         chain.obey(chain.orders.merged(self.orders(chain.run)))
         with suppress(DamageError):
             self.load_history(chain, chain.orders.anchor or chain.root.id)
@@ -292,7 +291,7 @@ class StateFolder:
     def _own_key(self) -> Identity:
         return self.key()
 
-    def _read(self, kind: type[Message], name: str) -> Signed[Message] | None:
+    def _read(self, kind: type[Kind], name: str) -> Signed[Kind] | None:
         content = self._load(name)
         try:
             return None if content is None else verify(kind, content)

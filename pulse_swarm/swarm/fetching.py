@@ -9,16 +9,16 @@ from typing import Literal
 from weakref import WeakValueDictionary
 
 from pulse_swarm.errors import PeerError, UnavailableError
-from pulse_swarm.events import EventLog
 from pulse_swarm.loco.layout import shard_spans
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.link import Link
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot, Status
 from pulse_swarm.protocol.route import snapshot_blobs
 from pulse_swarm.store.blobs import Blobs
-from pulse_swarm.swarm.line import Line
-from pulse_swarm.swarm.presence import Presence
+from pulse_swarm.swarm.broadcast_tree import BroadcastTree
+from pulse_swarm.swarm.membership import Membership
 
 RETRY_SECONDS = 1.0
 MAX_HOLDERS = 8
@@ -37,8 +37,8 @@ class Fetcher:
         manifest: Manifest,
         blobs: Blobs,
         transport: Transport,
-        presence: Presence,
-        line: Line,
+        membership: Membership,
+        line: BroadcastTree,
         events: EventLog,
         random: Random,
     ) -> None:
@@ -52,7 +52,7 @@ class Fetcher:
         self._restricted = {blob.hash for blob in manifest.trainer_files} - public
         self._blobs = blobs
         self._transport = transport
-        self._presence = presence
+        self._membership = membership
         self._line = line
         self._events = events
         self._random = random
@@ -63,27 +63,27 @@ class Fetcher:
         if await self._fetch(blob, holders):
             self._count("updates", blob, 4 * (self._spans[number].stop - self._spans[number].start))
 
-    async def sums(self, link: Link) -> None:
-        assert link.commit is not None
-        missing = [(number, blob) for number, blob in enumerate(link.commit.body.sums) if blob not in self._blobs]
-        await all_or_first_failure(self.shard(number, blob, self.holders_of(link)) for number, blob in missing)
+    async def sums(self, header: CommitHeader) -> None:
+        assert header.commit is not None
+        missing = [(number, blob) for number, blob in enumerate(header.commit.body.sums) if blob not in self._blobs]
+        await all_or_first_failure(self.shard(number, blob, self.holders_of(header)) for number, blob in missing)
 
-    async def patch(self, link: Link, rounds_old: int) -> None:
-        assert link.commit is not None
-        blob, sources = link.commit.body.outcome.patch, Counter[str]()
+    async def patch(self, header: CommitHeader, rounds_old: int) -> None:
+        assert header.commit is not None
+        blob, sources = header.commit.body.outcome.patch, Counter[str]()
         if blob in self._blobs:
             return
-        suppliers = await self._line.suppliers(link.commit) if rounds_old < LINE_ROUNDS else []
+        suppliers = await self._line.suppliers(header.commit) if rounds_old < LINE_ROUNDS else []
         for place, supplier in enumerate(suppliers):
             with suppress(UnavailableError):
                 # Those nearer the usher give up sooner, and the rest then still get it from them.
                 sources += await self._fetch(blob, [supplier], waits=WAITS_PER_LEVEL * (len(suppliers) - place))
-        sources += await self._fetch(blob, self.holders_of(link))
+        sources += await self._fetch(blob, self.holders_of(header))
         self._count("patches", blob, 2 * self._manifest.parameters)
-        self._events.emit("fetched", what="patch", round=link.round, sources=dict(sources))
+        self._events.emit("fetched", what="patch", round=header.round, sources=dict(sources))
 
     async def snapshot(self, snapshot: Snapshot, round_number: int, *, quietly: bool = False) -> None:
-        missing = [blob for blob in snapshot_blobs(self._presence.own.role, snapshot) if blob not in self._blobs]
+        missing = [blob for blob in snapshot_blobs(self._membership.own.role, snapshot) if blob not in self._blobs]
         task, sources = f"downloading a snapshot of round {round_number}", Counter[str]()
         advance = None if quietly else self._events.counter(task, sum(blob.size for blob in missing))
         holders = self._some_peers(lambda status: any(s.commit == snapshot.commit for s in status.snapshots))
@@ -111,23 +111,23 @@ class Fetcher:
         if blob not in self._blobs:
             await self._fetch(blob, holders or self._some_peers(_may_hold_files))
 
-    def holders_of(self, link: Link) -> list[str]:
+    def holders_of(self, header: CommitHeader) -> list[str]:
         """Those who have come at least as far, though perhaps on another branch."""
-        return self._some_peers(lambda s: s.role != "rollout" and s.best is not None and s.best.round >= link.round)
+        return self._some_peers(lambda s: s.role != "rollout" and s.best is not None and s.best.round >= header.round)
 
     def named(self, holders: Sequence[str]) -> str:
-        return self._presence.names(sorted(holders)) or "any peer that has it: none is there"
+        return self._membership.names(sorted(holders)) or "any peer that has it: none is there"
 
     def _some_peers(self, may_hold: Callable[[Status], bool]) -> list[str]:
         """In random order. Bootstraps keep the most, and strangers cannot crowd them or the trainers out."""
-        live = self._presence.live("bootstrap", "trainer", "rollout")
+        live = self._membership.live("bootstrap", "trainer", "rollout")
         found = [(peer, status) for peer, status in live.items() if may_hold(status)]
         self._random.shuffle(found)
         sure = [peer for peer, status in found if status.role == "trainer"][:1]
         return [p for place, (p, s) in enumerate(found) if place < MAX_HOLDERS or s.role == "bootstrap" or p in sure]
 
     def _check_access(self, peer: str, blob: BlobRef) -> None:
-        if blob.hash in self._restricted and (objection := self._transport.door.objection(peer, "trainers")):
+        if blob.hash in self._restricted and (objection := self._transport.access.objection(peer, "trainers")):
             raise PeerError(f"a request for the run's data from {objection}")
 
     def _count(self, channel: Channel, blob: BlobRef, dense_bytes: int) -> None:

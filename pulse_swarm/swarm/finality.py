@@ -2,14 +2,14 @@
 
 from typing import NoReturn
 
-from pulse_swarm.changes import Changes
-from pulse_swarm.events import EventLog
+from pulse_swarm.condition import Condition
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Finality
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.follower import Follower
-from pulse_swarm.swarm.presence import Presence
+from pulse_swarm.swarm.chain_sync import ChainSync
+from pulse_swarm.swarm.membership import Membership
 
 
 class FinalityTracker:
@@ -19,29 +19,29 @@ class FinalityTracker:
         self,
         chain: Chain,
         folder: StateFolder,
-        presence: Presence,
-        follower: Follower,
+        membership: Membership,
+        chain_sync: ChainSync,
         events: EventLog,
-        changes: Changes,
+        changes: Condition,
     ) -> None:
         self._chain = chain
         self._folder = folder
-        self._presence = presence
-        self._follower = follower
+        self._membership = membership
+        self._chain_sync = chain_sync
         self._events = events
         self._changes = changes
         self._stored = folder.finality()  # the chain lacks it if its commit or its epoch's order was damaged
-        presence.update(finality=chain.finality)
+        membership.update(finality=chain.finality)
 
     @property
     def is_organiser_online(self) -> bool:
         """Whether this node is in touch with the bootstrap that signs finalities."""
         finality = self._chain.finality
-        return finality is not None and finality.body.bootstrap in self._presence.live("bootstrap")
+        return finality is not None and finality.body.bootstrap in self._membership.live("bootstrap")
 
     def is_pending(self) -> bool:
         """Whether the node's head is not final, and the organiser's bootstrap is there to make it so."""
-        return self.is_organiser_online and self._chain.final is not self._follower.head
+        return self.is_organiser_online and self._chain.final is not self._chain_sync.head
 
     def lacks_any(self) -> bool:
         """Whether a finality is known of, which no rollback has replaced and the chain does not have yet."""
@@ -54,18 +54,18 @@ class FinalityTracker:
             self._folder.save_finality(finality)
             self._stored = finality
         chain.finalise(finality)
-        if chain.choose([self._follower.stored.id]) is not self._follower.stored:
-            self._follower.fall_back()
+        if chain.choose([self._chain_sync.stored.id]) is not self._chain_sync.stored:
+            self._chain_sync.fall_back()
         self._events.emit("final", **body.position.model_dump())
-        is_urgent = body.bootstrap == self._presence.me or body.halt or self._follower.finished
-        (self._presence.announce if is_urgent else self._presence.update)(finality=finality)
+        is_urgent = body.bootstrap == self._membership.me or body.halt or self._chain_sync.finished
+        (self._membership.announce if is_urgent else self._membership.update)(finality=finality)
         self._changes.notify()
 
     async def keep_adopting(self) -> NoReturn:
         chain = self._chain
         while True:
             if finality := max(filter(chain.can_take, self._newer()), key=lambda f: f.body.rank, default=None):
-                await self._follower.store_history(chain[finality.body.position.commit])
+                await self._chain_sync.store_history(chain[finality.body.position.commit])
                 if chain.can_take(finality):
                     self.adopt(finality)
             else:
@@ -73,5 +73,5 @@ class FinalityTracker:
 
     def _newer(self) -> list[Signed[Finality]]:
         """Returns the finalities beyond the chain's that are stored here, or that trainers and bootstraps report."""
-        heard = (status.finality for status in self._presence.live("trainer", "bootstrap").values())
+        heard = (status.finality for status in self._membership.live("trainer", "bootstrap").values())
         return [finality for finality in (self._stored, *heard) if finality and self._chain.is_newer(finality)]

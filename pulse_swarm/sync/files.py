@@ -11,10 +11,10 @@ from pulse_kernels.jit import Array
 from pulse_swarm.atomic import staged_file, staged_folder
 from pulse_swarm.errors import PatchError, UserError
 from pulse_swarm.sync.blocks import Codec, decode_block
-from pulse_swarm.sync.checkpoints import OnDisk
 from pulse_swarm.sync.chunks import write
 from pulse_swarm.sync.hashing import Progress, hash_tree
 from pulse_swarm.sync.matching import Match
+from pulse_swarm.sync.on_disk import OnDisk
 from pulse_swarm.sync.outputs import (
     WEIGHT_SUFFIXES,
     check_file,

@@ -12,9 +12,9 @@ from pulse_swarm.sync.naming import tensors_of
 from pulse_swarm.sync.tensors import (
     CHUNKS_PER_BATCH,
     InMemory,
-    Place,
     Spec,
     State,
+    TreeRequest,
     Weights,
     distinct_names,
     dtype_name,
@@ -31,7 +31,7 @@ _CONTEXT = "pulse-swarm weights hash v1"
 class HashTree:
     """The hash of each chunk of some weights, and the weights hash at its root. It holds no tensors."""
 
-    def __init__(self, weights: Weights, leaves: Mapping[Place, bytes]) -> None:
+    def __init__(self, weights: Weights, leaves: Mapping[TreeRequest, bytes]) -> None:
         self._specs, self._first, self._leaves = weights.specs, weights.first, leaves
         self.root = self.root_as({name: name for name in self._specs})
 
@@ -63,12 +63,12 @@ def hash_chunks(weights: Weights, visit: Visit | None = None, advance: Progress 
 
 def hash_tree(weights: Weights, visit: Visit | None = None, advance: Progress | None = None) -> HashTree:
     """Hashes what `visit` returns for each chunk on the spot, while it is in the cache."""
-    leaves: dict[Place, bytes] = {}
+    leaves: dict[TreeRequest, bytes] = {}
 
-    def work(place: Place) -> tuple[Place, bytes]:
+    def work(place: TreeRequest) -> tuple[TreeRequest, bytes]:
         return place, digest((visit or weights.chunk)(*place))
 
-    def take(result: tuple[Place, bytes]) -> None:
+    def take(result: tuple[TreeRequest, bytes]) -> None:
         (name, number), leaf = result
         leaves[name, number] = leaf
         if advance:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from pydantic import Field, ValidationError
 
 from pulse_swarm.errors import PatchError
-from pulse_swarm.packing import unpack
+from pulse_swarm.safe_msgpack import unpack
 from pulse_swarm.schema import Count, Frozen, Many, first_problem
 from pulse_swarm.sync.blocks import Codec
 from pulse_swarm.sync.catalog import Family, families_of, members_of

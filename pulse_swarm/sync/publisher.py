@@ -17,8 +17,8 @@ from pulse_swarm.sync.patch import PatchWriter
 from pulse_swarm.sync.tensors import (
     CHUNKS_PER_BATCH,
     InMemory,
-    Place,
     State,
+    TreeRequest,
     Weights,
     check_same_specs,
     contiguous_copy,
@@ -74,10 +74,10 @@ def write_patch(
     check_same_specs(old.specs, new.specs.items(), "the old weights", "the new weights")
     twins = {name: first for name, first in old.first.items() if name != first == new.first[name]}
     writer = PatchWriter(write)
-    old_leaves: dict[Place, bytes] = {}
-    new_leaves: dict[Place, bytes] = {}
+    old_leaves: dict[TreeRequest, bytes] = {}
+    new_leaves: dict[TreeRequest, bytes] = {}
 
-    def work(place: Place) -> tuple[bytes, int]:
+    def work(place: TreeRequest) -> tuple[bytes, int]:
         before, after = old.chunk(*place), new.chunk(*place)
         changes, after = diff(before, after), on_host(after)
         new_leaves[place] = digest(after)

@@ -11,7 +11,7 @@ from pulse_swarm.errors import PatchError
 from pulse_swarm.sync.chunks import Chunk, chunk_of
 
 State = Mapping[str, Tensor]
-Place = tuple[str, int]
+TreeRequest = tuple[str, int]
 """A tensor's name, and the number of one of its chunks."""
 
 MAX_DIMENSIONS = 64
@@ -74,7 +74,7 @@ class InMemory:
         return bits[number * length : (number + 1) * length]
 
 
-def places(specs: Mapping[str, Spec], names: Iterable[str]) -> Iterator[Place]:
+def places(specs: Mapping[str, Spec], names: Iterable[str]) -> Iterator[TreeRequest]:
     return ((name, number) for name in names for number in range(specs[name].chunks))
 
 

@@ -28,6 +28,24 @@ def restored(request):
         yield world
 
 
+def test_a_stopped_run_can_be_resumed_though_its_trainers_leave_as_soon_as_they_are_back():
+    with World() as world:
+        world.start(world.bootstrap)
+        trainers = world.add("trainer", 2)
+        world.reach(3)
+        backup = world.back_up()
+        world.order("stop")
+        assert world.run_until(lambda: world.running() == [world.bootstrap], 120)
+        world.restore(backup)
+        world.order("resume")
+        for host in world.hosts:
+            world.start(host)
+        assert world.run_until(lambda: "restored" not in world.bootstrap.files, 30)
+        for host in trainers:
+            world.start(host)
+        world.reach(world.final.round + 2)
+
+
 def test_it_admits_orders_and_finalises_only_once_it_has_caught_up(restored):
     world, (kept, banned) = restored, restored.trainers
     before = len(world.story)

@@ -5,12 +5,13 @@ import pytest
 from pulse_bootstrap.finaliser import HUNG_GRACES
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.checks import check_finality
 from pulse_swarm.protocol.messages import Finality
+from pulse_swarm.protocol.validation import check_finality
 from pulse_swarm.protocol.votes import confirmed
 from pulse_swarm.protocol.wire import sign
-from pulse_swarm.store.snapshots import blobs_to, load_snapshots
-from simulator.toys import ToyLearning, flip
+from pulse_swarm.store.index import blobs_to, load_snapshots
+from simulator.clock import PROCESS
+from simulator.toys import ToyOuterOptimizer, flip
 from simulator.world import SETTINGS, World
 from support.runs import commit, digest, identity, manifest
 
@@ -24,8 +25,8 @@ def world():
         yield world
 
 
-def follows(world, host, link):
-    return world.auditor.chain.leads_to(link.id, world.auditor.chain[host.head.commit])
+def follows(world, host, header):
+    return world.auditor.chain.leads_to(header.id, world.auditor.chain[host.head.commit])
 
 
 def cut_off(world, host):
@@ -142,13 +143,13 @@ def test_a_node_with_a_flipped_bit_resyncs_and_nobody_is_blamed(world, role, tra
 
 def miscomputes(monkeypatch, world, host):
     """Makes a trainer's outer step wrong every time, in a way that its own checks cannot see."""
-    stepped = ToyLearning._stepped
+    stepped = ToyOuterOptimizer._stepped
 
     def wrongly(self, sums, steps):
         theta, momentum = stepped(self, sums, steps)
-        return theta, flip(momentum, "x" * (self._process.peer_id == host.peer_id))
+        return theta, flip(momentum, "x" * (PROCESS.get().peer_id == host.peer_id))
 
-    monkeypatch.setattr(ToyLearning, "_stepped", wrongly)
+    monkeypatch.setattr(ToyOuterOptimizer, "_stepped", wrongly)
     world.suspects |= {each.peer_id for each in world.hosts}
     world.auditor.liars.add(host.peer_id)
 

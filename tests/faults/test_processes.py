@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from pulse_swarm import weights_hash
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
-from pulse_swarm.run.export import Wanted, export
-from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.checkpoint import CheckpointFile
+from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
 
@@ -149,8 +149,8 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     trainer = swarm.node("trainer-1", address)
     trainer.reach(3)
     trainer.interrupt()
-    saved, kept = load_checkpoint(trainer.folder / "trainer.safetensors"), swarm.folder / "kept"
-    residual = saved.residual.clone()
+    (_, saved), kept = CheckpointFile(trainer.folder / "trainer.safetensors").load(), swarm.folder / "kept"
+    residual = saved["residual"].clone()
     shutil.copytree(trainer.folder, kept)
 
     room = int(subprocess.check_output(["du", "-sk", kept]).split()[0]) + 400
@@ -164,7 +164,7 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     assert "Nothing that was stored is harmed" in cramped.output
     shutil.rmtree(trainer.folder)
     kept.rename(trainer.folder)
-    assert torch.equal(load_checkpoint(trainer.folder / "trainer.safetensors").residual, residual)
+    assert torch.equal(CheckpointFile(trainer.folder / "trainer.safetensors").load()[1]["residual"], residual)
 
     before = hashes_in(trainer.folder)
     resumed = swarm.node("trainer-1", address)
@@ -183,7 +183,7 @@ def test_a_trainer_that_outgrows_max_disk_saves_and_stops_and_resumes_with_more(
     trainer.finish(status=1)
     assert "outgrown --max-disk" in trainer.output
     before = hashes_in(trainer.folder)
-    saved_at = load_checkpoint(trainer.folder / "trainer.safetensors").bookmark.commit
+    saved_at = CheckpointFile(trainer.folder / "trainer.safetensors").load()[0].commit
     assert saved_at == trainer.events("synced")[-1]["commit"]
 
     swarm.node("trainer-1", address, "--max-disk", "100MB").reach(max(before) + 2)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from pulse_bootstrap.founding import found_run
+from pulse_bootstrap.create_run import create_or_resume_run
+from pulse_node.parts import Loader
 from pulse_node.trainer import train
-from pulse_swarm.events import EventLog
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 from simulator.world import World
 from support.processes import Swarm
@@ -50,9 +51,9 @@ class RealTensors(World):
         self._run_file = run_file
         super().__init__()
 
-    def found_run(self, settings):
+    def create_or_resume_run(self, settings):
         folder = self.open_folder(self.bootstrap, None)
-        found_run(self._run_file, folder, EventLog(None))
+        create_or_resume_run(self._run_file, folder, EventLog(None))
         return folder.run()
 
     def open_folder(self, host, on_write):
@@ -61,7 +62,9 @@ class RealTensors(World):
             return folder
 
     async def play_role(self, member, worker):
-        await (train(member, worker) if member.profile.role == "trainer" else super().play_role(member, worker))
+        await (
+            train(member, worker, Loader()) if member.profile.role == "trainer" else super().play_role(member, worker)
+        )
 
 
 @pytest.mark.slow

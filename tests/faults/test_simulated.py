@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from pulse_swarm.protocol.rounds import DEADLINE_PACES
-from simulator.toys import ToyLearning
+from simulator.toys import ToyOuterOptimizer
 from simulator.world import JOB_SECONDS, SETTINGS, SHORTENED, World
 
 PACE = SETTINGS["inner_steps"] * (JOB_SECONDS["step"] + JOB_SECONDS["sample"])
@@ -194,7 +194,9 @@ def test_with_eight_rollout_nodes_the_trainers_upload_each_patch_at_most_three_t
         world.reach(10)
         chain, uploads, everyones = world.auditor.chain, Counter(), Counter()
         patches = [
-            link.commit.body.outcome.patch for link in chain.ancestry(chain[rollouts[0].head.commit]) if link.round > 5
+            header.commit.body.outcome.patch
+            for header in chain.ancestry(chain[rollouts[0].head.commit])
+            if header.round > 5
         ]
         for patch in patches:
             for (sender, _, name), size in world.internet.blob_bytes.items():
@@ -219,7 +221,7 @@ def test_a_joiner_starts_from_a_snapshot_when_the_early_rounds_are_pruned(role):
 
 
 def test_a_slow_joiner_keeps_what_it_needs_from_being_pruned_and_catches_up(monkeypatch):
-    monkeypatch.setattr(ToyLearning, "snapshot_padding", 10_000)  # larger than many rounds, as a real one is
+    monkeypatch.setattr(ToyOuterOptimizer, "snapshot_padding", 10_000)  # larger than many rounds, as a real one is
     monkeypatch.delitem(SHORTENED, "pulse_swarm.net.transfer.LEASE_SECONDS")
     with World() as world:
         (trainer,), _ = begin(world, 1, rounds=13)
@@ -236,7 +238,7 @@ def test_a_joiner_that_has_caught_up_holds_the_snapshot_that_it_read_but_no_roun
     with World() as world:
         (trainer,), _ = begin(world, 1, rounds=13)
         world.split([world.bootstrap], world.add("rollout", entry_points=[trainer.peer_id]), world.internet.firewalls)
-        snapshot = trainer.process.member.presence.own.snapshots[0]
+        snapshot = trainer.process.member.membership.own.snapshots[0]
         world.reach(30)
         patches = {commit.body.round: commit.body.outcome.patch for commit in world.auditor.chain.commits()}
         assert f"blobs/{snapshot.weights.hash}" in trainer.files

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from pulse_node.engine import Engine
 from pulse_node.self_check import SelfCheck
-from pulse_swarm.protocol import chain, ledger, roster, rounds
-from pulse_swarm.protocol.round_io import Reduce
-from pulse_swarm.swarm.archive import Archive
+from pulse_node.trainer_state import TrainerState
+from pulse_swarm.protocol import chain, peer_table, rounds, sent_log
+from pulse_swarm.protocol.round_events import Reduce
+from pulse_swarm.swarm.gc import GarbageCollector
 from simulator.auditor import InvariantError
 from simulator.storm import weather
-from simulator.toys import ToyLearning
+from simulator.toys import ToyOuterOptimizer
 
 SEEDS = 80
 
@@ -51,33 +51,33 @@ def test_a_seed_tells_the_same_story_in_any_process():
 
 
 def left_out_work_is_dropped(monkeypatch):
-    reconcile = ledger.Ledger.reconcile
-    monkeypatch.setattr(ledger.Ledger, "reconcile", lambda *given, **named: (reconcile(*given, **named)[0], []))
+    reconcile = sent_log.SentLog.reconcile
+    monkeypatch.setattr(sent_log.SentLog, "reconcile", lambda *given, **named: (reconcile(*given, **named)[0], []))
 
 
 def work_in_a_losing_sibling_is_thought_included(monkeypatch):
-    reconcile = ledger.Ledger.reconcile
+    reconcile = sent_log.SentLog.reconcile
 
     class AnyBranch:
         def __init__(self, real):
             self.includes = lambda _, sent: any(sent in commit.body.contributions for commit in real.commits())
 
     monkeypatch.setattr(
-        ledger.Ledger, "reconcile", lambda self, real, head, **_: reconcile(self, AnyBranch(real), head)
+        sent_log.SentLog, "reconcile", lambda self, real, head, **_: reconcile(self, AnyBranch(real), head)
     )
 
 
-def a_saved_residual_is_sent_again_after_a_crash(monkeypatch):
-    restore = Engine.restore
+def a_saved_error_buffer_is_sent_again_after_a_crash(monkeypatch):
+    restore = TrainerState.restore
 
     def without_the_gate(self):
-        self.learning.send = list
+        self.parts.outer.compress = list
         try:
             return restore(self)
         finally:
-            del self.learning.send
+            del self.parts.outer.compress
 
-    monkeypatch.setattr(Engine, "restore", without_the_gate)
+    monkeypatch.setattr(TrainerState, "restore", without_the_gate)
 
 
 def an_owner_sums_without_a_late_plans_first_contributor(monkeypatch):
@@ -91,15 +91,17 @@ def an_owner_sums_without_a_late_plans_first_contributor(monkeypatch):
 
 
 def a_snapshot_lacks_the_momentum(monkeypatch):
-    reset = ToyLearning.reset
+    reset = ToyOuterOptimizer.load_snapshot
 
     def forgetful(self, snapshot):
         reset(self, snapshot)
         self.momentum = ""
 
-    monkeypatch.setattr(ToyLearning, "reset", forgetful)
+    monkeypatch.setattr(ToyOuterOptimizer, "load_snapshot", forgetful)
     monkeypatch.setattr(
-        Engine, "_settle_at", lambda self, link: vars(self).update(_commit=link.id, _weights_hash=link.weights_hash)
+        TrainerState,
+        "_settle_at",
+        lambda self, header: vars(self).update(_commit=header.id, _weights_hash=header.weights_hash),
     )
 
 
@@ -113,19 +115,19 @@ def fork_choice_sticks_to_its_own_history(monkeypatch):
     monkeypatch.setattr(chain.Chain, "choose", loyal)
 
 
-def pruning_takes_the_ledgers_receipts(monkeypatch):
-    tidy = Archive.tidy
-    monkeypatch.setattr(Archive, "tidy", lambda self, head, in_use: tidy(self, head, ()))
+def pruning_takes_the_local_copies(monkeypatch):
+    collect = GarbageCollector.collect
+    monkeypatch.setattr(GarbageCollector, "collect", lambda self, head, in_use: collect(self, head, ()))
 
 
 def a_peer_that_was_once_gone_is_never_live_again(monkeypatch):
-    note = roster.Roster.note
+    note = peer_table.PeerTable.note
 
     def grudging(self, status, heard, **more):
-        if status.author not in self.sightings or self.status_of(status.author):
+        if status.author not in self.records or self.status_of(status.author):
             note(self, status, heard, **more)
 
-    monkeypatch.setattr(roster.Roster, "note", grudging)
+    monkeypatch.setattr(peer_table.PeerTable, "note", grudging)
 
 
 def fork_choice_ignores_the_final_commit(monkeypatch):
@@ -150,11 +152,11 @@ def a_trainer_never_checks_its_own_state(monkeypatch):
     [
         (left_out_work_is_dropped, "books"),
         (work_in_a_losing_sibling_is_thought_included, "books"),
-        (a_saved_residual_is_sent_again_after_a_crash, "applied twice|books"),
+        (a_saved_error_buffer_is_sent_again_after_a_crash, "applied twice|books"),
         (an_owner_sums_without_a_late_plans_first_contributor, "refused .* a wrong sum"),
         (a_snapshot_lacks_the_momentum, "wrong weights"),
         (fork_choice_sticks_to_its_own_history, "no progress"),
-        (pruning_takes_the_ledgers_receipts, "books"),
+        (pruning_takes_the_local_copies, "books"),
         (a_peer_that_was_once_gone_is_never_live_again, "no progress"),
         (fork_choice_ignores_the_final_commit, "finality"),
         (a_trainer_never_checks_its_own_state, "false hash|honest peer was refused"),

@@ -11,31 +11,30 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pulse_bootstrap.founding import found_run
+from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_swarm import Replica, weights_hash
-from pulse_swarm.events import EventLog, EventReader
-from pulse_swarm.loco.honesty import mark_of
+from pulse_swarm.config.draft import Draft
 from pulse_swarm.loco.shards import decode_shard
-from pulse_swarm.loco.shared import SharedState
+from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.loco.snapshot import read_state
+from pulse_swarm.monitor.events import EventLog, EventReader
+from pulse_swarm.monitor.trackers.tracking import Logged
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.ledger import Ledger
-from pulse_swarm.protocol.link import Figures
+from pulse_swarm.protocol.header import RoundStats
 from pulse_swarm.protocol.route import round_blobs
+from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import decode, verify
-from pulse_swarm.run.draft import Draft
-from pulse_swarm.run.export import Wanted, export
-from pulse_swarm.store.best import load_best
 from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.snapshots import load_snapshots
-from pulse_swarm.swarm.discovery import Acquaintances
-from pulse_swarm.swarm.organiser import Organiser, proof_of
-from pulse_swarm.trackers.tracking import Logged
-from support.engines import engine_of
+from pulse_swarm.store.index import load_best, load_snapshots
+from pulse_swarm.swarm.admin import Organiser, proof_of
+from pulse_swarm.swarm.discovery import KnownPeers
+from pulse_swarm.verify.sums import sketch_of
 from support.runs import settings_with
 from support.tensors import same_state
+from support.trainers import trainer_in
 
 V1 = Path(__file__).with_name("v1")
 
@@ -93,7 +92,7 @@ def test_the_reports_in_a_commit():
         reply for name, _, reply in msgpack.unpackb((V1 / "reports.msgpack").read_bytes()) if name == "commits"
     )
     commit = decode(methods.Commits, reply).commits[0].body
-    figures, (credit,) = Figures.of(commit), commit.contributions[0].body.report.credits
+    figures, (credit,) = RoundStats.of(commit), commit.contributions[0].body.report.credits
     assert (figures.changed, figures.phases, figures.metrics) == (7, (1, 2, 0.5, 0.5, 1), {"loss": -0.25})
     assert (credit.fate, credit.samples, credit.reason) == ("stale", 8, "old")
 
@@ -104,7 +103,7 @@ def test_how_far_a_tracker_has_got():
 
 def test_the_run_file_still_describes_its_run(folder):
     draft = Draft.read(V1 / "run.toml")
-    found_run(draft.path, folder, EventLog(None))
+    create_or_resume_run(draft.path, folder, EventLog(None))
     begun = folder.run().body.settings
     assert (draft.file.swarm.local_momentum, begun.swarm.local_momentum) == (True, False)
     assert draft.file.keeping_defaults_of(begun).settings() == begun
@@ -123,30 +122,30 @@ def test_a_run_with_reward_code_and_a_best_round(tmp_path):
 
 def test_a_state_folder_keeps_its_key_and_exports_its_model(folder, tmp_path):
     assert folder.key().peer_id == last_event(folder, "listening")["peer_id"]
-    assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).link.round == 3
+    assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).header.round == 3
     exported = load_file(tmp_path / "model" / "model.safetensors")
     assert weights_hash(exported) == last_event(folder, "finished")["weights_hash"]
 
 
 def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
     run = folder.run()
-    engine = engine_of(folder)
+    trainer = trainer_in(folder)
     chain = Chain(run)
     head = folder.load_head(chain)
     for commit in chain.commits():
-        assert engine.reduce(0, [c.body.shards[0] for c in commit.body.contributions]) in folder.blobs
-        engine.verify(commit.body)
-        engine.adopt(commit)
+        assert trainer.reduce(0, [c.body.shards[0] for c in commit.body.contributions]) in folder.blobs
+        trainer.verify(commit.body)
+        trainer.adopt(commit)
 
     checkpoint = load_checkpoint(folder.checkpoint_file)
-    assert engine.restore() == head.id
-    assert engine.resume_at(head)
+    assert trainer.restore() == head.id
+    assert trainer.resume_at(head)
     assert checkpoint.residual.any()
     assert checkpoint.adam
-    assert [chain.includes(head, entry.contribution) for entry in engine.ledger.entries] == [True] * 3
-    engine.jump(chain.root, None)
-    engine.open_round(chain)  # takes the later two back by their receipts
-    assert [entry.returned for entry in engine.ledger.entries] == [False, True, True]
+    assert [chain.includes(head, entry.contribution) for entry in trainer.sent_log.entries] == [True] * 3
+    trainer.jump(chain.root, None)
+    trainer.open_round(chain)  # takes the later two back by their receipts
+    assert [entry.returned for entry in trainer.sent_log.entries] == [False, True, True]
 
 
 def test_a_run_that_is_not_guarded_stays_open_to_its_trainers(folder):
@@ -161,7 +160,7 @@ def test_a_guarded_folder_with_its_orders_and_its_invite():
     assert folder.load_head(chain) is chain.root
     orders, (commit,) = chain.orders, chain.commits()
     assert (orders.state, orders.epoch, len(orders.admitted), len(orders.banned)) == ("paused", 4, 1, 1)
-    assert (len(commit.body.witnesses), folder.record("ledger", Ledger).epoch, list(folder.damage)) == (2, 4, [])
+    assert (len(commit.body.attestations), folder.record("ledger", SentLog).epoch, list(folder.damage)) == (2, 4, [])
     invite = Organiser(folder).invite(orders)
     assert (invite, proof_of(invite, "peer")[:16], orders.digest[:16]) == (
         "8BtHVS6LYii4b9sR8GugCq",
@@ -178,7 +177,7 @@ def test_a_snapshot_and_state_hash_with_local_momentum():
 
 def test_the_mark_of_a_shard():
     entries = decode_shard((V1 / "packed.shard").read_bytes(), torch.arange(-10, 10) / 8, "packed")
-    assert mark_of(entries, "0123456789abcdef" * 4) == (1519206929, -366235068, 1472862826, -701557236)
+    assert sketch_of(entries, "0123456789abcdef" * 4) == (1519206929, -366235068, 1472862826, -701557236)
 
 
 def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):
@@ -187,14 +186,14 @@ def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):
     with StateFolder.claim(path) as folder:
         chain = Chain(folder.run())
         head = folder.load_head(chain)
-        for link in chain.between(chain.root, head):
-            for blob in round_blobs("trainer", link):
+        for header in chain.between(chain.root, head):
+            for blob in round_blobs("trainer", header):
                 folder.blobs.delete(blob.hash)
-        assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).link.weights_hash == head.weights_hash
-        engine = engine_of(folder)
-        engine.jump(head, *load_snapshots(folder))  # which checks both hashes
-        assert engine.restore() == head.id
-        assert (folder.record("ledger", Ledger).recorded, engine.ledger.recorded) == (3, 3)
-        (status,) = folder.record("peers", Acquaintances).statuses
+        assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).header.weights_hash == head.weights_hash
+        trainer = trainer_in(folder)
+        trainer.jump(head, *load_snapshots(folder))  # which checks both hashes
+        assert trainer.restore() == head.id
+        assert (folder.record("ledger", SentLog).recorded, trainer.sent_log.recorded) == (3, 3)
+        (status,) = folder.record("peers", KnownPeers).statuses
         assert (status.body.addresses, status.body.snapshots) == (("/ip4/127.0.0.1/tcp/1",), (*load_snapshots(folder),))
         assert not folder.damage

@@ -16,17 +16,17 @@ import pulse_kernels
 from fuzzing.mutations import blindly, spoilt
 from pulse_swarm import PatchError, Publisher, Replica
 from pulse_swarm.errors import PeerError, UnavailableError
-from pulse_swarm.loco import honesty
-from pulse_swarm.loco.modes import gate_rule
+from pulse_swarm.loco.rules import gate_rule
 from pulse_swarm.loco.shards import decode_shard, encode_shard
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.net import relay
 from pulse_swarm.net.address import endpoints_in
-from pulse_swarm.net.directory import OwnerSigned
+from pulse_swarm.net.dht import OwnerSigned
 from pulse_swarm.net.frames import read_frame
-from pulse_swarm.net.remedies import dht_time
+from pulse_swarm.net.hivemind_patches import dht_time
 from pulse_swarm.protocol import messages, methods, wire
 from pulse_swarm.protocol.identity import is_signed_by
+from pulse_swarm.verify import sums as verify_sums
 from support.messages import AUTHORS, EXCHANGES
 from support.runs import digest, identity, settings_with
 
@@ -82,8 +82,8 @@ def shard_parser(mode):
 
     def read(data):
         entries = decode_shard(data, theta, mode)
-        honesty.mark_of(entries, digest())
-        honesty.check_part(entries, theta, rule)
+        verify_sums.sketch_of(entries, digest())
+        verify_sums.check_part(entries, theta, rule)
 
     return Parser(make, read)
 

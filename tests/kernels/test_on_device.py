@@ -56,10 +56,10 @@ def test_patches(codec, monkeypatch):
 
 @pytest.mark.parametrize(("mode", "local_momentum"), [("packed", True), ("exact", False), ("dense", False)])
 def test_rounds(mode, local_momentum, monkeypatch):
-    from pulse_swarm.loco.residual import Residual
+    from pulse_swarm.config.settings import Settings
+    from pulse_swarm.loco.error_feedback import ErrorFeedback
     from pulse_swarm.loco.shards import sum_shards
-    from pulse_swarm.loco.shared import SharedState
-    from pulse_swarm.settings import Settings
+    from pulse_swarm.loco.shared_state import SharedState
 
     swarm = {"exchange": mode, "local_momentum": local_momentum, "shards": 2}
     settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": swarm})
@@ -67,15 +67,15 @@ def test_rounds(mode, local_momentum, monkeypatch):
 
     def play(device):
         shared = SharedState(base, settings, device)
-        residual = Residual(shared.layout, settings, device)
+        feedback = ErrorFeedback(shared.layout, settings, device)
         for step in steps:
-            sent = list(residual.send(shared.theta, shared.theta - step.to(device)))
+            sent = list(feedback.compress(shared.theta, shared.theta - step.to(device)))
             spans = zip(sent, shared.layout.shards, strict=True)
             sums = [sum_shards([shard], shared.theta[span], mode) for (shard, _), span in spans]
             yield sent, shared.preview(sums, 8, shared.weights_hash())
-            shared.step(sums, 8)
-        residual.add([receipt for _, receipt in sent], 1)
-        yield shared.state_hash(), residual.values.tolist()
+            shared.apply(sums, 8)
+        feedback.add_back([local_copy for _, local_copy in sent], 1)
+        yield shared.state_hash(), feedback.values.tolist()
 
     expected = list(play("cpu"))
     launched = on_triton(monkeypatch)

@@ -51,7 +51,7 @@ def is_relayed(node, other):
 
 
 def main(folder):
-    from pulse_swarm.run.tiny import write_tiny_model
+    from pulse_swarm.model.tiny import write_tiny_model
     from support.processes import ENDLESS, Swarm, wait_until
 
     wires = Wires(BITS_PER_SECOND, DELAY_SECONDS)

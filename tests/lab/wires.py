@@ -36,7 +36,7 @@ class Lane:
 
 
 @dataclass
-class Link:
+class CommitHeader:
     descriptor: int
     address: str
     up: Lane
@@ -52,7 +52,9 @@ class Wires:
     def attach(self, device, address):
         descriptor = os.open("/dev/net/tun", os.O_RDWR)
         fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH", device.encode(), _TUN_WITHOUT_HEADER))
-        self._links[descriptor] = Link(descriptor, address, Lane(self._bits_per_second), Lane(self._bits_per_second))
+        self._links[descriptor] = CommitHeader(
+            descriptor, address, Lane(self._bits_per_second), Lane(self._bits_per_second)
+        )
         return self._links[descriptor]
 
     def start(self):

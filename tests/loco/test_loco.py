@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from pulse_swarm import Replica, weights_hash
-from pulse_swarm.loco.honesty import check_part
-from pulse_swarm.loco.modes import gate_rule, outer_rule
-from pulse_swarm.loco.residual import Residual
+from pulse_swarm.loco.error_feedback import ErrorFeedback
+from pulse_swarm.loco.rules import gate_rule, outer_rule
 from pulse_swarm.loco.shards import decode_shard, sum_shards
-from pulse_swarm.loco.shared import SharedState
-from pulse_swarm.rl import grpo
-from pulse_swarm.rl.learner import Learner
-from pulse_swarm.rl.policy import Policy
+from pulse_swarm.loco.shared_state import SharedState
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.train import grpo
+from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.single_device import SingleDeviceBackend
+from pulse_swarm.verify.sums import check_part
 from support.groups import sampled_groups
 from support.runs import settings_with
 from support.tensors import cloned, dense
@@ -38,8 +39,8 @@ def thetas(shared):
     return [shared.theta[span] for span in shared.layout.shards]
 
 
-def contribute(residual, shared, local=None):
-    return [shard for shard, _ in residual.send(shared.theta, trained(shared.theta) if local is None else local)]
+def contribute(feedback, shared, local=None):
+    return [shard for shard, _ in feedback.compress(shared.theta, trained(shared.theta) if local is None else local)]
 
 
 def as_vector(shards, shared, settings):
@@ -55,12 +56,12 @@ def all_reduce(contributions, shared, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_sent_plus_residual_is_what_went_in(base, mode):
     settings, shared = start(base, mode, local_momentum=False)
-    residual = Residual(shared.layout, settings)
+    feedback = ErrorFeedback(shared.layout, settings)
     for _ in range(5):
         local = trained(shared.theta)
-        went_in = (shared.theta - local) + residual.values
-        sent = as_vector(contribute(residual, shared, local), shared, settings)
-        assert torch.equal(sent + residual.values, went_in)
+        went_in = (shared.theta - local) + feedback.values
+        sent = as_vector(contribute(feedback, shared, local), shared, settings)
+        assert torch.equal(sent + feedback.values, went_in)
         share_sent = (sent != 0).float().mean()
         assert share_sent > 0.99 if mode == "dense" else 0.02 < share_sent < 0.5
 
@@ -68,43 +69,43 @@ def test_sent_plus_residual_is_what_went_in(base, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_with_local_momentum_sent_plus_residual_is_the_nesterov_steps(base, mode):
     settings, shared = start(base, mode)
-    residual, sent = Residual(shared.layout, settings), 0
+    feedback, sent = ErrorFeedback(shared.layout, settings), 0
     moved = torch.zeros_like(shared.theta, dtype=torch.float64)
     oracle = torch.optim.SGD([moved], lr=0.7, momentum=0.9, nesterov=True)
     for _ in range(5):
         local = trained(shared.theta)
         moved.grad = (shared.theta - local).double()
         oracle.step()
-        sent += as_vector(contribute(residual, shared, local), shared, settings).double()
-    torch.testing.assert_close(sent + residual.values, -moved, rtol=0, atol=5e-8)
+        sent += as_vector(contribute(feedback, shared, local), shared, settings).double()
+    torch.testing.assert_close(sent + feedback.values, -moved, rtol=0, atol=5e-8)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_contribution_taken_back_is_as_if_never_sent(base, mode):
     settings, shared = start(base, mode)
-    sender, keeper = Residual(shared.layout, settings), Residual(shared.layout, settings)
+    sender, keeper = ErrorFeedback(shared.layout, settings), ErrorFeedback(shared.layout, settings)
     local = trained(shared.theta)
-    receipts = [receipt for _, receipt in sender.send(shared.theta, local)]
+    local_copies = [local_copy for _, local_copy in sender.compress(shared.theta, local)]
     after_sending = sender.values.clone()
-    keeper.keep(shared.theta, local)
+    keeper.accumulate(shared.theta, local)
     shared.theta.normal_()  # the run has moved on
-    sender.add(receipts, 1)
+    sender.add_back(local_copies, 1)
     assert torch.equal(sender.values, keeper.values)
-    sender.add(receipts, -1)
+    sender.add_back(local_copies, -1)
     assert torch.equal(sender.values, after_sending)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_outer_step_is_nesterov_sgd_on_the_mean(base, mode):
     settings, shared = start(base, mode, local_momentum=False)
-    residuals = [Residual(shared.layout, settings) for _ in range(3)]
+    feedbacks = [ErrorFeedback(shared.layout, settings) for _ in range(3)]
     origin, moved = shared.theta.clone(), torch.zeros_like(shared.theta, dtype=torch.float64)
     oracle = torch.optim.SGD([moved], lr=0.7, momentum=0.9, nesterov=True)
     for _ in range(6):
-        contributions = [contribute(residual, shared) for residual in residuals]
+        contributions = [contribute(feedback, shared) for feedback in feedbacks]
         moved.grad = torch.stack([as_vector(shards, shared, settings) for shards in contributions]).double().mean(0)
         oracle.step()
-        shared.step(all_reduce(contributions, shared, mode), 3 * settings.swarm.inner_steps)
+        shared.apply(all_reduce(contributions, shared, mode), 3 * settings.swarm.inner_steps)
     assert moved.abs().max() > 1e-4
     torch.testing.assert_close((shared.theta - origin).double(), moved, rtol=0, atol=5e-8)
     torch.testing.assert_close(shared.momentum.double(), oracle.state[moved]["momentum_buffer"], rtol=0, atol=1e-10)
@@ -115,9 +116,9 @@ def test_local_momentum_is_the_same_outer_step_when_nothing_is_held_back(base):
     for is_local in (False, True):
         torch.manual_seed(1)
         settings, shared = start(base, "dense", local_momentum=is_local, inner_steps=16)
-        origin, residuals = shared.theta.clone(), [Residual(shared.layout, settings) for _ in range(3)]
+        origin, feedbacks = shared.theta.clone(), [ErrorFeedback(shared.layout, settings) for _ in range(3)]
         for _ in range(6):
-            shared.step(all_reduce([contribute(residual, shared) for residual in residuals], shared, "dense"), 3 * 16)
+            shared.apply(all_reduce([contribute(feedback, shared) for feedback in feedbacks], shared, "dense"), 3 * 16)
         moved.append(shared.theta - origin)
     assert moved[0].abs().max() > 1e-4
     torch.testing.assert_close(*moved, rtol=0, atol=2e-7)
@@ -127,12 +128,12 @@ def test_local_momentum_reaches_large_weights_sooner_and_stays_within_the_honest
     base, lags = {"w": torch.linspace(0.07, 0.12, 3000).bfloat16()}, {}
     for mode, is_local in [("dense", False), ("packed", False), ("packed", True)]:
         settings, shared = start(base, mode, local_momentum=is_local, inner_steps=2)
-        residual, lags[mode, is_local] = Residual(shared.layout, settings), 0
+        feedback, lags[mode, is_local] = ErrorFeedback(shared.layout, settings), 0
         while torch.equal(shared.weights()["w"], base["w"]):
-            shards = contribute(residual, shared, shared.theta - 2 * LEARNING_RATE)
+            shards = contribute(feedback, shared, shared.theta - 2 * LEARNING_RATE)
             for data, theta in zip(shards, thetas(shared), strict=True):
                 check_part(decode_shard(data, theta, mode), theta, gate_rule(settings))
-            shared.step(shards, 2)
+            shared.apply(shards, 2)
             lags[mode, is_local] += 1
     assert lags["packed", True] == lags["dense", False] < lags["packed", False] / 2
 
@@ -141,14 +142,14 @@ def test_one_trainer_without_outer_momentum_follows_plain_adamw(tiny_model, tiny
     """The oracle is fed gradients at the weights that the trainer's forward pass sees: theta, rounded."""
     changes = {"inner_steps": 1, "outer_learning_rate": 1.0, "outer_momentum": 0.0, "learning_rate": 3e-5}
     settings, shared = start(tiny_weights, "exact", **changes)
-    residual = Residual(shared.layout, settings)
+    feedback = ErrorFeedback(shared.layout, settings)
     policy, twin = (Policy(tiny_model, torch.device("cpu"), trainable=True) for _ in range(2))
-    learner = Learner(policy, shared.layout, settings.grpo)
+    backend = SingleDeviceBackend(policy, shared.layout, settings.grpo)
     origin, plain = shared.theta.clone(), shared.theta.clone()
     oracle = torch.optim.AdamW([plain], lr=3e-5, betas=(0.9, 0.95), weight_decay=0)
 
     for step in range(12):
-        learner.start_from(shared.theta)
+        backend.start_from(shared.theta)
         groups = sampled_groups(policy, seed=step)
         twin.load(shared.weights())
         grpo.backward(twin, groups, settings.grpo)
@@ -156,26 +157,26 @@ def test_one_trainer_without_outer_momentum_follows_plain_adamw(tiny_model, tiny
         torch.nn.utils.clip_grad_norm_([plain], 1.0)
         oracle.step()
 
-        learner.step(groups)
-        shared.step(all_reduce([contribute(residual, shared, learner.master)], shared, "exact"), 1)
+        train_step(backend, groups)
+        shared.apply(all_reduce([contribute(feedback, shared, backend.master)], shared, "exact"), 1)
 
     assert (plain - origin).abs().median() > 3e-5
     assert (plain - shared.theta).abs().max() > 1e-5, "the gate must have held something back"
-    torch.testing.assert_close(shared.theta - residual.values, plain, rtol=1e-6, atol=2e-8)
+    torch.testing.assert_close(shared.theta - feedback.values, plain, rtol=1e-6, atol=2e-8)
 
 
 @pytest.mark.parametrize("is_local", [False, True])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_preview_foretells_the_step_and_changes_nothing(base, mode, is_local):
     settings, shared = start(base, mode, local_momentum=is_local)
-    replica, residual = Replica(cloned(base)), Residual(shared.layout, settings)
+    replica, feedback = Replica(cloned(base)), ErrorFeedback(shared.layout, settings)
     assert shared.weights_hash() == weights_hash(base)
     for _ in range(3):
-        sums = all_reduce([contribute(residual, shared)], shared, mode)
+        sums = all_reduce([contribute(feedback, shared)], shared, mode)
         before = shared.weights_hash(), shared.state_hash()
         preview = shared.preview(sums, 8, before[0])
         assert (shared.weights_hash(), shared.state_hash()) == before
-        shared.step(sums, 8)
+        shared.apply(sums, 8)
         replica.apply(preview.patch)
         assert (preview.weights_hash, preview.state_hash) == (shared.weights_hash(), shared.state_hash()) != before
         assert replica.hash == preview.weights_hash
@@ -183,7 +184,7 @@ def test_a_preview_foretells_the_step_and_changes_nothing(base, mode, is_local):
 
 def test_packed_sums_do_not_depend_on_order(base):
     settings, shared = start(base, "packed")
-    contributions = [contribute(Residual(shared.layout, settings), shared) for _ in range(4)]
+    contributions = [contribute(ErrorFeedback(shared.layout, settings), shared) for _ in range(4)]
     assert all_reduce(contributions, shared, "packed") == all_reduce(contributions[::-1], shared, "packed")
 
 

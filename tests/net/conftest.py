@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pulse_swarm.net.address import LOOPBACK, Reach
+from pulse_swarm.net.address import LOOPBACK, NetworkConfig
 from support.peers import Peer, eventually
 
 
@@ -13,7 +13,9 @@ async def start_peer():
 
     async def start(*known, role="trainer", listen=LOOPBACK, limit=None):
         peer = Peer()
-        lives.append(asyncio.create_task(peer.live(role, Reach([other.address for other in known], listen), limit)))
+        lives.append(
+            asyncio.create_task(peer.live(role, NetworkConfig([other.address for other in known], listen), limit))
+        )
         await eventually(lambda: peer.network or (lives[-1].done() and lives[-1].result()))
         for other in known:
             await peer.gets_through(other)

@@ -11,8 +11,8 @@ from hivemind.p2p.p2p_daemon_bindings.utils import read_unsigned_varint, write_u
 from hivemind.utils.multiaddr import Multiaddr
 
 from pulse_swarm.net.daemon import running_daemon
+from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.relay import reserve
-from pulse_swarm.net.remedies import LINK_ERRORS, asking_daemon
 from pulse_swarm.protocol.identity import Identity
 from support.peers import PATIENCE_SECONDS
 

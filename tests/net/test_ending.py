@@ -4,9 +4,9 @@ import asyncio
 import gc
 from contextlib import suppress
 
-from pulse_swarm.events import EventLog
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net import daemon
-from pulse_swarm.net.address import Reach
+from pulse_swarm.net.address import NetworkConfig
 from pulse_swarm.net.network import open_network
 from pulse_swarm.protocol.identity import Identity
 from support.peers import PATIENCE_SECONDS, eventually
@@ -25,7 +25,7 @@ async def test_a_network_ends_though_its_cancellation_is_lost_in_clearing_up_a_d
     monkeypatch.setattr(daemon, "_stop", swallowing)
     async with (
         asyncio.timeout(PATIENCE_SECONDS),
-        open_network(Identity.generate(), "rollout", Reach([], listen=None), EventLog(None)) as network,
+        open_network(Identity.generate(), "rollout", NetworkConfig([], listen=None), EventLog(None)) as network,
     ):
         network._life.p2p._child.kill()
         await clearing_up.wait()

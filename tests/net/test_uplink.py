@@ -2,8 +2,8 @@
 
 import asyncio
 
-from pulse_swarm.changes import now
-from pulse_swarm.net.uplink import MAX_BACKLOG_SECONDS, Uplink
+from pulse_swarm.condition import now
+from pulse_swarm.net.bandwidth import MAX_BACKLOG_SECONDS, Uplink
 from simulator.clock import SimulatedLoop
 
 RATE = 100_000

@@ -2,7 +2,7 @@ import pytest
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.ledger import Ledger
+from pulse_swarm.protocol.sent_log import SentLog
 from support.runs import blob, commit, contribution, digest, identity, manifest
 
 ALICE, BOB = identity("alice"), identity("bob")
@@ -14,10 +14,10 @@ def chain():
     return Chain(RUN)
 
 
-def grow(chain, link, author, rounds, **changes):
+def grow(chain, header, author, rounds, **changes):
     for _ in range(rounds):
-        link = chain.add(commit(RUN, author, link, [contribution(RUN, author, link, **changes)]))
-    return link
+        header = chain.add(commit(RUN, author, header, [contribution(RUN, author, header, **changes)]))
+    return header
 
 
 def test_more_work_wins_over_more_rounds_and_a_tie_goes_to_the_lower_id(chain):
@@ -34,7 +34,7 @@ def test_the_way_between_two_branches(chain):
     shared = grow(chain, chain.root, ALICE, 2)
     ours, theirs = grow(chain, shared, ALICE, 1), grow(chain, shared, BOB, 3)
     assert chain.fork_point(ours, theirs) == chain.fork_point(theirs, shared) == shared
-    assert [link.round for link in chain.between(shared, theirs)] == [3, 4, 5]
+    assert [header.round for header in chain.between(shared, theirs)] == [3, 4, 5]
     assert chain.leads_to(shared.id, theirs)
     assert not chain.leads_to(ours.id, theirs)
     assert not chain.leads_to(theirs.id, shared)
@@ -80,18 +80,18 @@ def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
 def test_a_contribution_is_in_the_chain_or_back_in_the_residual(chain):
     sent = contribution(RUN, ALICE, chain.root)
     with_it, without_it = chain.add(commit(RUN, ALICE, chain.root, [sent])), grow(chain, chain.root, BOB, 1)
-    ledger = Ledger().record(sent, receipts=())
-    assert ledger.open_at(chain.root) == sent
+    sent_log = SentLog().record(sent, local_copies=())
+    assert sent_log.open_at(chain.root) == sent
 
     moves = []
     for head in (chain.root, with_it, without_it, grow(chain, without_it, BOB, 1), grow(chain, with_it, BOB, 2)):
-        ledger, moved = ledger.reconcile(chain, head)
+        sent_log, moved = sent_log.reconcile(chain, head)
         moves.append([entry.returned for entry in moved])
     assert moves == [[], [], [True], [], [False]]
 
 
 def test_a_contribution_that_came_back_and_was_sent_again_counts_once(chain):
     sent = contribution(RUN, ALICE, chain.root)
-    ledger, _ = Ledger().record(sent, ()).reconcile(chain, grow(chain, chain.root, BOB, 1))
-    _, moved = ledger.record(sent, ()).reconcile(chain, chain.add(commit(RUN, ALICE, chain.root, [sent])))
+    sent_log, _ = SentLog().record(sent, ()).reconcile(chain, grow(chain, chain.root, BOB, 1))
+    _, moved = sent_log.record(sent, ()).reconcile(chain, chain.add(commit(RUN, ALICE, chain.root, [sent])))
     assert moved == []

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pulse_swarm.protocol.duplicates import Duplicates
 from pulse_swarm.protocol.messages import Status
+from pulse_swarm.protocol.peer_table import DuplicateDetector
 from pulse_swarm.protocol.wire import sign
 from support.runs import digest, identity
 
@@ -25,7 +25,7 @@ def status(started, serial, **fields):
     ],
 )
 def test_only_the_later_of_two_running_processes_is_a_duplicate(heard, is_duplicate):
-    duplicates, statuses = Duplicates(), [status(*times) for times in heard]
+    duplicates, statuses = DuplicateDetector(), [status(*times) for times in heard]
     for each in statuses:
         duplicates.note(each)
     assert (duplicates.original_of(statuses[-1]) is not None) == is_duplicate

@@ -9,7 +9,7 @@ import pytest
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Outcome, Plan, ShardSum, authors
-from pulse_swarm.protocol.round_io import Peers, Prefetch, Preview, Previewed, Publish, Reduce, Reduced, Send
+from pulse_swarm.protocol.round_events import Peers, Prefetch, Preview, Previewed, Publish, Reduce, Reduced, Send
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import sign
 from support.runs import blob, commit, contribution, digest, identity, manifest
@@ -72,9 +72,9 @@ class Room:
         heapq.heappush(self._queue, (time, next(self._order), peer, event))
 
 
-def assert_sums_are_of_exactly_its_contributions(link):
-    parts = [[c.body.shards[shard] for c in link.contributions] for shard in range(4)]
-    assert link.commit.body.sums == tuple(map(blob, parts))
+def assert_sums_are_of_exactly_its_contributions(header):
+    parts = [[c.body.shards[shard] for c in header.contributions] for shard in range(4)]
+    assert header.commit.body.sums == tuple(map(blob, parts))
 
 
 def test_one_trainer_commits_alone_at_once():
@@ -109,9 +109,9 @@ def test_parts_and_sums_travel_early_and_only_to_those_who_will_want_them():
 def test_loss_and_repeats_delay_a_round_but_do_not_spoil_it(seed):
     room = Room(2 + seed % 4, seed, loss=0.25)
     room.announce(room.peers)
-    link = room.play()
-    assert link.contributors == tuple(room.peers)
-    assert_sums_are_of_exactly_its_contributions(link)
+    header = room.play()
+    assert header.contributors == tuple(room.peers)
+    assert_sums_are_of_exactly_its_contributions(header)
 
 
 def test_the_deadline_follows_the_median_trainer_not_the_slowest():
@@ -130,9 +130,9 @@ def test_a_trainer_that_dies_mid_exchange_is_wholly_left_out(seed, last_word):
         room.died or not isinstance(body, last_word) or room.died.update({sender: room.now})
     )
     room.announce(room.peers)
-    link = room.play()
-    assert set(link.contributors) == set(room.peers) - room.died.keys() != set(room.peers)
-    assert_sums_are_of_exactly_its_contributions(link)
+    header = room.play()
+    assert set(header.contributors) == set(room.peers) - room.died.keys() != set(room.peers)
+    assert_sums_are_of_exactly_its_contributions(header)
     assert room.now < PACE + NOTICED_AFTER + 8
 
 

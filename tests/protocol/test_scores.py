@@ -2,20 +2,21 @@
 
 import pytest
 
+from pulse_swarm.envs.groups import Group
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.route import SNAPSHOT_ROUNDS
-from pulse_swarm.store.best import load_best
-from simulator.toys import BASE_HASH, ToyLearning
+from pulse_swarm.store.index import load_best
+from simulator.toys import BASE_HASH, ToyEnvironment
 from simulator.world import World
 from support.runs import commit, contribution, digest, identity, manifest
 
 
 def scoring(monkeypatch, score_of):
-    def evaluate(_self, head):
-        return Evaluation(round=head.round, commit=head.id, score=score_of(head.round), prompts=1), []
+    def reward(_self, rows, job, completions, step):  # a round has 2 steps, and is scored before them
+        return [Group((1,), tuple(completions), (score_of(step // 2),))]
 
-    monkeypatch.setattr(ToyLearning, "evaluate", evaluate, raising=False)
+    monkeypatch.setattr(ToyEnvironment, "reward", reward)
 
 
 @pytest.mark.parametrize(
@@ -28,11 +29,11 @@ def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, c
         world.start(world.bootstrap)
         nodes = [*world.add("trainer"), *world.add("trainer"), *world.add("rollout")]
         world.reach(2)
-        followers = [node.process.member.follower for node in nodes]
+        followers = [node.process.member.chain_sync for node in nodes]
         world.kill(world.bootstrap)
         assert world.run_until(lambda: not world.running(), 600)
-        assert {follower.head.round for follower in followers} == {last_scored + 1}
-        assert all(reason in follower.ending for follower in followers)
+        assert {chain_sync.head.round for chain_sync in followers} == {last_scored + 1}
+        assert all(reason in chain_sync.ending for chain_sync in followers)
 
 
 @pytest.mark.parametrize("past_snapshot", [0, 2])  # the simulator takes one every 4 rounds
@@ -46,11 +47,11 @@ def test_the_bootstrap_keeps_the_shortest_way_to_the_best_round_however_tight_it
         world.reach(4 * SNAPSHOT_ROUNDS + 5, seconds=2000)
         member = world.bootstrap.process.member
         best, blobs = load_best(member.folder)["best"], member.folder.blobs
-        link = member.chain[best.evaluation.commit]
-        assert link.round == best_round
-        assert member.chain.ancestor_at(member.follower.head, best_round + 1).commit.body.outcome.patch not in blobs
+        header = member.chain[best.evaluation.commit]
+        assert header.round == best_round
+        assert member.chain.ancestor_at(member.chain_sync.head, best_round + 1).commit.body.outcome.patch not in blobs
         steps = [blobs.read(patch).decode().split(">") for patch in best.patches]
-        assert [BASE_HASH, *(after for _, after in steps)] == [*(before for before, _ in steps), link.weights_hash]
+        assert [BASE_HASH, *(after for _, after in steps)] == [*(before for before, _ in steps), header.weights_hash]
         assert len(steps) == 1 + past_snapshot
 
 
@@ -95,8 +96,10 @@ def test_a_score_that_no_commit_carries_outlives_its_trainer_and_the_bootstrap(m
             world.start(trainer)
             world.reach(max(world.rounds()) + 5)
         member = world.bootstrap.process.member
-        carried = [score for link in member.chain.ancestry(member.follower.head) for score in link.figures.evaluations]
-        assert {0, 2, 4} <= {score.round for score in (*carried, *member.presence.scores.uncommitted())}
+        carried = [
+            score for header in member.chain.ancestry(member.chain_sync.head) for score in header.figures.evaluations
+        ]
+        assert {0, 2, 4} <= {score.round for score in (*carried, *member.membership.scores.uncommitted())}
 
 
 def test_a_score_counts_once_and_only_for_a_round_of_its_own_history():

@@ -9,7 +9,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Plan, Status
 from pulse_swarm.protocol.methods import Commits, RoundPost
-from pulse_swarm.protocol.roster import LIVE_SECONDS, Roster
+from pulse_swarm.protocol.peer_table import LIVE_SECONDS, PeerTable
 from pulse_swarm.protocol.wire import Signed, decode, encode, sign, verify
 from support.runs import blob, commit, digest, identity, manifest
 
@@ -89,14 +89,14 @@ def test_the_roster_keeps_the_newest_status_and_forgets_the_silent():
         fields = {"run": digest(), "role": "trainer", "name": "a", "device": "", "head": None, "activity": ""}
         return sign(ALICE, Status(serial=serial, **fields, **changes))
 
-    roster = Roster()
-    roster.note(status(5), heard=0)
-    roster.note(status(4, leaving=True), heard=1)
-    assert (list(roster.live["trainer"]), roster.live["rollout"]) == ([ALICE.peer_id], {})
-    assert [second for second in range(20) if roster.sweep(second)] == [LIVE_SECONDS]
-    assert not roster.status_of(ALICE.peer_id)
-    roster.note(status(1), heard=100)  # restarted, with its clock set back
-    assert roster.status_of(ALICE.peer_id)
-    assert not roster.sweep(1000)  # it is this process that was frozen
-    roster.note(status(2, leaving=True), heard=1001)
-    assert not roster.status_of(ALICE.peer_id)
+    peer_table = PeerTable()
+    peer_table.note(status(5), heard=0)
+    peer_table.note(status(4, leaving=True), heard=1)
+    assert (list(peer_table.live["trainer"]), peer_table.live["rollout"]) == ([ALICE.peer_id], {})
+    assert [second for second in range(20) if peer_table.sweep(second)] == [LIVE_SECONDS]
+    assert not peer_table.status_of(ALICE.peer_id)
+    peer_table.note(status(1), heard=100)  # restarted, with its clock set back
+    assert peer_table.status_of(ALICE.peer_id)
+    assert not peer_table.sweep(1000)  # it is this process that was frozen
+    peer_table.note(status(2, leaving=True), heard=1001)
+    assert not peer_table.status_of(ALICE.peer_id)

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.ledger import KEPT_CONTRIBUTIONS
 from pulse_swarm.protocol.messages import total_steps
+from pulse_swarm.protocol.sent_log import KEPT_CONTRIBUTIONS
 from simulator.toys import added, hash_of, next_momentum
 
 
@@ -51,15 +51,15 @@ class Auditor:
         """No contribution, and no step's work, is applied twice on a chain."""
         if commit.id in self.chain:
             return
-        link, (theta, momentum) = self.chain.add(commit), self._states[commit.body.parent]
-        total = added(*map(self._coins_in, link.contributions))
+        header, (theta, momentum) = self.chain.add(commit), self._states[commit.body.parent]
+        total = added(*map(self._coins_in, header.contributions))
         theta = added(theta, total)
-        self._states[link.id] = theta, next_momentum(momentum, total, total_steps(link.contributions))
-        if link.weights_hash != hash_of(*self._states[link.id]) and commit.author not in self.liars:
-            raise InvariantError(f"wrong weights: the commit of round {link.round} has a false hash")
+        self._states[header.id] = theta, next_momentum(momentum, total, total_steps(header.contributions))
+        if header.weights_hash != hash_of(*self._states[header.id]) and commit.author not in self.liars:
+            raise InvariantError(f"wrong weights: the commit of round {header.round} has a false hash")
         for coin in total:
-            if theta[coin] not in (0, 1) and not self._is_excused(coin, link):
-                raise InvariantError(f"applied twice: coin {coin} counts {theta[coin]} times in round {link.round}")
+            if theta[coin] not in (0, 1) and not self._is_excused(coin, header):
+                raise InvariantError(f"applied twice: coin {coin} counts {theta[coin]} times in round {header.round}")
 
     def check_weights(self, name, commit, weights_hash):
         """The same commit means the same weights, and they are the sum of its contributions."""
@@ -68,19 +68,19 @@ class Auditor:
 
     def on_finality(self, finality, confirmations):
         """The organiser declares final only what a trainer has computed, and never goes back on it within an epoch."""
-        link = self.chain[finality.position.commit]
-        if link.weights_hash != hash_of(*self._states[link.id]):
-            raise InvariantError(f"finality: round {link.round} has a false hash")
+        header = self.chain[finality.position.commit]
+        if header.weights_hash != hash_of(*self._states[header.id]):
+            raise InvariantError(f"finality: round {header.round} has a false hash")
         before = self._final.get(finality.epoch)
-        if before and not self.chain.leads_to(before.id, link):
-            raise InvariantError(f"finality: round {link.round} does not follow the final round {before.round}")
+        if before and not self.chain.leads_to(before.id, header):
+            raise InvariantError(f"finality: round {header.round} does not follow the final round {before.round}")
         if (
             before
-            and link is not before
-            and not any(self.chain.leads_to(link.id, self.chain[c]) for c in confirmations)
+            and header is not before
+            and not any(self.chain.leads_to(header.id, self.chain[c]) for c in confirmations)
         ):
-            raise InvariantError(f"finality: no trainer has confirmed round {link.round}")
-        self._final[finality.epoch] = link
+            raise InvariantError(f"finality: no trainer has confirmed round {header.round}")
+        self._final[finality.epoch] = header
 
     def forget_finality(self):
         """The organiser has lost its record, perhaps before any peer had heard of it."""
@@ -88,9 +88,9 @@ class Auditor:
 
     def check_final(self, name, commit, finality, is_stopped):
         """A node moves only along the history of the finality that it has, and not beyond it in a stopped run."""
-        final, link = self.chain[finality.position.commit], self.chain[commit]
-        if not self.chain.leads_to(link.id, final) and (is_stopped or not self.chain.leads_to(final.id, link)):
-            raise InvariantError(f"finality: {name} is at a round {link.round} that leaves the final {final.round}")
+        final, header = self.chain[finality.position.commit], self.chain[commit]
+        if not self.chain.leads_to(header.id, final) and (is_stopped or not self.chain.leads_to(final.id, header)):
+            raise InvariantError(f"finality: {name} is at a round {header.round} that leaves the final {final.round}")
 
     def check_books(self, name, trainer, commit, holdings):
         """Each step's work is in the chain or with its trainer, once: what was left out has come back."""

@@ -113,7 +113,7 @@ class SimulatedWorker:
             self._start_next()
         return await done
 
-    def check_in(self):
+    def raise_if_cancelled(self):
         pass
 
     def stop_long_jobs(self):

@@ -5,7 +5,7 @@ from collections import Counter
 from contextvars import Context
 
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
-from pulse_swarm.net.transport import Door
+from pulse_swarm.net.transport import AccessPolicy
 from pulse_swarm.protocol.vitals import Traffic
 
 RECORD_SECONDS = 60
@@ -57,7 +57,7 @@ class Port:
     """One process's `Transport`. Messages travel as objects: the wire format has tests of its own."""
 
     addresses = ()
-    door = Door()
+    access = AccessPolicy()
 
     def __init__(self, internet, process):
         self._internet, self._process, self._me = internet, process, process.peer_id
@@ -137,7 +137,7 @@ class Port:
 
     async def _answer(self, call):
         try:
-            if objection := self.door.objection(call.caller, call.method.callers):
+            if objection := self.access.objection(call.caller, call.method.callers):
                 raise PeerError(f"a {call.method.name} request from {objection}")
             reply = await self._handlers[call.method.name](call.caller, call.request)
         except (PeerError, UnavailableError) as error:

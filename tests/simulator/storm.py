@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.methods import CATCHING_UP
 from simulator.auditor import InvariantError
 from simulator.world import World
 
@@ -90,6 +91,11 @@ class _Storm:
         """A slow node may trail by a round for ever. Once the run is paused, it must be where the rest are."""
         world = self._world
         if not world.run_until(lambda: min(world.rounds()) >= goal and world.agree(), HEALING_SECONDS):
+            trainers = (host.process.events.activity for host in world.running() if host.role == "trainer")
+            if any(CATCHING_UP in activity for activity in trainers):  # the trainers that it waits for cannot get in
+                world.order("recover")
+                self._agree_beyond(goal)
+                return
             world.order("pause")
             world.reach(max(goal, *world.rounds()), seconds=TRAILING_SECONDS)
             world.order("resume")

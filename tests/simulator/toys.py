@@ -1,21 +1,25 @@
 """Arithmetic in which work can be traced: each inner step mints one numbered coin, and a tensor is a bag of coins."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import msgpack
 from blake3 import blake3
 
+from pulse_node.parts import TrainerParts
+from pulse_swarm.envs.datasets.rows import Row
+from pulse_swarm.envs.groups import Group
 from pulse_swarm.errors import DamageError, PatchError, PeerError
-from pulse_swarm.loco.residual import Sent
-from pulse_swarm.loco.shared import Preview
-from pulse_swarm.protocol.jobs import Completion, SamplingJob
-from pulse_swarm.rl.grpo import Loss
-from pulse_swarm.rl.samples import Group
+from pulse_swarm.loco.error_feedback import CompressedShard
+from pulse_swarm.loco.shared_state import Preview
+from pulse_swarm.model.policy import VersionedWeights
+from pulse_swarm.protocol.sampling import Completion, SamplingJob
+from pulse_swarm.train.grpo import Loss
+from pulse_swarm.verify.replay import AuditFinding
 from simulator.clock import PROCESS
 
 JOB = SamplingJob(prompts=[[1]], samples_per_prompt=1, max_tokens=1, temperature=1, seed=0)
-COMPLETIONS = (Completion(tokens=[1], log_probs=[-1]),)
+COMPLETION = Completion(tokens=[1], logprobs=[-1])
+ROW = Row("1", {})
 
 
 def pack(coins):
@@ -42,7 +46,7 @@ def next_momentum(momentum, total, steps):
 BASE_HASH = hash_of(Counter(), "")
 
 
-def mark_of(coins, challenge):
+def sketch_of(coins, challenge):
     power = int(challenge[:8], 16)
     return float(sum(count * pow(coin + 2, power, 1_000_003) for coin, count in coins.items())), 0, 0, 0
 
@@ -55,138 +59,203 @@ def patch_between(old_hash, new_hash):
     return f"{old_hash}>{new_hash}".encode()
 
 
-class Toy:
-    flipped = ""  # once set, every hash is wrong until the weights are loaded afresh
-    task = SimpleNamespace(
-        draw=lambda share, batch: [],
-        training_job=lambda rows, seed: JOB,
-    )
+class ToyLoader:
+    """Stands in for `Loader`. It shows the process its parts, for the auditor."""
 
-    def __init__(self):
-        self._process = PROCESS.get()
-        self._process.toy = self
+    def load_trainer(self, manifest, folder, _model):
+        process = PROCESS.get()
+        process.weights = outer = ToyOuterOptimizer(manifest.settings.swarm, process.write_off)
+        process.backend = backend = ToyBackend(process.mint, process.audit)
+        return TrainerParts(ToyEnvironment(), ToyEngine(), backend, outer, ToyCheckpointFile(folder))
 
-    def problem_with(self, *_):
-        return None
-
-    def sample(self, job):
-        return COMPLETIONS
-
-    def hash_weights(self):
-        return flip(self.weights_hash, self.flipped)
-
-    def write_weights(self, file):
-        file.write(patch_between(BASE_HASH, self.weights_hash))
+    def load_rollout(self, *_):
+        PROCESS.get().weights = weights = ToyRolloutWeights()
+        return ToyEngine(), weights
 
 
-class ToySampler(Toy):
-    def __init__(self, *_):
-        super().__init__()
-        self.reset()
+class ToyEngine:
+    stop_tokens = frozenset()
 
-    def reset(self):
-        self.weights_hash, self.flipped = BASE_HASH, ""
+    def update_weights(self, weights):
+        pass
 
-    def apply(self, patch, weights_hash):
-        if patch != patch_between(self.hash_weights(), weights_hash):
-            raise PatchError("the patch is for other weights")
-        self.weights_hash = weights_hash
+    def generate(self, job):
+        return [COMPLETION] * job.samples
+
+    def problem_with(self, sequences, new_tokens):
+        return None if max(map(max, sequences)) < 100 else "a token id that the model does not have"
 
 
-class ToyLearning(Toy):
-    snapshot_padding = 0
+class ToyEnvironment:
+    held_out = (ROW,)
 
-    def __init__(self, manifest, folder, *_):
-        super().__init__()
-        self._shards, self._folder = manifest.settings.swarm.shards, folder
-        self._max_staleness = manifest.settings.swarm.max_staleness
-        self.residual, self.progress = Counter(), Counter()
-        self.reset(None)
+    def draw(self, share, batch):
+        return [ROW]
 
-    @property
-    def weights_hash(self):
-        return hash_of(self.theta, self.momentum)
+    def training_job(self, rows, seed):
+        return JOB.model_copy(update={"seed": seed})
+
+    def held_out_job(self):
+        return JOB
+
+    def reward(self, rows, job, completions, step=0):
+        return [Group((1,), tuple(completions), (1.0,))]
+
+    def reply(self, row, completion):
+        return "1"
 
     def close(self):
         pass
 
-    def problem_with(self, job, completions):
-        return None if len(completions) == job.samples else "the wrong number of completions"
 
-    def score(self, rows, job, completions):
-        return [Group((1,), tuple(completions), (1.0,))]
+class ToyBackend:
+    """Its master weights are only the coins that it has minted since the round began."""
 
-    def start_round(self, rounds_done=0):
-        self.progress = Counter()
+    weights = VersionedWeights({}, 0)
 
-    def step(self, groups, inspection):
-        self.progress[self._process.mint()] = 1
-        self._process.audit()
-        return Loss(0.0, 1.0)
+    def __init__(self, mint, after_step=lambda: None):
+        self._mint, self._after_step = mint, after_step
+        self.start_from(None)
 
-    def bank(self):
-        self.residual = added(self.residual, self.progress)
+    def start_from(self, theta, steps=0):
+        self.master, self.steps = Counter(), steps
 
-    def send(self):
-        coins, self.residual = added(self.residual, self.progress), Counter()
-        shards = [pack({c: n for c, n in coins.items() if c % self._shards == k}) for k in range(self._shards)]
-        return [Sent(shard, shard) for shard in shards]
+    def forward_backward(self, groups, screened_job=None):
+        return Loss(0.0, 1.0), {}
 
-    def add(self, receipts, sign):
-        self.residual = added(self.residual, {coin: sign * count for coin, count in added(*receipts).items()})
+    def optimizer_step(self, gradients):
+        self.master[self._mint()] = 1
+        self.steps += 1
+        self._after_step()
+        return True
 
-    def forget(self):
-        self.residual = Counter()
-        self._process.write_off()
-
-    def marks(self, receipts, challenge):
-        return [mark_of(added(receipt), challenge) for receipt in receipts]
-
-    def sum(self, shard, parts):
-        return pack(added(*parts))
-
-    def check_sum(self, shard, total, contributors, witnesses):
-        if witnesses and mark_of(added(total), witnesses[0].challenge)[0] != sum(w.marks[shard][0] for w in witnesses):
-            raise PeerError("a sum that is not the sum of its parts")
-
-    def preview(self, sums, steps, base_hash):
-        after = flip(hash_of(*self._stepped(sums, steps)), self.flipped)
-        return Preview(after, after, patch_between(base_hash, after), 0)
-
-    def advance(self, sums, steps):
-        self.theta, self.momentum = self._stepped(sums, steps)
-        self.rounds_kept = min(self.rounds_kept + 1, self._max_staleness)
-
-    def hashes(self):
-        return self.hash_weights(), self.hash_weights()
-
-    def state_hash(self):
-        return self.hash_weights()
+    def replay(self, plan, groups, weights):
+        for number, group in groups.items():
+            yield number, AuditFinding(2.0 * (set(group.completions) != {COMPLETION}), "false log-probs")
 
     def is_sane(self):
         return True
 
-    def repair(self):
+    def repair(self, theta):
         return []
 
-    def reset(self, snapshot):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, saved):
+        pass
+
+
+class ToyWeights:
+    flipped = ""  # once set, every hash is wrong until the weights are loaded afresh
+
+    def weights_hash(self):
+        return flip(self.true_hash, self.flipped)
+
+    def write_weights(self, file):
+        file.write(patch_between(BASE_HASH, self.true_hash))
+
+
+class ToyRolloutWeights(ToyWeights):
+    current = VersionedWeights({}, 0)
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.true_hash, self.flipped = BASE_HASH, ""
+
+    def apply(self, patch, result_hash):
+        if patch != patch_between(self.weights_hash(), result_hash):
+            raise PatchError("the patch is for other weights")
+        self.true_hash = result_hash
+
+
+class ToyOuterOptimizer(ToyWeights):
+    snapshot_padding = 0
+
+    def __init__(self, rules, on_discard=lambda: None):
+        self._rules, self._on_discard = rules, on_discard
+        self.buffer = Counter()
+        self.load_snapshot(None)
+
+    @property
+    def true_hash(self):
+        return hash_of(self.theta, self.momentum)
+
+    def weights_at(self, rounds_ago):
+        return {}
+
+    def accumulate(self, master):
+        self.buffer = added(self.buffer, {} if master is self.theta else master)
+
+    def compress(self, master):
+        self.accumulate(master)
+        coins, self.buffer, count = self.buffer, Counter(), self._rules.shards
+        shards = [pack({c: n for c, n in coins.items() if c % count == k}) for k in range(count)]
+        return [CompressedShard(shard, shard) for shard in shards]
+
+    def add_back(self, local_copies, sign):
+        self.buffer = added(self.buffer, {coin: sign * count for coin, count in added(*local_copies).items()})
+
+    def discard_unsent(self):
+        self.buffer = Counter()
+        self._on_discard()
+
+    def sketches(self, local_copies, challenge):
+        return tuple(sketch_of(added(local_copy), challenge) for local_copy in local_copies)
+
+    def reduce(self, shard, parts):
+        return pack(added(*parts))
+
+    def check_sum(self, shard, total, contributors, attestations):
+        attested = sum(each.sketches[shard][0] for each in attestations)
+        if attestations and sketch_of(added(total), attestations[0].challenge)[0] != attested:
+            raise PeerError("a sum that is not the sum of its parts")
+
+    def preview(self, sums, total_steps, base_hash):
+        after = flip(hash_of(*self._stepped(sums, total_steps)), self.flipped)
+        return Preview(after, after, patch_between(base_hash, after), 0)
+
+    def apply(self, sums, total_steps):
+        self.theta, self.momentum = self._stepped(sums, total_steps)
+        self.rounds_kept = min(self.rounds_kept + 1, self._rules.max_staleness)
+
+    def state_hash(self):
+        return self.weights_hash()
+
+    def write_snapshot(self, file):
+        file.write(msgpack.packb([pack(self.theta), self.momentum + self.flipped, bytes(self.snapshot_padding)]))
+
+    def load_snapshot(self, snapshot):
         theta, self.momentum, *_ = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
         self.theta, self.rounds_kept, self.flipped = added(theta), 0, ""
 
-    def write_state(self, file):
-        file.write(msgpack.packb([pack(self.theta), self.momentum + self.flipped, bytes(self.snapshot_padding)]))
+    def repair(self):
+        return []
 
-    def save(self, bookmark):
-        self._folder.write("checkpoint", (bookmark, self.theta, self.momentum + self.flipped, self.residual))
+    def state_dict(self):
+        return {"theta": self.theta, "momentum": self.momentum + self.flipped, "residual": self.buffer}
 
-    def restore(self):
-        checkpoint = self._folder.files.get("checkpoint")
-        if isinstance(checkpoint, bytes):
-            raise DamageError("the checkpoint is damaged")
-        if checkpoint:
-            _, self.theta, self.momentum, self.residual = checkpoint
-        return checkpoint and checkpoint[0]
+    def load_state_dict(self, saved):
+        self.theta, self.momentum, self.buffer = saved["theta"], saved["momentum"], saved["residual"]
 
     def _stepped(self, sums, steps):
         total = added(*sums)
         return added(self.theta, total), next_momentum(self.momentum, total, steps)
+
+
+class ToyCheckpointFile:
+    def __init__(self, folder):
+        self._folder = folder
+
+    def exists(self):
+        return "checkpoint" in self._folder.files
+
+    def save(self, metadata, tensors):
+        self._folder.write("checkpoint", (metadata, tensors))
+
+    def load(self):
+        if isinstance(saved := self._folder.files["checkpoint"], bytes):
+            raise DamageError("the checkpoint is damaged")
+        return saved

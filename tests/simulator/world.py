@@ -10,36 +10,36 @@ from functools import lru_cache
 from random import Random
 from unittest.mock import patch
 
-from pulse_bootstrap.mirror import mirror
-from pulse_bootstrap.office import Office
+from pulse_bootstrap.admin_service import AdminService
+from pulse_bootstrap.main import mirror
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
-from pulse_swarm.events import EventLog
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.ledger import Ledger
 from pulse_swarm.protocol.messages import Commit, Finality
+from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import sign, verify
 from pulse_swarm.store.blobs import reference_to
-from pulse_swarm.swarm.member import take_part
-from pulse_swarm.swarm.organiser import Organiser
-from pulse_swarm.swarm.presence import Profile
+from pulse_swarm.swarm.admin import Organiser
+from pulse_swarm.swarm.member import participate
+from pulse_swarm.swarm.membership import Profile
 from simulator.auditor import Auditor, InvariantError
 from simulator.clock import PROCESS, SimulatedLoop
 from simulator.machine import MemoryFolder, SimulatedWorker
 from simulator.network import Internet, Port
-from simulator.toys import BASE_HASH, ToyLearning, ToySampler, added
+from simulator.toys import BASE_HASH, ToyLoader, added
 from support.runs import identity, manifest
 
 SETTINGS = {"rounds": 100_000, "inner_steps": 2, "shards": 3, "held_out": 0, "grace_seconds": 10.0, "open": True}
-JOB_SECONDS = {"step": 2.5, "sample": 0.5, "ToyLearning": 1.0, "ToySampler": 1.0, "verify": 0.1, "preview": 0.1}
+JOB_SECONDS = {"step": 2.5, "sample": 0.5, "load_trainer": 1.0, "load_rollout": 1.0, "verify": 0.1, "preview": 0.1}
 OTHER_JOB_SECONDS = 0.02
 # So that a minute holds several snapshots, prunings and checkpoints.
 SHORTENED = {
     "pulse_swarm.protocol.route.SNAPSHOT_ROUNDS": 4,
     "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
-    "pulse_swarm.swarm.archive.COMMITS_IN_MEMORY": 2,
-    "pulse_node.keeper.SAVE_SECONDS": 20.0,
-    "pulse_bootstrap.office.LOOK_SECONDS": 2.0,
+    "pulse_swarm.swarm.gc.COMMITS_IN_MEMORY": 2,
+    "pulse_node.trainer.SAVE_SECONDS": 20.0,
+    "pulse_bootstrap.admin_service.LOOK_SECONDS": 2.0,
 }
 RUN_FILES = {"model": b"the model", "data": b"the prompts"}
 
@@ -71,7 +71,7 @@ class Host:
     @property
     def head(self):
         member = self.process and self.process.member
-        return member and member.presence.own.head
+        return member and member.membership.own.head
 
 
 class Process:
@@ -80,7 +80,7 @@ class Process:
     def __init__(self, world, host):
         self._world, self._host = world, host
         self.peer_id, self.entry_points = host.peer_id, host.entry_points
-        self.parked = self.member = self.toy = None
+        self.parked = self.member = self.weights = self.backend = None
         self.is_dead = self.has_arrived = False
         self.context = contextvars.Context()
         self.context.run(PROCESS.set, self)
@@ -105,8 +105,8 @@ class Process:
 
     def mint(self):
         coin = -1 if self.is_dead else self._world.auditor.mint(self.peer_id)
-        if self.toy.flipped and not self.is_dead:
-            self._world.auditor.on_crash(self.peer_id, self.toy.residual)
+        if self.weights.flipped and not self.is_dead:
+            self._world.auditor.on_crash(self.peer_id, self.weights.buffer)
         return coin
 
     def write_off(self):
@@ -114,9 +114,9 @@ class Process:
             self._world.auditor.on_damage(self.peer_id)
 
     def audit(self):
-        toy, auditor = self.toy, self._world.auditor
-        holdings = added(toy.theta, toy.residual, toy.progress)
-        commit = self._world.commit_of[toy.weights_hash]
+        outer, auditor = self.weights, self._world.auditor
+        holdings = added(outer.theta, outer.buffer, self.backend.master)
+        commit = self._world.commit_of[outer.true_hash]
         self._checking(auditor.check_books, self._host.name, self.peer_id, commit, holdings)
 
     async def _live(self):
@@ -125,14 +125,14 @@ class Process:
             Profile(host.identity, host.role, host.name, "cpu", host.max_disk, host.invite),
             Random(world.random.random()),
         )
-        worker = SimulatedWorker(
+        compute = SimulatedWorker(
             world.loop,
             lambda job: world.job_seconds.get(job, OTHER_JOB_SECONDS) * host.slowness * random.uniform(0.9, 1.1),
         )
-        async with take_part(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
+        async with participate(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
             if host is world.bootstrap:
-                self.member.spawn(Office(self.member).keep_looking())
-            await world.play_role(self.member, worker)
+                self.member.spawn(AdminService(self.member).keep_looking())
+            await world.play_role(self.member, compute)
 
     def _on_exit(self, task):
         error = None if task.cancelled() else task.exception()
@@ -180,7 +180,7 @@ class World:
         self._failure, self._cleanup, self._is_closed = None, ExitStack(), False
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
         self.hosts.append(self.bootstrap)
-        self.run = self.found_run(SETTINGS | settings)
+        self.run = self.create_or_resume_run(SETTINGS | settings)
         self.auditor = Auditor(self.run)
         self.commit_of = {self.run.body.weights_hash: self.run.id}
 
@@ -207,7 +207,7 @@ class World:
 
     # What is simulated. A subclass may put the real thing in its place.
 
-    def found_run(self, settings):
+    def create_or_resume_run(self, settings):
         model, data = map(reference_to, RUN_FILES.values())
         files = {"model_files": {"model.safetensors": model}, "data": data, "weights_hash": BASE_HASH}
         run = sign(identity("organiser"), manifest(**settings).body.model_copy(update=files))
@@ -218,12 +218,12 @@ class World:
     def open_folder(self, host, on_write):
         return MemoryFolder(host.files, host.identity, on_write)
 
-    async def play_role(self, member, worker):
+    async def play_role(self, member, compute):
         match member.profile.role:
             case "trainer":
-                await train(member, worker, ToyLearning)
+                await train(member, compute, ToyLoader())
             case "rollout":
-                await serve_rollouts(member, worker, ToySampler)
+                await serve_rollouts(member, compute, ToyLoader())
             case "bootstrap":
                 await mirror(member)
 
@@ -255,7 +255,9 @@ class World:
             host.writes_left = None
             host.process.end()
             checkpoint = host.files.get("checkpoint")
-            self.auditor.on_crash(host.peer_id, checkpoint[-1] if isinstance(checkpoint, tuple) else Counter())
+            self.auditor.on_crash(
+                host.peer_id, checkpoint[1]["residual"] if isinstance(checkpoint, tuple) else Counter()
+            )
 
     def stop(self, host):
         """As by Ctrl-C."""
@@ -275,10 +277,10 @@ class World:
 
     def flip_a_bit(self, host):
         """In the weights that a node has in memory. A trainer may lose the steps that it takes until it notices."""
-        if host.process and host.process.toy:
+        if host.process and host.process.weights:
             self.note(host, "has a bit flipped")
-            host.process.toy.flipped = "x"
-            self.auditor.on_crash(host.peer_id, getattr(host.process.toy, "residual", Counter()))
+            host.process.weights.flipped = "x"
+            self.auditor.on_crash(host.peer_id, getattr(host.process.weights, "buffer", Counter()))
 
     def split(self, one_side, other_side, cuts=None, *, both_ways=True):
         cuts = self.internet.black_holes if cuts is None else cuts
@@ -381,7 +383,7 @@ class World:
     def observe_write(self, host, name, content):
         if name.startswith("blobs/"):
             self.auditor.blobs[name.removeprefix("blobs/")] = content
-        elif name == "ledger" and (entries := verify_once(Ledger, content).body.entries):
+        elif name == "ledger" and (entries := verify_once(SentLog, content).body.entries):
             *earlier, latest = entries
             self.counts.update("returned contribution" for entry in earlier[-1:] if entry.returned)
             self.auditor.on_contribution(host.peer_id, latest.contribution)
@@ -400,8 +402,8 @@ class World:
         if kind in ("synced", "mirrored"):
             host.synced.append((self.now, event))
             self._check_final(host, event["commit"])
-        if kind == "synced" and host.process.toy and host.peer_id not in self.auditor.liars:
-            self.auditor.check_weights(host.name, event["commit"], host.process.toy.weights_hash)
+        if kind == "synced" and host.process.weights and host.peer_id not in self.auditor.liars:
+            self.auditor.check_weights(host.name, event["commit"], host.process.weights.true_hash)
         if kind == "rejected":
             host.rejections.append((event["peer_id"], event["reason"]))
         if kind == "rejected" and event["peer_id"] not in self.suspects and not self._is_uninformed(host, event):

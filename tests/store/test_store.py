@@ -2,9 +2,9 @@ import pytest
 
 from pulse_swarm.atomic import PARTIAL_PREFIX, staged_file, staged_folder
 from pulse_swarm.errors import DamageError, UserError
-from pulse_swarm.events import EventLog, EventReader
+from pulse_swarm.monitor.events import EventLog, EventReader
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.checkpoint import CheckpointFile
 from pulse_swarm.store.folder import StateFolder
 from support.runs import commit, identity, manifest
 
@@ -52,7 +52,7 @@ def test_damage_is_reported_by_name(tmp_path):
             folder.load_head(Chain(run))
         folder.checkpoint_file.write_bytes(b"stump")
         with pytest.raises(DamageError, match=r"trainer\.safetensors is damaged"):
-            load_checkpoint(folder.checkpoint_file)
+            CheckpointFile(folder.checkpoint_file).load()
 
 
 def test_the_event_log_survives_a_cut_line_and_says_each_wait_once(tmp_path):
@@ -65,7 +65,7 @@ def test_the_event_log_survives_a_cut_line_and_says_each_wait_once(tmp_path):
 
 
 def test_a_full_event_log_gives_way_to_a_new_one_and_its_reader_misses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("pulse_swarm.events.MAX_LOG_BYTES", 1000)
+    monkeypatch.setattr("pulse_swarm.monitor.events.MAX_LOG_BYTES", 1000)
     log, reader, read = EventLog(tmp_path / "events.jsonl"), EventReader(tmp_path / "events.jsonl"), []
     for number in range(200):
         log.emit("tick", number=number)
@@ -77,20 +77,20 @@ def test_a_full_event_log_gives_way_to_a_new_one_and_its_reader_misses_nothing(t
 def test_opening_a_folder_drops_damaged_blobs_and_makes_do_with_the_commits_that_are_left(tmp_path):
     run = manifest()
     chain = Chain(run)
-    links = [chain.root]
+    headers = [chain.root]
     with StateFolder.claim(tmp_path) as folder:
         whole, rotten = folder.blobs.put(b"whole"), folder.blobs.put(b"rotten")
         for _ in range(4):
-            links.append(chain.add(commit(run, identity("alice"), links[-1])))
+            headers.append(chain.add(commit(run, identity("alice"), headers[-1])))
         folder.save_commits(*chain.commits())
-        folder.set_note("head", links[4].id)
+        folder.set_note("head", headers[4].id)
     folder.blobs.path(rotten).write_bytes(b"rotteN")
-    (tmp_path / "commits" / links[3].id).write_bytes(b"")
+    (tmp_path / "commits" / headers[3].id).write_bytes(b"")
     (tmp_path / "format").write_bytes(bytes(2))
     with StateFolder.claim(tmp_path) as folder:
-        assert folder.salvage_head(Chain(run)).id == links[2].id
+        assert folder.salvage_head(Chain(run)).id == headers[2].id
         assert (whole in folder.blobs, rotten in folder.blobs) == (True, False)
-        assert {f"blobs/{rotten.hash}", f"commits/{links[3].id}"} <= set(folder.damage)
+        assert {f"blobs/{rotten.hash}", f"commits/{headers[3].id}"} <= set(folder.damage)
 
 
 def test_the_event_log_is_strict_json(tmp_path):

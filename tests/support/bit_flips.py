@@ -17,13 +17,15 @@ def corrupt(*_):
     gc.unfreeze()
     match Path(os.environ["FAULT_FILE"]).read_text():
         case "a bit of theta":
-            the("SharedState").theta.view(torch.int32)[1000] ^= 1 << 22
+            the("PulseLoco").theta.view(torch.int32)[1000] ^= 1 << 22
         case "NaN in theta":
-            the("SharedState").theta[:] = torch.nan
+            the("PulseLoco").theta[:] = torch.nan
         case "NaN in Adam":
-            next(m for name, m in the("Learner").adam_state().items() if "exp_avg/" in name).view(-1)[0] = torch.nan
+            next(m for name, m in the("SingleDeviceBackend").state_dict().items() if "exp_avg/" in name).view(-1)[0] = (
+                torch.nan
+            )
         case "a bit of a sampler's weights":
-            next(iter(the("Sampler")._weights.values())).view(torch.int16).view(-1)[0] ^= 1
+            next(iter(the("RolloutWeights").current.tensors.values())).view(torch.int16).view(-1)[0] ^= 1
 
 
 if __name__ == "__main__":

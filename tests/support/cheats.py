@@ -2,10 +2,10 @@
 
 import torch
 
-from pulse_swarm.protocol.jobs import Completion
-from pulse_swarm.rl.samples import Group
-from pulse_swarm.rl.sampling import sample
-from support.groups import log_probs_of
+from pulse_swarm.envs.groups import Group
+from pulse_swarm.inference.sampling import sample
+from pulse_swarm.protocol.sampling import Completion
+from support.groups import logprobs_of
 
 
 def groups_of(job, completions, rewards=None):
@@ -16,10 +16,10 @@ def groups_of(job, completions, rewards=None):
     ]
 
 
-def with_true_log_probs(policy, job, texts):
-    blank = [Completion(tokens=tokens, log_probs=[0.0] * len(tokens)) for tokens in texts]
-    log_probs = log_probs_of(policy, groups_of(job, blank), job.temperature).split(list(map(len, texts)))
-    return [Completion(tokens=t, log_probs=found.tolist()) for t, found in zip(texts, log_probs, strict=True)]
+def with_true_logprobs(policy, job, texts):
+    blank = [Completion(tokens=tokens, logprobs=[0.0] * len(tokens)) for tokens in texts]
+    logprobs = logprobs_of(policy, groups_of(job, blank), job.temperature).split(list(map(len, texts)))
+    return [Completion(tokens=t, logprobs=found.tolist()) for t, found in zip(texts, logprobs, strict=True)]
 
 
 def other_weights(distance):
@@ -33,9 +33,9 @@ def other_weights(distance):
     return cheat
 
 
-def shifted_log_probs(by):
+def shifted_logprobs(by):
     def cheat(policy, job):
-        return [c.model_copy(update={"log_probs": tuple(p - by for p in c.log_probs)}) for c in sample(policy, job)]
+        return [c.model_copy(update={"log_probs": tuple(p - by for p in c.logprobs)}) for c in sample(policy, job)]
 
     return cheat
 
@@ -45,7 +45,7 @@ def at_temperature(temperature):
 
     def cheat(policy, job):
         completions = sample(policy, job.model_copy(update={"temperature": temperature}))
-        return with_true_log_probs(policy, job, [completion.tokens for completion in completions])
+        return with_true_logprobs(policy, job, [completion.tokens for completion in completions])
 
     return cheat
 
@@ -62,6 +62,6 @@ def one_chosen_text(text_for):
         texts = [completion.tokens for completion in sample(policy, job)]
         for number, prompt in enumerate(job.prompts):
             texts[number * job.samples_per_prompt] = text_for(prompt, texts[number * job.samples_per_prompt])
-        return with_true_log_probs(policy, job, texts)
+        return with_true_logprobs(policy, job, texts)
 
     return cheat

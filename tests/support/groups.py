@@ -2,11 +2,11 @@ import random
 
 import torch
 
-from pulse_swarm.protocol.jobs import SamplingJob
-from pulse_swarm.rl.replay import replay
-from pulse_swarm.rl.samples import Group
-from pulse_swarm.rl.sampling import sample
-from pulse_swarm.rl.scoring import Transcript, score
+from pulse_swarm.envs.groups import Group
+from pulse_swarm.inference.sampling import sample
+from pulse_swarm.model.logprobs import PackedBatch, iter_logprobs
+from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.verify.replay import replay
 
 PROMPTS = ((1, 2, 3, 4, 5), (7,), (3, 3, 9))
 
@@ -17,10 +17,11 @@ def job(**changes):
 
 
 @torch.no_grad()
-def log_probs_of(policy, groups, temperature):
-    transcript = Transcript(dict(enumerate(groups)), policy.device)
-    found = torch.full_like(transcript.claimed, torch.nan)
-    score(policy, transcript, temperature, lambda scores: found.index_copy_(0, scores.at, scores.log_probs))
+def logprobs_of(policy, groups, temperature):
+    packed = PackedBatch(dict(enumerate(groups)), policy.device)
+    found = torch.full_like(packed.inference_logprobs, torch.nan)
+    for chunk in iter_logprobs(policy, packed, temperature):
+        found[chunk.at] = chunk.logprobs
     return found
 
 
@@ -45,4 +46,4 @@ def worst_severity(auditor, request, completions):
     """What an audit finds in the worst of a job's groups."""
     size = request.samples_per_prompt
     groups = {n: Group(p, tuple(completions[n * size : (n + 1) * size]), ()) for n, p in enumerate(request.prompts)}
-    return max(found.finding(request.temperature).severity for found in replay(auditor, request, groups).values())
+    return max(found.finding(request.temperature).severity for _, found in replay(auditor, request, groups))

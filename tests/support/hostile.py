@@ -4,17 +4,17 @@ import asyncio
 import time
 from contextlib import asynccontextmanager, closing, suppress
 
+from pulse_node.compute_thread import ComputeThread
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.events import EventLog
-from pulse_swarm.net.address import LOOPBACK, PeerAddress, Reach
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.net.address import LOOPBACK, NetworkConfig, PeerAddress
 from pulse_swarm.protocol.messages import Status
-from pulse_swarm.protocol.methods import APPLY, DESCRIBE, GREET, Application, Greeting, Nothing
+from pulse_swarm.protocol.methods import APPLY, DESCRIBE, HEARTBEAT, Application, Heartbeat, Nothing
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.joining import join
-from pulse_swarm.swarm.organiser import proof_of
-from pulse_swarm.swarm.presence import Profile
-from pulse_swarm.swarm.worker import Worker
+from pulse_swarm.swarm.admin import proof_of
+from pulse_swarm.swarm.member import join
+from pulse_swarm.swarm.membership import Profile
 from support.peers import Peer, eventually
 
 
@@ -32,13 +32,13 @@ async def running(work):
 @asynccontextmanager
 async def altered_node(bootstrap, path, role, play, invite=None):
     """A real node whose role is `play(member, worker)`. Yields its peer id."""
-    with StateFolder.claim(path) as folder, closing(Worker()) as worker:
+    with StateFolder.claim(path) as folder, closing(ComputeThread()) as compute:
         profile = Profile(folder.key(), role, "hostile", "cpu", invite=invite)
 
         async def live():
-            reach = Reach([PeerAddress.parse(bootstrap.address)], LOOPBACK)
+            reach = NetworkConfig([PeerAddress.parse(bootstrap.address)], LOOPBACK)
             async with join(profile, reach, folder, EventLog(None)) as member:
-                await play(member, worker)
+                await play(member, compute)
 
         async with running(live()):
             yield profile.identity.peer_id
@@ -58,7 +58,7 @@ class Puppet(Peer):
     async def greet(self, process, role, **fields):
         """Returns whether it was answered."""
         with suppress(UnavailableError):
-            reply = await self.network.call(process.peer_id, GREET, Greeting(status=self.status(role, **fields)))
+            reply = await self.network.call(process.peer_id, HEARTBEAT, Heartbeat(status=self.status(role, **fields)))
             self.orders = reply.status.body.orders
             return True
         return False
@@ -83,7 +83,7 @@ async def puppet_among(bootstrap, *nodes):
     """Connected to all of them."""
     puppet = Puppet()
     known = [PeerAddress.parse(process.expect("listening")["address"]) for process in (bootstrap, *nodes)]
-    async with running(puppet.live("rollout", Reach(known, LOOPBACK), None)):
+    async with running(puppet.live("rollout", NetworkConfig(known, LOOPBACK), None)):
         await eventually(lambda: puppet.network)
         for address in known:
             await puppet.network._life.dialer.connect(address.peer_id)

@@ -3,9 +3,9 @@
 from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.checks import challenge_of
-from pulse_swarm.protocol.jobs import Completion
 from pulse_swarm.protocol.reports import Credit, Report
+from pulse_swarm.protocol.sampling import Completion
+from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import sign
 from support.groups import job
@@ -47,12 +47,15 @@ _PARTS = sorted(
     (contribution(_RUN, who, _ROOT, evaluation=_SCORE, report=_REPORT) for who in (ALICE, BOB)), key=lambda c: c.author
 )
 _WITNESSES = [
-    sign(AUTHORS[c.author], m.Witness(contribution=c.id, challenge=challenge_of(_SUMS), marks=[[1, -2, 3, 4.5]] * 3))
+    sign(
+        AUTHORS[c.author],
+        m.Attestation(contribution=c.id, challenge=challenge_of(_SUMS), sketches=[[1, -2, 3, 4.5]] * 3),
+    )
     for c in _PARTS
 ]
 _OUTCOME = m.Outcome(weights_hash=digest(1), state_hash=digest(2), patch=blob(), changed=7)
 _TIMING = m.Timing(seconds=5, exchange_seconds=1)
-_COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, witnesses=_WITNESSES, outcome=_OUTCOME, timing=_TIMING)
+_COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, attestations=_WITNESSES, outcome=_OUTCOME, timing=_TIMING)
 _PLAN = sign(ALICE, m.Plan(**_OF_ROUND, attempt=0, contributions=_PARTS, owners=[BOB.peer_id] * 3))
 _SUM = sign(BOB, m.ShardSum(**_OF_ROUND, plan=_PLAN.id, shard=1, blob=blob()))
 _SNAPSHOTS = [m.Snapshot(commit=_COMMIT.id, weights=blob(1), state=blob(2))]
@@ -104,13 +107,13 @@ EXCHANGES = [
             is_restored=True,
         ),
     ),
-    (to.GREET, to.Greeting(status=_STATUS, vitals=_VITALS), to.Greeting(status=_STATUS, duplicate=_STATUS)),
+    (to.HEARTBEAT, to.Heartbeat(status=_STATUS, vitals=_VITALS), to.Heartbeat(status=_STATUS, duplicate=_STATUS)),
     (to.ORDERS, to.OrdersRequest(after=digest()), to.OrdersPage(orders=_ORDERS, more_after=digest())),
     (
-        to.CENSUS,
-        to.CensusRequest(roles=["trainer"]),
-        to.Census(
-            peers=[to.Heard(status=_STATUS, seconds_ago=1.5, vitals=_VITALS)],
+        to.PEER_LIST,
+        to.PeerListRequest(roles=["trainer"]),
+        to.PeerList(
+            peers=[to.ListedPeer(status=_STATUS, seconds_ago=1.5, vitals=_VITALS)],
             applicants=[to.Applicant(peer=BOB.peer_id, role="trainer", name="bob")],
         ),
     ),
@@ -118,16 +121,20 @@ EXCHANGES = [
     (to.BLOB_INDEX, to.IndexRequest(hash=digest(), size=9, wait=True), to.Bytes(data=bytes(32))),
     (to.BLOB_CHUNK, to.ChunkRequest(blob=blob(), chunk=0, start=1, length=2), to.Bytes(data=b"ab")),
     (
-        to.LINE_UP,
-        to.Place(patch=blob(), addresses=_ADDRESSES),
-        to.Suppliers(suppliers=[to.Supplier(peer=BOB.peer_id, addresses=_ADDRESSES)]),
+        to.JOIN_TREE,
+        to.TreeRequest(patch=blob(), addresses=_ADDRESSES),
+        to.TreeParents(suppliers=[to.TreeParent(peer=BOB.peer_id, addresses=_ADDRESSES)]),
     ),
     (to.STATE, to.StateRequest(last=1), to.Bytes(data=b"{}")),
     *((to.ROUND, to.RoundPost.of(message), to.Nothing()) for message in (_PARTS[0], _PLAN, _SUM)),
-    (to.WITNESS, to.WitnessRequest(contribution=_PARTS[0].id, challenge=digest()), to.Testimony(witness=_WITNESSES[0])),
+    (
+        to.ATTEST,
+        to.AttestationRequest(contribution=_PARTS[0].id, challenge=digest()),
+        to.AttestationReply(attestation=_WITNESSES[0]),
+    ),
     (
         to.SAMPLE,
         to.SampleRequest(run=_RUN.id, round=0, job=job()),
-        to.Samples(commit=_RUN.id, completions=[Completion(tokens=[1, 2], log_probs=[-0.5, 0])] * 2),
+        to.Samples(commit=_RUN.id, completions=[Completion(tokens=[1, 2], logprobs=[-0.5, 0])] * 2),
     ),
 ]

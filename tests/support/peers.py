@@ -7,10 +7,10 @@ import base58
 import psutil
 
 from pulse_swarm.errors import UnavailableError
-from pulse_swarm.events import EventLog
+from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.address import PeerAddress, endpoints_in
+from pulse_swarm.net.hivemind_patches import asking_daemon
 from pulse_swarm.net.network import open_network
-from pulse_swarm.net.remedies import asking_daemon
 from pulse_swarm.net.rpc import path_of
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.methods import Method, Nothing

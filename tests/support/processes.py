@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from pulse_swarm.data.rows import format_rows
-from pulse_swarm.events import EventReader
-from pulse_swarm.run import presets
-from pulse_swarm.run.runfile import RunFile
+from pulse_swarm.config import presets
+from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.envs.datasets.rows import format_rows
+from pulse_swarm.monitor.events import EventReader
 from support.runs import settings_with
 
 PATIENCE_SECONDS = 150

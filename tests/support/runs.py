@@ -2,11 +2,11 @@
 
 from blake3 import blake3
 
-from pulse_swarm.protocol.checks import challenge_of
+from pulse_swarm.config.settings import Settings
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import BlobRef, Commit, Contribution, Manifest, Outcome, Timing, Witness
+from pulse_swarm.protocol.messages import Attestation, BlobRef, Commit, Contribution, Manifest, Outcome, Timing
+from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.wire import sign
-from pulse_swarm.settings import Settings
 
 _KEYS = {}  # of the authors of contributions
 
@@ -73,11 +73,11 @@ def commit(run, author, parent, /, contributions=None, **changes):
     }
     fields |= changes
     if "witnesses" not in changes and len(contributions) > 1:
-        fields["witnesses"] = [blank_witness(c, fields["sums"]) for c in fields["contributions"]]
+        fields["witnesses"] = [blank_attestation(c, fields["sums"]) for c in fields["contributions"]]
     return sign(author, Commit(**fields))
 
 
-def blank_witness(part, sums):
+def blank_attestation(part, sums):
     """Is well formed, so the chain takes it. Only a trainer that has the sums could tell that it is false."""
-    body = Witness(contribution=part.id, challenge=challenge_of(sums), marks=[(0, 0, 0, 0)] * len(sums))
+    body = Attestation(contribution=part.id, challenge=challenge_of(sums), sketches=[(0, 0, 0, 0)] * len(sums))
     return sign(_KEYS[part.author], body)

@@ -7,12 +7,12 @@ import threading
 from contextlib import AsyncExitStack, contextmanager
 from random import Random
 
-from pulse_swarm.dashboard.chronicle import Chronicle
-from pulse_swarm.dashboard.connections import Connections, Limits
-from pulse_swarm.dashboard.routes import application
-from pulse_swarm.dashboard.scene import Scene, Seen
-from pulse_swarm.protocol.accounts import Accounts
+from pulse_swarm.monitor.dashboard.chronicle import Chronicle
+from pulse_swarm.monitor.dashboard.connections import Connections, Limits
+from pulse_swarm.monitor.dashboard.routes import application
+from pulse_swarm.monitor.dashboard.scene import Scene, Seen
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.messages import (
     BlobRef,
     Commit,
@@ -45,7 +45,7 @@ class MadeUp:
         names = [f"{role}-{number + 1}" for role, count in counts.items() for number in range(count)]
         self.ids = {name: identity(name).peer_id for name in names}
         self.me, self.trainers, self.rollouts = self.ids["bootstrap-1"], self._all("trainer"), self._all("rollout")
-        self._chronicle, self._accounts = Chronicle(self.chain), Accounts(self.chain)
+        self._chronicle, self._accounts = Chronicle(self.chain), Credits(self.chain)
         self.greet()
 
     def commit(self, rounds=1, *, parent=None, seconds=(2.0, 14.0, 0.0), timing=(20.0, 3.0), reward=None, **report):
@@ -88,8 +88,8 @@ class MadeUp:
             self.change(name, online=False, age_seconds=0)
 
     def finalise(self, number):
-        link = self.chain.ancestor_at(self.head, number)
-        body = Finality(run=self.chain.root.id, epoch=0, position=link.position, bootstrap=self.me)
+        header = self.chain.ancestor_at(self.head, number)
+        body = Finality(run=self.chain.root.id, epoch=0, position=header.position, bootstrap=self.me)
         self.chain.finalise(sign(identity("organiser"), body))
 
     def scene(self, **fields):

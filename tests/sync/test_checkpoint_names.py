@@ -12,7 +12,7 @@ from pulse_swarm import PatchError, Publisher, Replica, weights_hash
 from pulse_swarm.errors import UserError
 from pulse_swarm.sync import files
 from pulse_swarm.sync.binding import bind
-from pulse_swarm.sync.checkpoints import OnDisk
+from pulse_swarm.sync.on_disk import OnDisk
 from support.architectures import CONFIGS
 from support.tensors import cloned, mutated, same_state
 

@@ -1,0 +1,143 @@
+"""A first batch of a run on its base model, and what it says about the run's prospects."""
+
+import random
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from math import ceil, isnan
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from pulse_swarm.config.draft import Draft
+from pulse_swarm.config.resources import MemoryEstimate, TrafficEstimate
+from pulse_swarm.config.staging import stage_model, staged_reward_process
+from pulse_swarm.envs.datasets.cells import as_text
+from pulse_swarm.envs.datasets.rows import Row
+from pulse_swarm.envs.datasets.table import Progress
+from pulse_swarm.envs.environment import SingleTurnEnvironment, why_unrewarded
+from pulse_swarm.envs.groups import Group, failures_in, parts_in, rewards_in
+from pulse_swarm.envs.reward_workers.process import RewardError
+from pulse_swarm.inference.sampling import sample
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.protocol.messages import WEIGHTS_FILE
+
+Json = dict[str, Any]
+
+EXAMPLE_PROMPTS = 3
+MOST_WITHOUT_SIGNAL = 0.75
+MOST_TRUNCATED = 0.5
+# Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
+MOST_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+
+
+def try_run(
+    draft: Draft, prompts: int, device: torch.device, scratch: Path, say: Progress, variables: Collection[str] = ()
+) -> Json:
+    """Returns what `check --json` prints. `variables` are passed on to the reward code."""
+    settings, folder = draft.file.settings(), scratch / "model"
+    say("loading the reward functions")
+    with staged_reward_process(draft, scratch / "code", variables) as reward_process:
+        stage_model(draft, folder, say)
+        policy = Policy(folder, device, trainable=False)
+        environment = SingleTurnEnvironment(folder, draft.rows, settings, policy.stop_tokens, reward_process)
+        rows = random.Random(settings.seed).sample(environment.training, min(prompts, len(environment.training)))
+        job, positions = environment.training_job(rows, settings.seed), count()
+        total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.limits.samples)
+        completions = sample(policy, job, lambda: say("sampling", next(positions), total))
+        say("scoring")
+        groups = environment.reward(rows, job, completions)
+    if not rewards_in(groups):
+        raise RewardError(f"No completion could be scored. {why_unrewarded(groups)}")
+
+    parameters = sum(tensor.numel() for tensor in load_file(folder / WEIGHTS_FILE).values())
+    trainer, traffic = MemoryEstimate("trainer", parameters, settings), TrafficEstimate.of(parameters, settings)
+    download = sum(path.stat().st_size for path in folder.iterdir())
+    report = {
+        "name": settings.name,
+        "model": draft.model_name,
+        "parameters": parameters,
+        "prompts": len(draft.rows),
+        "training": len(environment.training),
+        "held_out": len(environment.held_out),
+        "notes": draft.notes,
+        "code_files": list(draft.code),
+        **_Batch(environment, rows, groups).figures(),
+        "roles": {
+            "trainer": _costs(trainer, download + draft.rows.size_bytes, traffic.trainer, traffic.trainer),
+            "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),
+        },
+    }
+    return report | {"can_learn": report["no_signal"] < 1, "warnings": list(_warnings(report, draft, groups))}
+
+
+@dataclass(frozen=True)
+class _Batch:
+    environment: SingleTurnEnvironment
+    rows: Sequence[Row]
+    groups: Sequence[Group]
+
+    def figures(self) -> Json:
+        completions = [completion for group in self.groups for completion in group.completions]
+        telling_first = sorted(zip(self.rows, self.groups, strict=True), key=lambda pair: not pair[1].has_signal)
+        return {
+            "groups": len(self.groups),
+            "samples": len(completions),
+            "reward": _spread(rewards_in(self.groups)),
+            "rewards": {name: _spread(rewards) for name, rewards in parts_in(self.groups).items()},
+            "unscored": 1 - len(rewards_in(self.groups)) / len(completions),
+            "no_signal": fmean(not group.has_signal for group in self.groups),
+            "truncated": fmean(map(self.environment.is_truncated, completions)),
+            "completion_tokens": fmean(len(completion.tokens) for completion in completions),
+            "examples": [self._example(*pair) for pair in telling_first[:EXAMPLE_PROMPTS]],
+        }
+
+    def _example(self, row: Row, group: Group) -> Json:
+        """With the group's best completion and its worst."""
+        text = partial(self.environment.reply, row)
+        pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
+        pairs.sort(key=lambda pair: -pair[0])
+        shown = [{"text": text(completion), "reward": reward} for reward, completion in pairs[:1] + pairs[1:][-1:]]
+        answer = row.columns.get("answer")
+        return {"prompt": row.question, "answer": None if answer is None else as_text(answer), "completions": shown}
+
+
+def _spread(rewards: Sequence[float]) -> Json:
+    return {"mean": fmean(rewards), "std": pstdev(rewards), "min": min(rewards), "max": max(rewards)}
+
+
+def _costs(needs: MemoryEstimate, download: int, down: int, up: int) -> Json:
+    return {
+        "memory_bytes": needs.memory,
+        "gpu_memory_bytes": needs.least_gpu_memory,
+        "disk_bytes": needs.least_disk,
+        "download_bytes": download,
+        "round_down_bytes": down,
+        "round_up_bytes": up,
+    }
+
+
+def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[str]:
+    task, grpo = draft.file.task, draft.file.grpo
+    remedy = "Try easier prompts, a stronger model, or a reward that gives partial credit."
+    if failures := failures_in(groups):
+        yield f"A reward function failed on {len(failures)} of {report['samples']} completions. {why_unrewarded(groups)}"
+    if report["no_signal"] == 1:
+        yield f"The run cannot learn from samples like these: no group has two different rewards. {remedy}"
+    elif report["no_signal"] > MOST_WITHOUT_SIGNAL:
+        yield f"The run will learn slowly: {report['no_signal']:.0%} of groups have no signal. {remedy}"
+    if report["truncated"] > MOST_TRUNCATED and (task.require_stop or grpo.max_completion_length > 1):
+        yield (
+            f"{report['truncated']:.0%} of completions were cut off{', and so score at most 0' * task.require_stop}. "
+            "Raise grpo.max_completion_length, or ask for short answers."
+        )
+    if len(report["rewards"]) < len(task.reward_funcs):
+        yield "A reward function returned None for every completion, and is missing above."
+    if grpo.learning_rate > MOST_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
+        yield f"A learning rate of {grpo.learning_rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
+    if not task.held_out:
+        yield "No prompts are held out, so nothing will show whether the model improves."

@@ -1,0 +1,1 @@
+"""Settings, run files and resource estimates."""

@@ -1,0 +1,125 @@
+"""A run file with its data and reward code, read and checked without loading the model."""
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.review import LOST_BACKSLASH, review
+from pulse_swarm.envs.datasets.rows import Rows, check_held_out
+from pulse_swarm.envs.datasets.sources import is_hub_id, read_data_set, read_table
+from pulse_swarm.envs.datasets.table import Progress, Table, no_progress
+from pulse_swarm.envs.datasets.text import read_file
+from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
+from pulse_swarm.rewards import NEED_ANSWERS
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A run that has not been signed yet."""
+
+    path: Path
+    file: RunFile
+    rows: Rows
+    code: dict[str, bytes]
+    """By file name."""
+    notes: list[str]
+    """What the organiser should know of the data, though it is no error."""
+
+    @classmethod
+    def read(cls, path: Path, progress: Progress = no_progress) -> Self:
+        return cls.of(RunFile.load(path), path, progress)
+
+    @classmethod
+    def of(cls, file: RunFile, path: Path, progress: Progress = no_progress) -> Self:
+        """Reads the data and the code that a run file names."""
+        _check_backslashes(file, path)
+        code = read_code(file, path.parent)
+        table = load_table(
+            file.data, path.parent, file.columns, file.dataset_config, file.dataset_train_split, progress
+        )
+        maker = file.columns.found_in(table)
+        rows = maker.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
+        check_held_out(rows, file.task.held_out)
+        notes = [finding.text for finding in review(maker, rows, file.task.reward_funcs, progress)]
+        return cls(path, file, rows, code, notes)
+
+    @property
+    def model_source(self) -> str:
+        return model_source(self.file, self.path)
+
+    @property
+    def model_name(self) -> str:
+        return model_name(self.file, self.path)
+
+
+def model_source(file: RunFile, path: Path) -> str:
+    """Returns the folder or the Hugging Face id of the model that the run file at `path` names."""
+    folder = locate(file.model, path.parent)
+    return str(folder) if folder.is_dir() else file.model
+
+
+def model_name(file: RunFile, path: Path) -> str:
+    """Returns the model's name for all to see, so a folder goes by its last part only."""
+    folder = locate(file.model, path.parent)
+    name = folder.resolve().name if folder.is_dir() else file.model
+    return f"{name}@{file.revision}"[:200] if file.revision else name[:200]
+
+
+def locate(path: str, folder: Path) -> Path:
+    return folder / Path(path).expanduser()
+
+
+def load_table(
+    data: str, folder: Path, columns: Columns, config: str | None, split: str, progress: Progress = no_progress
+) -> Table:
+    if is_hub_id(data, folder):
+        return read_data_set(data, config, split, progress)
+    if (path := locate(data, folder)).is_dir():
+        return read_data_set(str(path.resolve()), config, split, progress)
+    return read_table(path, columns.names, progress)
+
+
+def read_code(file: RunFile, folder: Path) -> dict[str, bytes]:
+    """Trainers get all the files in one folder."""
+    code: dict[str, bytes] = {}
+    for path in (locate(name, folder) for name in file.task.code_files):
+        content = read_file(path, "Paths of reward files are relative to the run file.")
+        if code.setdefault(path.name, content) != content:
+            raise UserError(f"Two reward files are named {path.name}. Rename one.")
+        if not re.fullmatch(CODE_FILE_PATTERN, path.name):
+            raise UserError(f"Rename {path}: a reward file's name has only letters, digits, and any of _ . -")
+        if len(content) > MAX_CODE_BYTES:
+            raise UserError(f"{path} is over {MAX_CODE_BYTES >> 20} MiB. What is that large belongs in the data.")
+    for name in file.task.custom_rewards:
+        if name.is_file:
+            _check_source(code[name.without_folder().source], locate(name.source, folder), name.function)
+    return code
+
+
+def _check_source(source: bytes, path: Path, function: str) -> None:
+    """As far as that can be done without running it, which only trainers and `check` do."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{path} is not valid Python: {error}.") from None
+    names = {getattr(node, kind, None) for node in ast.walk(tree) for kind in ("name", "asname", "id")}
+    if names.isdisjoint([function.partition(".")[0], "*", "__getattr__"]):
+        defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        raise UserError(f"{path} does not define {function!r}. Its functions are: {', '.join(defined) or 'none'}.")
+
+
+def _check_backslashes(file: RunFile, path: Path) -> None:
+    """Between double quotes, TOML reads `\\boxed` as a backspace and `oxed`."""
+    task = file.task
+    texts = {"prompt_template": file.prompt_template, "system_prompt": task.system_prompt}
+    for name, text in (texts | {"format_pattern": task.format_pattern}).items():
+        if text and ("\b" in text or LOST_BACKSLASH.search(text)):
+            raise UserError(
+                f"{path}: TOML has read a backslash in {name} as part of a control character. "
+                "Put text with backslashes between single quotes."
+            )

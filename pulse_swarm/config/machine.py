@@ -1,0 +1,97 @@
+"""What this machine has free, held against what a role needs."""
+
+import ctypes
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from pulse_swarm.config.resources import MemoryEstimate
+from pulse_swarm.monitor.format import size
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In bytes. What this process and its state folder have taken already counts as free."""
+
+    memory: int
+    disk: int
+    gpu_memory: int | None = None
+
+    @classmethod
+    def probe(cls, device: str, folder: Path, max_disk: int | None = None) -> Self:
+        """The folder need not exist yet."""
+        import torch
+
+        held = [path for pattern in ("blobs/*", "*.safetensors") for path in folder.glob(pattern)]
+        disk = shutil.disk_usage(existing_part(folder)).free + sum(path.stat().st_size for path in held)
+        gpu_memory = torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else None
+        return cls(int(available_memory() + own_memory()), min(disk, max_disk or disk), gpu_memory)
+
+    @property
+    def device_memory(self) -> int:
+        return self.memory if self.gpu_memory is None else self.gpu_memory
+
+    def wanted(self, needs: MemoryEstimate) -> int:
+        """Of `device_memory`."""
+        if self.gpu_memory is not None:
+            return needs.least_gpu_memory
+        return max(needs.least_memory, min(needs.memory, self.memory))
+
+    def shortage(self, needs: MemoryEstimate) -> str | None:
+        wants = [("disk", needs.least_disk, self.disk)]
+        if self.gpu_memory is None:
+            wants += [("memory", needs.least_memory, self.memory)]
+        else:
+            wants += [
+                ("memory", needs.host_memory, self.memory),
+                ("GPU memory", needs.least_gpu_memory, self.gpu_memory),
+            ]
+        who = "A trainer" if needs.role == "trainer" else "A rollout node"
+        for what, wanted, free in reversed(wants):
+            if wanted > free:
+                return f"{who} of this run needs {size(wanted)} of {what}, and {size(free)} is free here."
+        return None
+
+    def advice(self, needs: MemoryEstimate) -> str:
+        """For a role that does not fit."""
+        rollout = replace(needs, role="rollout")
+        if needs.role == "trainer" and not self.shortage(rollout):
+            return f"Use --role rollout, which fits: it needs {size(self.wanted(rollout))} of memory."
+        if self.gpu_memory is not None and not replace(self, gpu_memory=None).shortage(needs):
+            return "It fits with --device cpu, which is far slower."
+        if needs.role == "trainer":
+            return f"Even --role rollout does not fit. {self.shortage(rollout)}"
+        return "No role needs less."
+
+
+def existing_part(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+_LIBC = ctypes.CDLL(None)
+
+
+def available_memory() -> float:
+    """In a container, the limit of its control group may be lower than what the machine has free."""
+    limits = [float(psutil.virtual_memory().available)]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(float(Path(path).read_text()) - own_memory())
+    return min(limits)
+
+
+def own_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def hand_back_freed_memory() -> None:
+    """glibc keeps freed tensors of up to 32 MB in its heap: for the demo's trainer, 0.9 GB between steps.
+
+    Within a step that is wanted, since fresh pages would slow it by a third.
+    """
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,108 @@
+"""What a role takes of a machine, estimated from a run's settings and the size of its model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pulse_swarm.config.settings import Settings
+
+MICRO_BATCH_TOKENS = 2048
+MIN_MICRO_BATCH_TOKENS = 16
+SAMPLES_AT_ONCE = 256
+
+# Peaks, from benchmarks/memory.py.
+PROCESS_BYTES = 500e6
+BYTES_PER_PARAMETER = {"trainer": 37, "rollout": 7}
+# Of those, what goes on a GPU at the least, and what then stays in host memory.
+GPU_BYTES_PER_PARAMETER = {"trainer": 22, "rollout": 2}
+HOST_BYTES_PER_PARAMETER = {"trainer": 20, "rollout": 4}
+# A checkpoint counts twice, since the next is written before it goes.
+DISK_BYTES_PER_PARAMETER = {"trainer": 42, "rollout": 2}
+# For one token, in training and in the cache, as multiples of the number of parameters to the power of 2/3.
+ACTIVATION_BYTES, CACHE_BYTES = 6.0, 0.35
+TYPICAL_PROMPT_TOKENS = 128
+LOCAL_MOMENTUM_TRAFFIC = 1.7  # from benchmarks/learning.py
+
+NodeRole = Literal["trainer", "rollout"]
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """All in bytes."""
+
+    role: NodeRole
+    parameters: int
+    settings: Settings
+
+    @property
+    def memory(self) -> int:
+        """On a CPU, at the usual batch sizes."""
+        grpo = self.settings.grpo
+        samples = min(SAMPLES_AT_ONCE, grpo.prompts_per_step * grpo.num_generations)
+        tokens = min(MICRO_BATCH_TOKENS, samples * grpo.max_completion_length + TYPICAL_PROMPT_TOKENS)
+        return int(self._resident + self._working(max(tokens, self._sequence), samples))
+
+    @property
+    def least_memory(self) -> int:
+        return int(self._resident + self._working(self._sequence, 1))
+
+    @property
+    def least_gpu_memory(self) -> int:
+        return int(GPU_BYTES_PER_PARAMETER[self.role] * self.parameters + self._working(self._sequence, 1))
+
+    @property
+    def host_memory(self) -> int:
+        """Beside a GPU."""
+        return int(2 * PROCESS_BYTES + HOST_BYTES_PER_PARAMETER[self.role] * self.parameters)
+
+    @property
+    def least_disk(self) -> int:
+        """Before any history."""
+        return DISK_BYTES_PER_PARAMETER[self.role] * self.parameters
+
+    def batch_sizes(self, spare_memory: float) -> tuple[int, int]:
+        """The tokens of a micro-batch, and the samples at once, that fit in what is free beyond the least.
+
+        On Linux, a process that takes too much host memory gets no error to recover from: it is killed.
+        """
+        tokens = self._sequence + spare_memory / (ACTIVATION_BYTES * self._width)
+        samples = 1 + spare_memory / (CACHE_BYTES * self._width * self._sequence)
+        return int(min(max(tokens, MIN_MICRO_BATCH_TOKENS), MICRO_BATCH_TOKENS)), int(
+            min(max(samples, 1), SAMPLES_AT_ONCE)
+        )
+
+    @property
+    def _resident(self) -> float:
+        return PROCESS_BYTES + BYTES_PER_PARAMETER[self.role] * self.parameters
+
+    @property
+    def _width(self) -> float:
+        return float(max(1, self.parameters) ** (2 / 3))
+
+    @property
+    def _sequence(self) -> int:
+        return TYPICAL_PROMPT_TOKENS + self.settings.grpo.max_completion_length
+
+    def _working(self, tokens: int, samples: int) -> float:
+        training = ACTIVATION_BYTES * tokens if self.role == "trainer" else 0
+        return self._width * max(training, CACHE_BYTES * samples * self._sequence)
+
+
+@dataclass(frozen=True)
+class TrafficEstimate:
+    """Bytes in one round. It is a rough guide: a power law through the two runs in docs/benchmarks.md."""
+
+    patch: int
+    update: int
+
+    @classmethod
+    def of(cls, parameters: int, settings: Settings) -> "TrafficEstimate":
+        movement = settings.grpo.learning_rate * settings.swarm.inner_steps
+        per_parameter = min(0.012 * (movement / 8e-6) ** 0.8, 1.0)
+        sparse = per_parameter * (LOCAL_MOMENTUM_TRAFFIC if settings.swarm.local_momentum else 1)
+        update = {"packed": sparse, "exact": min(6 * sparse, 4), "dense": 4}[settings.swarm.exchange]
+        return cls(int(per_parameter * parameters), int(update * parameters))
+
+    @property
+    def trainer(self) -> int:
+        """Each way: a trainer trades its parts of the shards, and then their sums."""
+        return 2 * self.update

@@ -1,0 +1,1 @@
+"""Environments: data sets, prompts, and the processes that compute rewards."""

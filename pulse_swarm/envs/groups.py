@@ -1,0 +1,65 @@
+"""Groups of completions with their rewards, and statistics over them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import dist, isclose, isnan, sqrt
+from statistics import fmean
+
+from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, mean_metrics, reward_metric
+from pulse_swarm.protocol.sampling import Completion
+
+# Rewards closer than this differ only by rounding: a few ulps of FP32, or what is left when FP64 terms cancel.
+# Adam would scale such noise up to a full step.
+ROUNDING_RELATIVE, ROUNDING_ABSOLUTE = 5e-7, 1e-12
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rewarded completions of one prompt."""
+
+    prompt: tuple[int, ...]
+    completions: tuple[Completion, ...]
+    rewards: tuple[float, ...]
+    """NaN where no reward function applied, or one failed."""
+    parts: Mapping[str, tuple[float, ...]] = field(default_factory=dict, compare=False)
+    """What each function gave, before its weight."""
+    failures: tuple[str, ...] = field(default=(), compare=False)
+    """A message that names the row, for each completion on which a reward function failed."""
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the rewards differ by more than rounding."""
+        rewards = without_nan(self.rewards) or [0.0]
+        return not isclose(min(rewards), max(rewards), rel_tol=ROUNDING_RELATIVE, abs_tol=ROUNDING_ABSOLUTE)
+
+
+def without_nan(rewards: Iterable[float]) -> list[float]:
+    return [reward for reward in rewards if not isnan(reward)]
+
+
+def rewards_in(groups: Iterable[Group]) -> list[float]:
+    return without_nan(reward for group in groups for reward in group.rewards)
+
+
+def failures_in(groups: Iterable[Group]) -> list[str]:
+    return [failure for group in groups for failure in group.failures]
+
+
+def parts_in(groups: Iterable[Group]) -> dict[str, list[float]]:
+    """Returns the rewards by function, for those functions that applied to anything."""
+    found: dict[str, list[float]] = {}
+    for name, rewards in (part for group in groups for part in group.parts.items()):
+        found.setdefault(name, []).extend(without_nan(rewards))
+    return {name: rewards for name, rewards in found.items() if rewards}
+
+
+def metrics_of(groups: Sequence[Group], **more: float) -> dict[str, float]:
+    """Returns a batch's metrics, under the names that TRL's `GRPOTrainer` logs."""
+    rewards = rewards_in(groups)
+    found = {
+        "reward_std": dist(rewards, [fmean(rewards)] * len(rewards)) / sqrt(max(1, len(rewards) - 1)),
+        WITHOUT_SIGNAL: fmean(not group.has_signal for group in groups),
+        "completions/mean_length": fmean(len(each.tokens) for group in groups for each in group.completions),
+    }
+    found |= {reward_metric(function): fmean(part) for function, part in parts_in(groups).items()}
+    return mean_metrics([(found | more, 1)])

@@ -1,0 +1,132 @@
+"""From a row to the tokens that a model reads, and from its tokens back to what reward functions get."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from pulse_swarm.config.settings import TaskSettings
+from pulse_swarm.envs.chat_template import REFUSALS, ChatTemplate
+from pulse_swarm.envs.datasets.rows import Messages, Prompt, Row, text_of
+from pulse_swarm.errors import UserError
+
+ROWS_TOKENIZED_AT_ONCE = 32
+
+_OPEN_THINKING = re.compile(r"(<think>\s*)(?!.*</?think>)", re.DOTALL)
+_CLOSING_TAG = re.compile(r"</\w\w+>")
+_TEMPLATED = re.compile(r"\s*(<s>|<bos>)?\s*(<[|\uff5c][^<>\s]+>|<start_of_turn>|\[INST\])")
+
+
+class ModelInput(NamedTuple):
+    """A prompt as the model reads it."""
+
+    start: tuple[int, ...]
+    """The tokens that go before the text's own, such as BOS."""
+    text: str
+
+
+class Prompter:
+    """Applies a run's system prompt and its model's chat template and tokenizer."""
+
+    def __init__(
+        self,
+        model: Path | str,
+        settings: TaskSettings,
+        stops: frozenset[int] = frozenset(),
+        revision: str | None = None,
+    ) -> None:
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)
+        tokenizer, self._settings = self.tokenizer, settings
+        self._template = ChatTemplate(tokenizer, settings.chat_template_kwargs) if tokenizer.chat_template else None
+        plain, whole = tokenizer.encode("1", add_special_tokens=False), tokenizer.encode("1")
+        self._start = tuple(whole[: whole.index(plain[0])] if plain else ())
+        roles = {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")}
+        self._unspoken = roles | {stop for stop in stops if not _CLOSING_TAG.fullmatch(str(tokenizer.decode([stop])))}
+
+    def prompt(self, row: Row) -> Prompt:
+        """Returns the prompt as reward functions get it."""
+        is_conversational = self._settings.prompt_form == "conversational" or not isinstance(row.prompt, str)
+        return self._messages(row) if is_conversational else row.prompt
+
+    def completion(self, row: Row, tokens: Sequence[int]) -> Prompt:
+        """Returns a completion as reward functions get it."""
+        text = self.reply(row, tokens)
+        return text if isinstance(self.prompt(row), str) else [{"role": "assistant", "content": text}]
+
+    def reply(self, row: Row, tokens: Sequence[int]) -> str:
+        """Returns a completion's text, after the `<think>` that its prompt has left open, if any."""
+        text, prompt = self.text(tokens), self.model_input(row).text
+        if self._template and self._template.has_rendered(prompt):
+            opened = _OPEN_THINKING.search(self._template.last_turn(prompt))
+        else:  # instructions may speak of the tag
+            opened = re.search(r"(<think>\s*)\Z", prompt)
+        return opened[1] + text if opened and not text.lstrip().startswith("<think>") else text
+
+    def text(self, tokens: Sequence[int]) -> str:
+        """Decodes tokens. Tags that are special tokens stay, and stop tokens, BOS and padding do not."""
+        return str(self.tokenizer.decode([token for token in tokens if token not in self._unspoken]))
+
+    def tokens(self, row: Row) -> tuple[int, ...]:
+        return self._tokenized([row])[0]
+
+    def model_input(self, row: Row) -> ModelInput:
+        template = self._template
+        if template and (rendered := self._rendered(row)):
+            return ModelInput((), template.with_bos(rendered))
+        if template and not (self._settings.prompt_form == "standard" and isinstance(row.prompt, str)):
+            try:
+                return ModelInput((), template.render(self._messages(row)))
+            except REFUSALS as error:
+                raise UserError(f"The model's chat template refuses {row.place}: {error}") from None
+        text = "\n\n".join(map(text_of, self._messages(row)))
+        bos = self.tokenizer.bos_token
+        return ModelInput(() if bos and text.startswith(bos) else self._start, text)
+
+    def check(self, rows: Iterable[Row], problem_with: Callable[[Sequence[int]], str | None]) -> None:
+        """Raises `UserError` for the first row that the model cannot read as it was meant."""
+        remaining = iter(rows)
+        while some := list(islice(remaining, ROWS_TOKENIZED_AT_ONCE)):
+            for row, tokens in zip(some, self._tokenized(some), strict=True):
+                self._check_templating(row)
+                if not tokens:
+                    raise UserError(
+                        f"The model's tokenizer makes nothing of {row.place}. Are its files with the model?"
+                    )
+                if problem := problem_with(tokens):
+                    raise UserError(f"{row.place} has {problem}. Shorten that prompt, or grpo.max_completion_length.")
+
+    def _check_templating(self, row: Row) -> None:
+        if self._rendered(row):
+            if self._settings.system_prompt:
+                raise UserError(
+                    f"{row.place} has been through the chat template already, so task.system_prompt has no place in "
+                    "it. Remove that setting, or give the prompts without the template."
+                )
+        elif self._template and self._settings.prompt_form != "standard" and (tag := _TEMPLATED.match(row.question)):
+            raise UserError(
+                f"{row.place} begins with {tag[2]}, so it seems to have been through another model's chat template. "
+                'Give the prompts without it or, to have them read as they are, set task.prompt_form = "standard".'
+            )
+
+    def _rendered(self, row: Row) -> str | None:
+        """Returns the prompt's text if it has been through the model's chat template already."""
+        is_one_text = isinstance(row.prompt, str) or len(row.prompt) == 1
+        return row.question if is_one_text and self._template and self._template.has_rendered(row.question) else None
+
+    def _tokenized(self, rows: Sequence[Row]) -> list[tuple[int, ...]]:
+        inputs = list(map(self.model_input, rows))
+        encoded = self.tokenizer([each.text for each in inputs], add_special_tokens=False, return_attention_mask=False)
+        return [(*each.start, *tokens) for each, tokens in zip(inputs, encoded["input_ids"], strict=True)]
+
+    def _messages(self, row: Row) -> Messages:
+        """Returns the prompt as messages. The run's system prompt goes before the row's own."""
+        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        if not (system := self._settings.system_prompt):
+            return messages
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        own = text_of(messages[0])
+        return [messages[0] | {"content": own if system in own else f"{system}\n\n{own}"}, *messages[1:]]

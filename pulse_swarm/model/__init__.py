@@ -1,0 +1,1 @@
+"""Loading a transformers model, its forward pass, and log-probs."""

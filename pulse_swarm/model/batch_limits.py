@@ -1,0 +1,68 @@
+"""Micro-batch and sampling batch sizes, and shrinking them when memory runs out."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from pulse_swarm.config.resources import MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS, SAMPLES_AT_ONCE
+from pulse_swarm.errors import UserError
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class BatchLimits:
+    """How much a policy computes at once. Results do not depend on it."""
+
+    tokens: int = MICRO_BATCH_TOKENS
+    """The size of a micro-batch, padding included. It always has room for one completion."""
+    checkpointing: bool = False
+    samples: int = SAMPLES_AT_ONCE
+    on_shrink: Callable[[str], None] = lambda _: None
+
+    def run_micro_batches(self, attempt: Callable[[], Result]) -> Result:
+        """Runs `attempt`, and again from the start with smaller micro-batches whenever it runs out of memory."""
+        return self._retrying(attempt, self._shrink_micro_batch)
+
+    def run_sampling(self, attempt: Callable[[], Result]) -> Result:
+        """Runs `attempt`, and again with fewer samples at once whenever it runs out of memory."""
+        return self._retrying(attempt, self._shrink_sampling)
+
+    def _retrying(self, attempt: Callable[[], Result], shrink: Callable[[], str | None]) -> Result:
+        while True:
+            try:
+                return attempt()
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            gc.collect()  # not in the handler, where the traceback still holds the tensors
+            torch.cuda.empty_cache()
+            if not (remedy := shrink()):
+                raise UserError(
+                    "This machine ran out of memory, even for one completion at a time. "
+                    "Close other programs, or use --role rollout, which needs far less than a trainer."
+                )
+            self.on_shrink(f"out of memory: trying again with {remedy}")
+
+    def _shrink_micro_batch(self) -> str | None:
+        if self.tokens > MIN_MICRO_BATCH_TOKENS:
+            self.tokens //= 2
+            return f"micro-batches of {self.tokens} tokens"
+        if not self.checkpointing:
+            self.checkpointing = True
+            return "gradient checkpointing"
+        return None
+
+    def _shrink_sampling(self) -> str | None:
+        if self.samples == 1:
+            return None
+        self.samples //= 2
+        return f"{self.samples} samples at a time"
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Recognises a failed allocation. PyTorch's CPU allocator raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

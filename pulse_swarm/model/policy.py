@@ -1,0 +1,211 @@
+"""A causal language model that computes with BF16-rounded weights, whatever precision it computes in."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from pulse_swarm.errors import UserError
+from pulse_swarm.model.base_model import check_self_contained, is_multimodal, problem_with_tokens, quiet_transformers
+from pulse_swarm.model.batch_limits import BatchLimits
+from pulse_swarm.model.forward import CachedDecoder, Decoder, Pick, RopeSwitches, UncachedDecoder
+from pulse_swarm.model.head import keep_logits_in_fp32
+from pulse_swarm.protocol.messages import WEIGHTS_FILE
+from pulse_swarm.sync.binding import bind
+from pulse_swarm.sync.tensors import State
+
+_PROBE_PROMPTS = (1, 2, 3, 4), (5,)
+
+
+class VersionedWeights(NamedTuple):
+    """A model's weights by checkpoint name, with a version that changes whenever they do."""
+
+    tensors: State
+    version: object
+
+
+class Policy:
+    """A transformers causal language model on a device.
+
+    On a trainer, one instance serves training, sampling and audits, which saves a second model. It is a cache of one
+    version of the weights: each user calls `use` before it computes.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        *,
+        trainable: bool,
+        bf16: bool | None = None,
+        limits: BatchLimits | None = None,
+    ) -> None:
+        """Computes in BF16 or FP32 as `bf16` says. By default that is BF16 on a GPU that has it, and otherwise FP32."""
+        if bf16 is None:
+            bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._bf16_compute = bf16
+        model = _load(folder, torch.bfloat16 if bf16 and not trainable else torch.float32)
+        self.device = device
+        self.limits = limits or BatchLimits()
+        self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
+        for parameter in self.model.parameters():  # so that its gradient has the same strides
+            parameter.data = parameter.data.contiguous()
+        with safe_open(folder / WEIGHTS_FILE, "pt") as stored:
+            self._bindings = bind(self.model, set(stored.keys()))
+        self._head: torch.nn.Module = self.model.get_output_embeddings()
+        if bf16:
+            keep_logits_in_fp32(self._head)
+        # transformers renamed this argument, and the output that goes with it, during its 5.x releases.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        stops = self.model.generation_config.eos_token_id
+        self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
+        self.vocabulary_size: int = self.model.config.get_text_config().vocab_size
+        self.rope = RopeSwitches(self.model.config)
+        self._version: object = None
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        return problem_with_tokens(self.model.config, sequences, new_tokens)
+
+    @torch.no_grad()
+    def load(self, weights: State) -> None:
+        """Copies weights into the model, rounded to BF16."""
+        self._version = None
+        for name, binding in self._bindings.items():
+            binding.window(binding.home).copy_(weights[name].bfloat16())
+
+    def use(self, weights: VersionedWeights) -> None:
+        """Loads the weights, unless the model holds that version already."""
+        if self._version is None or weights.version != self._version:
+            self.load(weights.tensors)
+            self._version = weights.version
+
+    def invalidate(self) -> None:
+        """Makes the next `use` load the weights again, as when the model's copy may be corrupt."""
+        self._version = None
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """Returns the accumulated gradients by checkpoint name, and clears them in the model."""
+        gradients = {
+            name: binding.window(binding.home.grad).contiguous()
+            for name, binding in self._bindings.items()
+            if binding.home.grad is not None
+        }
+        self.model.zero_grad(set_to_none=True)
+        return gradients
+
+    def logits_decoder(self) -> Decoder:
+        forward = partial(self._forward, to_logits=True)
+        if self._cache_kinds is None:
+            return UncachedDecoder(forward, self.device)
+        return CachedDecoder(forward, self.device, self._cache_name)
+
+    def hidden_state_decoder(self) -> Decoder:
+        """Returns a decoder that stops at the last hidden states, since all tokens' logits would not fit in memory."""
+        # Other kinds of cache are updated in place, which no gradient survives, and so is any under checkpointing.
+        is_appended_to = self._cache_kinds and self._cache_kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        if is_appended_to and not self._is_checkpointing:
+            return CachedDecoder(self._forward, self.device, self._cache_name)
+        return UncachedDecoder(self._forward, self.device)
+
+    def logits_of(self, states: Tensor) -> Tensor:
+        """Returns the logits, [tokens, vocabulary], of last hidden states, [tokens, width]."""
+        return self._by_head(states) if self._is_head_last else self._by_model(states)
+
+    def _by_head(self, states: Tensor) -> Tensor:
+        with self._precision():
+            logits: Tensor = self._head(states)
+        return logits.float()
+
+    def _by_model(self, states: Tensor) -> Tensor:
+        inputs = {"input_ids": torch.zeros(1, 1, dtype=torch.long, device=self.device), "use_cache": False}
+        return self._forward(lambda _: states[None], inputs, to_logits=True)[0][0]
+
+    @cached_property
+    def _is_head_last(self) -> bool:
+        """Whether the head's output is the logits. Some models scale or cap it."""
+        with torch.no_grad():
+            states = 100 * UncachedDecoder(self._forward, self.device).prefill(_PROBE_PROMPTS)[0]
+            return torch.equal(self._by_head(states), self._by_model(states))
+
+    @cached_property
+    def _cache_kinds(self) -> set[type] | None:
+        """The classes of the KV cache's layers, or None if a probe shows that cached decoding gives wrong results."""
+
+        def probe(decoder: Decoder) -> Tensor:
+            decoder.prefill(_PROBE_PROMPTS)
+            decoder.reorder(torch.tensor([1, 0, 1], device=self.device))
+            return decoder.decode(torch.tensor([[6], [7], [8]], device=self.device)).float()
+
+        cached = CachedDecoder(self._forward, self.device, self._cache_name)
+        with torch.no_grad():
+            expected = probe(UncachedDecoder(self._forward, self.device))
+            try:
+                error = (probe(cached) - expected).norm() / expected.norm()
+                kinds = {type(layer) for layer in cached.cache.layers}
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                return None
+        return kinds if error < (0.1 if self._bf16_compute else 1e-3) else None
+
+    def _forward(self, pick: Pick, inputs: dict[str, Any], *, to_logits: bool = False) -> tuple[Tensor, Any]:
+        picked: list[Tensor] = []
+
+        def intercept(_head: torch.nn.Module, given: tuple[Tensor, ...]) -> Tensor:
+            picked.append(pick(given[0]))
+            return picked[0] if to_logits else picked[0][:0]
+
+        with self._head.register_forward_pre_hook(intercept), self._precision(), self._checkpoints():
+            output = self.model(**inputs)
+        return output.logits.float() if to_logits else picked[0], output.get(self._cache_name)
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16_compute)
+
+    @property
+    def _is_checkpointing(self) -> bool:
+        return self.limits.checkpointing and torch.is_grad_enabled()
+
+    @contextmanager
+    def _checkpoints(self) -> Iterator[None]:
+        """Turns gradient checkpointing on. The switch in transformers needs training mode, and so dropout."""
+        modules = self.model.modules() if self._is_checkpointing else ()
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    """Loads every tensor of a run's model, with an attention that computes what its config describes."""
+    quiet_transformers()
+    check_self_contained(folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    loader = AutoModelForMultimodalLM if is_multimodal(config) else AutoModelForCausalLM
+    # SDPA cannot cap attention logits, and some releases of transformers choose it all the same.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
+    attention: dict[str, Any] = {"attn_implementation": "eager"} if is_capped else {}
+    return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **attention)
+
+
+def choose_device(name: str) -> torch.device:
+    """Returns the device that --device names."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    available = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+    available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in available:
+        raise UserError(f"There is no device {name!r} here. Use --device with one of: auto, {', '.join(available)}.")
+    return torch.device(name)

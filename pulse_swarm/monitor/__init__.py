@@ -1,0 +1,1 @@
+"""Monitoring: the event log, the dashboard and experiment trackers."""

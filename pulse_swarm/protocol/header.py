@@ -1,0 +1,151 @@
+"""One commit's place in the tree of commits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from sys import intern
+from typing import NamedTuple, Self
+
+from pulse_swarm.config.settings import TaskSettings
+from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, authors, total_steps
+from pulse_swarm.protocol.reports import mean_metrics
+from pulse_swarm.protocol.wire import Signed
+
+
+@dataclass(frozen=True, slots=True)
+class Scoreboard:
+    """Made from commits alone, so every node stops at the same round."""
+
+    best: Evaluation | None = None
+    latest_round: int = -1
+    since_best: int = 0
+
+    def after(self, evaluation: Evaluation) -> "Scoreboard":
+        """Of a round after `latest_round`."""
+        if self.best is None or evaluation.score > self.best.score:
+            return Scoreboard(evaluation, evaluation.round)
+        return Scoreboard(self.best, evaluation.round, self.since_best + 1)
+
+    def reason_to_stop(self, task: TaskSettings) -> str | None:
+        if self.best and task.target_score is not None and self.best.score >= task.target_score:
+            return f"round {self.best.round} reached the target score of {task.target_score:g}"
+        if self.best and task.early_stopping_patience and self.since_best >= task.early_stopping_patience:
+            return f"the held-out score has not improved since round {self.best.round}"
+        return None
+
+
+class Phases(NamedTuple):
+    """A round's seconds, as the mean over its trainers. Waiting is what the others leave."""
+
+    sampling: float
+    training: float
+    scoring: float
+    waiting: float
+    exchanging: float
+
+    @classmethod
+    def of(cls, commit: Commit) -> Self:
+        reports = [contribution.body.report for contribution in commit.contributions]
+        spent = [(report.sampling_seconds, report.training_seconds, report.scoring_seconds) for report in reports]
+        room = max(0.0, commit.timing.seconds - commit.timing.exchange_seconds)
+        # Late work began before the round did, and is cut down to fit.
+        fitted = [[part * min(1.0, room / sum(parts)) if part else 0.0 for part in parts] for parts in spent]
+        sampling, training, scoring = map(fmean, zip(*fitted, strict=True))
+        waiting = max(0.0, room - sampling - training - scoring)
+        return cls(sampling, training, scoring, waiting, commit.timing.exchange_seconds)
+
+
+@dataclass(frozen=True, slots=True)
+class RoundStats:
+    """All that a run's charts need of a round. It stays in memory when the commit does not."""
+
+    contributors: tuple[str, ...] = ()
+    steps: int = 0
+    samples: int = 0
+    reward: float = 0.0
+    update_bytes: int = 0
+    """Of the contributions and their sums."""
+    patch_bytes: int = 0
+    evaluations: tuple[Evaluation, ...] = ()
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    changed: int | None = None
+    phases: Phases | None = None
+
+    @classmethod
+    def of(cls, commit: Commit) -> Self:
+        parts = [contribution.body for contribution in commit.contributions]
+        samples = sum(part.samples for part in parts)
+        return cls(
+            contributors=tuple(map(intern, authors(commit.contributions))),
+            steps=total_steps(commit.contributions),
+            samples=samples,
+            reward=sum(part.mean_reward * (part.samples / samples) for part in parts if samples),
+            update_bytes=sum(blob.size for blobs in (commit.sums, *(p.shards for p in parts)) for blob in blobs),
+            patch_bytes=commit.outcome.patch.size,
+            evaluations=tuple(part.evaluation for part in parts if part.evaluation),
+            metrics=mean_metrics((part.report.metrics, part.samples) for part in parts),
+            changed=commit.outcome.changed,
+            phases=Phases.of(commit),
+        )
+
+
+class CommitHeader:
+    """The root is round 0: the base model, with the run's id and no commit. Links are compared by identity."""
+
+    __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "scoreboard", "weights_hash", "work")
+
+    def __init__(
+        self, id: str, weights_hash: str, parent: "CommitHeader | None" = None, commit: Signed[Commit] | None = None
+    ):
+        self.id = id
+        self.weights_hash = weights_hash
+        self.parent = parent
+        self.epoch = commit.body.epoch if commit else 0
+        self.round = commit.body.round if commit else 0
+        self.figures = RoundStats.of(commit.body) if commit else RoundStats()
+        self.work: int = parent.work + self.figures.steps if parent else 0
+        """Inner steps contributed since the root."""
+        self.scoreboard: Scoreboard = parent._scoreboard_after(self.figures.evaluations) if parent else Scoreboard()
+        self._commit = commit
+        self._load: Callable[[str], Signed[Commit]] | None = None
+
+    def __repr__(self) -> str:
+        return f"<round {self.round}, {self.id[:12]}>"
+
+    @property
+    def commit(self) -> Signed[Commit] | None:
+        return self._load(self.id) if self._load else self._commit
+
+    @property
+    def contributions(self) -> tuple[Signed[Contribution], ...]:
+        return commit.body.contributions if (commit := self.commit) else ()
+
+    @property
+    def contributors(self) -> tuple[str, ...]:
+        return self.figures.contributors
+
+    @property
+    def position(self) -> Position:
+        return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._commit is not None
+
+    def release(self, load: Callable[[str], Signed[Commit]]) -> None:
+        """Frees the commit, which takes about 10 kB for each contributor. `load` gets it back by its id."""
+        self._commit, self._load = None, load
+
+    def _scoreboard_after(self, evaluations: Sequence[Evaluation]) -> Scoreboard:
+        """Each round of this history counts once, and in order."""
+        board = self.scoreboard
+        for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.round):
+            header = self
+            while header.parent and header.round > evaluation.round > board.latest_round:
+                header = header.parent
+            if evaluation.round > board.latest_round and (header.round, header.id) == (
+                evaluation.round,
+                evaluation.commit,
+            ):
+                board = board.after(evaluation)
+        return board

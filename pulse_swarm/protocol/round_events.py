@@ -1,0 +1,89 @@
+"""The events that go into a `Round`, and the actions that come out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pulse_swarm.protocol.messages import Attestation, BlobRef, Commit, Contribution, Outcome, RoundMessage
+from pulse_swarm.protocol.wire import Signed
+
+Source = tuple[str, BlobRef]
+"""A blob, and a peer that is known to hold it."""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The other trainers, as now seen. Given again whenever time passes."""
+
+    live: frozenset[str]
+    at_head: frozenset[str]
+    paces: Mapping[str, float] = field(default_factory=dict)
+    """How long each takes for a whole round's steps, for those that have said."""
+    starved: frozenset[str] = frozenset()
+    """Those that are at work, but in none of the latest commits."""
+    barred: frozenset[str] = frozenset()
+    """Those that this trainer has caught cheating. They are in none of the other sets."""
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A `Reduce` is done, and its result is stored."""
+
+    plan: str
+    shard: int
+    blob: BlobRef
+
+
+@dataclass(frozen=True)
+class Previewed:
+    """A `Preview` is done, and its sums and patch are stored."""
+
+    plan: str
+    sums: tuple[BlobRef, ...]
+    outcome: Outcome
+    attestations: tuple[Signed[Attestation], ...] = ()
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: RoundMessage
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Try for a blob that a `Reduce` or `Preview` will most likely want, so that it travels while others compute."""
+
+    shard: int
+    source: Source
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Fetch these parts of a shard, and add them up in this order."""
+
+    plan: str
+    shard: int
+    parts: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Fetch the summed shards, and work out where the outer step leads without taking it."""
+
+    plan: str
+    sums: tuple[Source, ...]
+    contributions: tuple[Signed[Contribution], ...]
+    is_proposer: bool
+    """The proposer also has the sums witnessed, and checks them."""
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Store this commit, then adopt it."""
+
+    commit: Signed[Commit]
+
+
+# A trainer's own contribution comes in as a message too.
+Event = Peers | RoundMessage | Reduced | Previewed
+Action = Send | Prefetch | Reduce | Preview | Publish

@@ -1,1 +1,0 @@
-"""GRPO on transformers causal language models: sampling, scoring and the inner step."""

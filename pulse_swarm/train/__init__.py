@@ -1,0 +1,1 @@
+"""Training backends: the GRPO loss and the inner optimizer."""

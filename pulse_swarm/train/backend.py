@@ -1,0 +1,92 @@
+"""The interface of a training backend, and one inner step through it."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from pulse_swarm.envs.groups import Group
+from pulse_swarm.model.policy import VersionedWeights
+from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.sync.tensors import State
+from pulse_swarm.train.grpo import Loss
+from pulse_swarm.verify.replay import AuditFinding
+from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, audit
+
+
+class TrainBackend(Protocol):
+    """Forward and backward, the inner optimizer, and log-probs for audits. It knows nothing of rounds or peers."""
+
+    master: Tensor
+    """The FP32 master weights, flat. The outer optimizer reads them a span at a time."""
+    weights: VersionedWeights
+    """The same by name, for an inference engine."""
+    steps: int
+    """The run's inner steps so far, which the warm-up goes by."""
+
+    def start_from(self, theta: Tensor, steps: int = 0) -> None:
+        """Sets the master weights and the step count. The optimizer's state carries over."""
+
+    def forward_backward(self, groups: Sequence[Group], screened_job: SamplingJob | None = None) -> tuple[Loss, State]:
+        """Returns the loss and the gradients, and changes no weight. Given the groups' job, it also screens them."""
+
+    def optimizer_step(self, gradients: State) -> bool:
+        """Takes one step. Returns False, and moves nothing, if the gradient is not finite."""
+
+    def replay(
+        self, plan: AuditPlan, groups: Mapping[int, Group], weights: State
+    ) -> Iterator[tuple[int, AuditFinding]]:
+        """Yields how far each group is from what these weights give. It has no effect on training."""
+
+    def is_sane(self) -> bool:
+        """Returns whether the master weights are free of NaN and absurd values."""
+
+    def repair(self, theta: Tensor) -> list[str]:
+        """Resets whatever is corrupt, master weights to `theta`, and returns what that was."""
+
+    def state_dict(self) -> State:
+        """Returns the optimizer's state, for a checkpoint."""
+
+    def load_state_dict(self, saved: State) -> None:
+        """Takes its own entries from a checkpoint."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The outcome of one inner step. If `verdict` has a fault, the optimizer has seen nothing of the batch."""
+
+    loss: Loss
+    verdict: AuditVerdict
+    audit_seconds: float
+    is_skipped: bool = False
+    """Whether the gradient was not finite."""
+
+
+def train_step(
+    backend: TrainBackend,
+    groups: Sequence[Group],
+    plan: AuditPlan | None = None,
+    sampled_at: State | None = None,
+    clock: Callable[[], float] = time.perf_counter,
+) -> StepResult:
+    """Trains on a batch unless it fails its audit. `sampled_at` has the weights that its sampler names."""
+
+    def audited(numbers: Collection[int]) -> tuple[AuditVerdict, float]:
+        if not numbers:
+            return AuditVerdict(), 0.0
+        assert plan is not None and sampled_at is not None
+        began, chosen = clock(), {number: groups[number] for number in sorted(numbers)}
+        return audit(backend.replay(plan, chosen, sampled_at), plan.tolerance), clock() - began
+
+    # A newcomer's batch is audited whole, and first, so that a false one wastes no backward pass.
+    is_whole = plan is not None and len(plan.drawn) == len(groups)
+    verdict, seconds = audited(range(len(groups)) if is_whole else ())
+    if verdict.fault:
+        return StepResult(Loss(0.0, 1.0), verdict, seconds)
+    loss, gradients = backend.forward_backward(groups, plan.job if plan else None)
+    if plan and not is_whole:
+        verdict, seconds = audited(plan.due(loss.screened))
+    is_skipped = not verdict.fault and not backend.optimizer_step(gradients)
+    return StepResult(loss, verdict, seconds + loss.screen_seconds, is_skipped)

@@ -1,0 +1,145 @@
+"""Replaying rollouts: how far their log-probs and tokens are from what the seed and the weights give."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pulse_swarm.envs.groups import Group
+from pulse_swarm.inference.sampling import draw, noise_at
+from pulse_swarm.model.logprobs import LogprobChunk, PackedBatch, iter_logprobs
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.verify.jitter import has_routers, jittered
+
+# In nats at temperature 1. They are about twice the worst that `make audits` sees of honest BF16 samplers.
+MAX_ERROR = 1.5
+MAX_MARGIN = 1.0
+# A group's mean may reach the first, plus the second over the root of its number of tokens.
+MEAN_ERROR = 0.06, 0.45
+MEAN_MARGIN = 0.003, 0.03  # besides one token's MAX_MARGIN
+# For one group on a mixture of experts. Each is a forward pass, and only a group that fails takes them all.
+MAX_JITTERED_REPLAYS = 32
+
+
+class AuditFinding(NamedTuple):
+    """How badly one group deviates, and in what."""
+
+    severity: float
+    """The largest share of a limit that the group reaches."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """How far one group's log-probs and draws are from the trainer's replay. Both tensors are [tokens]."""
+
+    differences: Tensor
+    """The sampler's log-prob less the replayed one."""
+    margins: Tensor
+    """By how much the token loses the replayed draw. 0 if it wins."""
+    distinct_tokens: int
+    """A repeated completion repeats its rounding errors, so it counts once."""
+    bias: float = 0.0
+    """How much further the median log-prob is off than any jitter moved it. 0 without jittered replays."""
+
+    @property
+    def errors(self) -> Tensor:
+        return self.differences.abs()
+
+    def unexplained_by(self, jittered: Sequence["Deviation"]) -> "Deviation":
+        """Returns what is left once each token may have any log-prob in the replays' range, and its smallest margin.
+
+        Routing scatters log-probs both ways, so a shift that most tokens share is not excused with them.
+        """
+        differences = torch.stack([each.differences for each in (self, *jittered)])
+        outside = differences.amin(dim=0).clamp(min=0) + differences.amax(dim=0).clamp(max=0)
+        margins = torch.stack([each.margins for each in (self, *jittered)]).amin(dim=0)
+        bias = self.differences.quantile(0.5).abs() - (differences - self.differences).quantile(0.5, dim=1).abs().max()
+        return Deviation(outside, margins, self.distinct_tokens, max(0.0, float(bias)))
+
+    def finding(self, temperature: float) -> AuditFinding:
+        spread, scale = 1 / math.sqrt(self.distinct_tokens), min(1.0, temperature)
+        mean_error, mean_margin = (floor + more * spread for floor, more in (MEAN_ERROR, MEAN_MARGIN))
+        all_margins = MAX_MARGIN + mean_margin * len(self.margins)
+        errors = max(self.errors.max() / MAX_ERROR, self.errors.mean().clamp(min=self.bias) / mean_error)
+        margins = max(self.margins.max() / MAX_MARGIN, self.margins.sum() / all_margins)
+        if errors * scale > 1 or errors >= margins:  # other weights move both
+            largest = self.errors.max().clamp(min=self.bias)
+            reason = f"log-probs that are up to {largest:.2f} off those of the weights that they name"
+        else:
+            reason = f"tokens that lose the seeded draw by up to {self.margins.max():.2f}"
+        return AuditFinding(float(max(errors, margins)) * scale, reason)
+
+
+class DeviationMeter:
+    """Collects a packed batch's deviations, chunk by chunk. With `rivals`, only so many likeliest tokens compete."""
+
+    def __init__(self, job: SamplingJob, packed: PackedBatch, rivals: int | None = None) -> None:
+        self._job, self._transcript, self._rivals = job, packed, rivals
+        self._samples = packed.group_numbers * job.samples_per_prompt + packed.offsets
+        unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._samples.device)
+        self._differences, self._margins = unseen
+
+    @torch.no_grad()
+    def add(self, chunk: LogprobChunk) -> None:
+        seed, at, logprobs = self._job.seed, chunk.at, chunk.logprobs
+        samples, positions = self._samples[at], self._transcript.positions[at]
+        drawn = logprobs + noise_at(seed, samples, positions, chunk.tokens[:, None])[:, 0]
+        self._margins[at] = (self._winning_draws(samples, positions, chunk) - drawn).clamp(min=0)
+        self._differences[at] = self._transcript.inference_logprobs[at] - logprobs
+
+    def deviations(self) -> dict[int, Deviation]:
+        found = {}
+        for number, group in self._transcript.groups.items():
+            own = self._transcript.group_numbers == number
+            distinct = sum(map(len, {completion.tokens for completion in group.completions}))
+            found[number] = Deviation(self._differences[own], self._margins[own], distinct)
+        return found
+
+    def _winning_draws(self, samples: Tensor, positions: Tensor, chunk: LogprobChunk) -> Tensor:
+        if self._rivals and self._rivals < chunk.table.shape[1]:
+            table, tokens = (part[chunk.places] for part in chunk.table.topk(self._rivals, sorted=False))
+            return (table + noise_at(self._job.seed, samples, positions, tokens)).amax(dim=1)
+        winners = draw(chunk.table, chunk.places, self._job.seed, samples, positions)
+        return chunk.table[chunk.places, winners] + noise_at(self._job.seed, samples, positions, winners[:, None])[:, 0]
+
+
+def replay(
+    policy: Policy,
+    job: SamplingJob,
+    groups: Mapping[int, Group],
+    raise_if_cancelled: Callable[[], None] = lambda: None,
+    tolerance: float = 1.0,
+) -> Iterator[tuple[int, Deviation]]:
+    """Yields each group's number and deviation, lazily. `groups` are keyed by their prompts' places in the job.
+
+    On a mixture of experts, a group beyond `tolerance` is replayed with jitter until other routing explains it.
+    """
+    passes = MAX_JITTERED_REPLAYS if has_routers(policy.model) else 0
+    for number, plain in _replay_once(policy, job, groups, raise_if_cancelled).items():
+        deviation, others = plain, list[Deviation]()
+        while len(others) < passes and deviation.finding(job.temperature).severity > tolerance:
+            with jittered(policy.model, policy.device, len(others)):
+                others.append(_replay_once(policy, job, {number: groups[number]}, raise_if_cancelled)[number])
+            deviation = plain.unexplained_by(others)
+        yield number, deviation
+
+
+@torch.no_grad()
+def _replay_once(
+    policy: Policy, job: SamplingJob, groups: Mapping[int, Group], raise_if_cancelled: Callable[[], None]
+) -> dict[int, Deviation]:
+    packed = PackedBatch(groups, policy.device)
+    meter = DeviationMeter(job, packed)
+
+    def attempt() -> None:
+        for chunk in iter_logprobs(policy, packed, job.temperature, raise_if_cancelled):
+            meter.add(chunk)
+            del chunk
+
+    policy.limits.run_micro_batches(attempt)
+    return meter.deviations()

@@ -1,0 +1,38 @@
+"""In the simulator: the chain credits each node with the work that it did, and every node counts the same."""
+
+from collections import Counter
+
+from pulse_node.rollout_scheduler import STALE
+from pulse_swarm.protocol.credit import LATE
+from simulator.world import World
+
+
+def test_every_sample_is_credited_once_to_its_trainer_and_its_sampler():
+    with World(rounds=12) as world:
+        world.start(world.bootstrap)
+        trainers, rollouts = world.add("trainer", 3), world.add("rollout", 3)
+        world.reach(4)
+        rollouts += world.add("rollout")
+        assert world.run_until(lambda: world.running() == [world.bootstrap], 600)
+
+        credits = world.bootstrap.process.member.chain_sync.credits
+        steps = [(host, step) for host in trainers for step in world.story_of(host, "step")]
+        done = Counter(peer for host, step in steps for peer in {host.peer_id, step["sampler"]})
+        for host in trainers + rollouts:
+            work = host.synced[-1][1]["work"]
+            assert work == credits.of(host.peer_id).summary
+            assert work["accepted"] == done[host.peer_id] > 0
+
+
+def test_slow_nodes_are_told_why_their_work_is_stale():
+    with World(grace_seconds=5.0) as world:
+        world.start(world.bootstrap)
+        (fast, *_), _ = world.add("trainer", 3), world.add("rollout", 3)
+        world.reach(2)
+        (trainer,), (rollout,) = world.add("trainer", slowness=10), world.add("rollout", slowness=40)
+        world.reach(40, [fast], seconds=3000)
+
+        credits = fast.process.member.chain_sync.credits
+        assert credits.of(trainer.peer_id).summary["reasons"] == {"stale": LATE}
+        assert credits.of(rollout.peer_id).summary["reasons"] == {"stale": STALE}
+        assert sum(credits.of(rollout.peer_id).samples.values()) <= len(world.story_of(rollout, "sampled"))

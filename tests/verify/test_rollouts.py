@@ -1,0 +1,224 @@
+"""Audits on the tiny model. `make audits` measures them on a real one."""
+
+import random
+from itertools import pairwise
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import pulse_kernels
+from pulse_swarm.config.settings import GrpoSettings
+from pulse_swarm.inference.sampling import sample
+from pulse_swarm.loco.layout import Layout
+from pulse_swarm.loco.shards import encode_shard
+from pulse_swarm.loco.shared_state import SharedState
+from pulse_swarm.model.policy import Policy
+from pulse_swarm.protocol.sampling import Completion
+from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.single_device import SingleDeviceBackend
+from pulse_swarm.verify.audit_policy import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, AuditPolicy
+from pulse_swarm.verify.jitter import jittered
+from pulse_swarm.verify.replay import replay
+from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, audit, problem_with_form
+from simulator.clock import PROCESS
+from simulator.toys import COMPLETION, ToyEngine
+from simulator.world import World
+from support import cheats
+from support.architectures import MIXTURES, random_model
+from support.groups import job, worst_severity
+from support.runs import settings_with
+from support.tensors import same_state
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def weights(tiny_weights):
+    """Sharper than the tiny model starts out, as a trained one is."""
+    return {name: weight * (4 if weight.dim() == 2 else 1) for name, weight in tiny_weights.items()}
+
+
+def policy_with(weights, folder, **options):
+    policy = Policy(folder, CPU, **{"trainable": False, **options})
+    policy.load(weights)
+    return policy
+
+
+def learner_at(weights, folder, learning_rate=1e-6):
+    layout = Layout(weights, 1)
+    backend = SingleDeviceBackend(
+        policy_with(weights, folder, trainable=True), layout, GrpoSettings(learning_rate=learning_rate)
+    )
+    backend.start_from(layout.flatten(weights).float())
+    return backend
+
+
+def step(backend, weights, request, completions, drawn):
+    plan = AuditPlan(request, 0, frozenset(drawn), 1.0, 1.0)
+    return train_step(backend, cheats.groups_of(request, completions), plan, weights)
+
+
+CHEATS = {
+    "another model": (cheats.other_weights(0.2), "log-probs"),
+    "far weights": (cheats.other_weights(0.03), "log-probs"),
+    "invented log-probs": (cheats.shifted_logprobs(0.5), "log-probs"),
+    "one chosen text": (cheats.one_chosen_text(lambda prompt, honest: (1, 2, 3, 10)), "seeded draw"),
+    "greedy text": (cheats.at_temperature(0.01), "seeded draw"),
+    "another seed": (cheats.another_seed, "seeded draw"),
+}
+SUBTLE_CHEATS = "invented log-probs", "one chosen text"
+LONGER_PROMPTS = [tuple(range(first, first + 9)) for first in range(10, 310, 50)]
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 1.5])
+def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tiny_model, temperature):
+    sampler, backend = policy_with(weights, tiny_model, bf16=True), learner_at(weights, tiny_model, 3e-3)
+    for seed in range(12):
+        request = job(seed=seed, temperature=temperature, samples_per_prompt=2 + seed)
+        result = step(backend, weights, request, completions := sample(sampler, request), drawn=range(3))
+        assert result.verdict == AuditVerdict(frozenset(range(3)))
+    assert (
+        max(result.loss.screened.values())
+        > 1
+        > worst_severity(policy_with(weights, tiny_model), request, completions)
+        > 0
+    )
+
+
+@pytest.mark.parametrize("drawn", [range(3), ()], ids=["audit", "screen"])
+@pytest.mark.parametrize("name", CHEATS)
+def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name, drawn):
+    (cheat, reason), backend = CHEATS[name], learner_at(weights, tiny_model)
+    before, completions = backend.master.clone(), cheat(policy_with(weights, tiny_model), job())
+    assert reason in step(backend, weights, job(), completions, drawn).verdict.fault
+    assert torch.equal(backend.master, before)
+    assert backend.state_dict() == {}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(k, marks=[pytest.mark.slow] * (k != "gpt_oss")) for k in MIXTURES]
+)
+def mixture(request, tmp_path_factory):
+    random_model(request.param, MIXTURES[request.param]).save_pretrained(folder := tmp_path_factory.mktemp("mixture"))
+    return folder
+
+
+def fault_in(auditor, request, completions):
+    replays = replay(auditor, request, dict(enumerate(cheats.groups_of(request, completions))))
+    return audit(((number, each.finding(request.temperature)) for number, each in replays), 1.0).fault
+
+
+def test_a_mixture_of_experts_passes_though_bf16_routes_it_otherwise(mixture, monkeypatch):
+    """Which ties flip depends on the processor, so jobs are audited until one has needed its jittered replays."""
+    sampler = Policy(mixture, CPU, trainable=False, bf16=True)
+    exact, mixed = (Policy(mixture, CPU, trainable=True, bf16=bf16) for bf16 in (False, True))
+    monkeypatch.setattr("pulse_swarm.verify.replay.jittered", jitter := Mock(wraps=jittered))
+    for seed in range(30):
+        completions = sample(sampler, request := job(prompts=LONGER_PROMPTS, max_tokens=12, seed=seed))
+        assert [fault_in(auditor, request, completions) for auditor in (exact, mixed)] == [None, None]
+        if jitter.called:
+            break
+    assert jitter.called
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SUBTLE_CHEATS)) for n in CHEATS]
+)
+def test_a_cheat_is_caught_on_a_mixture_of_experts(mixture, name):
+    request, auditor = job(prompts=LONGER_PROMPTS[:1]), Policy(mixture, CPU, trainable=False)
+    completions = CHEATS[name][0](Policy(mixture, CPU, trainable=False), request)
+    assert CHEATS[name][1] in fault_in(auditor, request, completions)
+
+
+def test_a_dense_model_gets_no_jittered_replay(weights, tiny_model):
+    auditor, passes = policy_with(weights, tiny_model), []
+    assert not fault_in(auditor, job(), honest := sample(auditor, job()))
+    false = cheats.shifted_logprobs(0.5)(auditor, job())
+    auditor.model.register_forward_hook(lambda *_: passes.append(None))
+    assert not fault_in(auditor, job(), honest)
+    for_honest = len(passes)
+    assert fault_in(auditor, job(), false)
+    assert len(passes) == 2 * for_honest
+
+
+def test_an_audit_leaves_the_step_as_it_would_have_been(weights, tiny_model):
+    audited, plain = (learner_at(weights, tiny_model, 1e-3) for _ in range(2))
+    for seed, drawn in enumerate([[0], range(3), [1], ()]):
+        completions = sample(policy_with(weights, tiny_model), request := job(seed=seed))
+        step(audited, weights, request, completions, drawn)
+        train_step(plain, cheats.groups_of(request, completions))
+    assert torch.equal(audited.master, plain.master)
+
+
+def test_a_trainer_has_the_exact_weights_of_the_rounds_that_samples_may_be_from(tiny_weights):
+    shared, held = SharedState(tiny_weights, settings_with(max_staleness=2, exchange="exact", shards=3)), []
+    for _ in range(4):
+        held.insert(0, shared.weights())
+        spans = [shared.theta[span] for span in shared.layout.shards]
+        sums = [pulse_kernels.Sparse(torch.arange(0, len(s), 9), torch.randn_like(s[::9]) / 100) for s in spans]
+        shared.apply([encode_shard(total, span, "exact") for total, span in zip(sums, spans, strict=True)], 8)
+    assert shared.history.rounds_kept == 2
+    assert [same_state(shared.history.weights(ago), held[0]) for ago in range(3)] == [False, True, False]
+    assert same_state(shared.history.weights(2), held[1])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "log_prob", "reason"),
+    [
+        ([1, 2, 3, 10], -1, "too many tokens"),
+        ([1, 2], -1, "first stop token"),
+        ([10, 2, 10], -1, "first stop token"),
+        ([1, 10], -1e300, "no draw can give"),
+    ],
+)
+def test_completions_of_the_wrong_form(tokens, log_prob, reason):
+    request, fine = job(prompts=[[1]], samples_per_prompt=2, max_tokens=3), Completion(tokens=[10], logprobs=[-1])
+    completions = [fine, Completion(tokens=tokens, logprobs=[log_prob] * len(tokens))]
+    assert reason in problem_with_form(request, completions, frozenset([10]))
+    assert "number of completions" in problem_with_form(request, [fine], frozenset([10]))
+
+
+@pytest.mark.parametrize("size", [1, 4, 16])
+def test_all_of_a_newcomers_work_is_audited_and_then_one_group_in_every_ten(size):
+    audit_policy, audited = AuditPolicy(1.0, random.Random(size)), []
+    for first in range(0, 2000, size):
+        plan = audit_policy.draw_plan("peer", job(prompts=[[1]] * size), 0)
+        audited += sorted(first + number for number in plan.drawn)
+        audit_policy.passed("peer", plan, {}, AuditVerdict(plan.drawn))
+    probation = max(size, PROBATION_GROUPS)
+    assert audited[:probation] == list(range(probation))
+    assert {b - a for a, b in pairwise(audited[probation:])} == set(range(AUDIT_GAPS[0], AUDIT_GAPS[1] + 1))
+
+    audit_policy.caught("peer", now=0)
+    assert (audit_policy.is_barred("peer", 1), audit_policy.is_barred("peer", BARRED_SECONDS)) == (True, False)
+    for name in ("peer", "a new identity"):
+        assert len(audit_policy.draw_plan(name, job(prompts=[[1]] * size), 0).drawn) == size
+
+
+@pytest.mark.parametrize("trick", ["cheat", "hang", "dawdle and fail"])
+def test_a_stream_of_new_identities_gets_nothing_in_and_cannot_hold_a_trainer_up(trick, monkeypatch):
+    with World() as world:
+        world.start(world.bootstrap)
+        (trainer,), (honest,) = world.add("trainer"), world.add("rollout")
+        world.reach(8)
+        began, false = world.now, COMPLETION.model_copy(update={"logprobs": (-2.0,)})
+
+        def generate(_self, request):
+            return [false if PROCESS.get().peer_id in world.suspects else COMPLETION] * request.samples
+
+        def newcomer():
+            (host,) = world.add("rollout")
+            world.suspects.add(host.peer_id)
+            if trick != "cheat":
+                world.after(2, setattr, host, "slowness", 1e6)
+            world.after(9 if trick == "dawdle and fail" else 60, world.kill, host)
+
+        monkeypatch.setattr(ToyEngine, "generate", generate)
+        for second in range(0, 300, 2):
+            world.after(second, newcomer)
+        world.run_for(300)
+        steps = world.story_of(trainer, "step")
+        assert {step["sampler"] for step in steps} <= {honest.peer_id, trainer.peer_id}
+        # At worst each step has a failed audit before it, which here costs as much as a step.
+        assert trainer.head.round - 8 > (0.5 if trick == "cheat" else 0.9) * 300 / (began / 8)
