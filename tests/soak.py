@@ -46,8 +46,8 @@ def size_of(path):
 class Churn:
     """A trainer and a rollout node take turns to be harmed, as soon as they are back at work."""
 
-    def __init__(self, swarm, address, attestation):
-        self._swarm, self._address, self._witness = swarm, address, attestation
+    def __init__(self, swarm, address, observer):
+        self._swarm, self._address, self._observer = swarm, address, observer
         self._names = itertools.count(2)
         self._harms = itertools.cycle(itertools.product(["restart", "freeze", "replace"], ["trainer", "rollout"]))
         self._nodes = {role: self._start(f"{role}-{next(self._names)}") for role in ("trainer", "rollout")}
@@ -66,7 +66,7 @@ class Churn:
                 node.signal(signal.SIGSTOP)
             else:
                 node.kill()
-            self._since = self._witness.reach(self._witness.events("synced")[-1]["round"] + 2)["round"]
+            self._since = self._observer.reach(self._observer.events("synced")[-1]["round"] + 2)["round"]
             self.stalls.append(time.monotonic() - began)
             if harm != "freeze":
                 name = node.folder.name if harm == "restart" else f"{role}-{next(self._names)}"

@@ -1,19 +1,14 @@
 """A bootstrap's life: join, invite, and serve until it is stopped."""
 
-import json
 from collections.abc import Sequence
 from typing import NoReturn
 
 from pulse_bootstrap.admin_service import AdminService
-from pulse_swarm.monitor.dashboard.collector import Collector
-from pulse_swarm.monitor.dashboard.server import serve_dashboard
-from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.monitor.events import EventLog
-from pulse_swarm.monitor.trackers.tracking import report_to
+from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig, PeerAddress
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
-from pulse_swarm.protocol.methods import STATE, Bytes, StateRequest
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.member import Member, join, own_address
@@ -37,16 +32,7 @@ async def host(
         elif not member.chain.orders.may_train(me := profile.identity.peer_id):
             events.warn(f"only nodes that name this bootstrap use it, until the organiser runs: pulse-swarm admit {me}")
         address = own_address(profile, member.transport)
-        lookout = Collector(member, address)
-        report_to(trackers, member, lookout)
-        await serve_dashboard(member, lookout, dashboard)
-
-        async def on_state(peer: str, request: StateRequest) -> Bytes:
-            scene = await lookout.look()
-            scene = scene if member.chain.orders.may_train(peer) else scene.for_strangers()
-            return Bytes(data=json.dumps(swarm_state(scene, request.last)).encode())
-
-        await member.transport.serve(STATE, on_state)
+        await start_monitoring(member, address, dashboard, trackers)
         if address:
             member.spawn(_keep_inviting(member, address, admin_service))
         await mirror(member)

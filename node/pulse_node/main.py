@@ -16,10 +16,8 @@ from pulse_node.preflight import preflight
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm.config.machine import hand_back_freed_memory
-from pulse_swarm.monitor.dashboard.collector import Collector
-from pulse_swarm.monitor.dashboard.server import serve_dashboard
 from pulse_swarm.monitor.events import EventLog
-from pulse_swarm.monitor.trackers.tracking import report_to
+from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.member import join
@@ -50,12 +48,8 @@ async def run_node(
     with closing(ComputeThread(hand_back_freed_memory)) as compute:
         loader = replace(options.loader, warn=warn, raise_if_cancelled=compute.raise_if_cancelled)
         async with join(profile, network_config, folder, events, on_run) as member:
-            dashboard = None
-            if options.dashboard or options.trackers:
-                collector = Collector(member, network_config.entry_points[0])
-                report_to(options.trackers, member, collector)
-                if options.dashboard:
-                    dashboard = await serve_dashboard(member, collector, options.dashboard)
+            join_address = network_config.entry_points[0]
+            dashboard = await start_monitoring(member, join_address, options.dashboard, options.trackers)
             if options.shares_cores:
                 member.spawn(rebalance_threads(torch.get_num_threads(), compute, torch.set_num_threads))
             if profile.role == "trainer":

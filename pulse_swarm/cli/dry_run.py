@@ -125,7 +125,8 @@ def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[s
     task, grpo = draft.file.task, draft.file.grpo
     remedy = "Try easier prompts, a stronger model, or a reward that gives partial credit."
     if failures := failures_in(groups):
-        yield f"A reward function failed on {len(failures)} of {report['samples']} completions. {why_unrewarded(groups)}"
+        cause = why_unrewarded(groups)
+        yield f"A reward function failed on {len(failures)} of {report['samples']} completions. {cause}"
     if report["no_signal"] == 1:
         yield f"The run cannot learn from samples like these: no group has two different rewards. {remedy}"
     elif report["no_signal"] > MOST_WITHOUT_SIGNAL:

@@ -55,7 +55,7 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
     if len(body.contributions) == 1:
         _require(body.sums == body.contributions[0].body.shards, "sums that are not the lone contribution")
     if body.attestations or needs_attestations(body.contributions):
-        _require(len(body.attestations) == len(body.contributions), "sums that not every contributor has witnessed")
+        _require(len(body.attestations) == len(body.contributions), "sums that not every contributor has attested")
         challenge = challenge_of(body.sums)
         for attestation, contribution in zip(body.attestations, body.contributions, strict=True):
             check_attestation(attestation, contribution, challenge)
@@ -83,7 +83,7 @@ def check_attestation(attestation: Signed[Attestation], contribution: Signed[Con
         len(attestation.body.sketches),
     )
     wanted = contribution.author, contribution.id, challenge, len(contribution.body.shards)
-    _require(about == wanted, "a witness of another contribution or of other sums")
+    _require(about == wanted, "an attestation of another contribution or of other sums")
 
 
 def check_snapshot(manifest: Manifest, snapshot: Snapshot) -> None:

@@ -137,9 +137,9 @@ def test_reward_code_gets_only_the_variables_that_python_needs_or_the_user_names
 def test_a_hang_does_not_outlive_a_trainer_that_is_killed(code):
     script = f"""
 from pathlib import Path
-from pulse_swarm.envs.reward_workers.process import Grader, TaskSettings
+from pulse_swarm.envs.reward_workers.process import RewardProcess, TaskSettings
 settings = TaskSettings(reward_funcs="rewards.py:moody", reward_timeout_seconds=2)
-Grader(settings, Path()).grade({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
+RewardProcess(settings, Path()).grade({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=code) as trainer:
         wait_until(lambda: (code / "pids").exists() and (code / "pids").read_text(), "the hang")

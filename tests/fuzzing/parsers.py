@@ -30,7 +30,7 @@ from pulse_swarm.verify import sums as verify_sums
 from support.messages import AUTHORS, EXCHANGES
 from support.runs import digest, identity, settings_with
 
-KINDS = [kind for kind in vars(messages).values() if isinstance(kind, type) and issubclass(kind, messages.Frozen)]
+KINDS = [kind for kind in vars(messages).values() if hasattr(kind, "TAG")]
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def test_a_multimodal_model_trains_its_text_and_is_exported_whole(kind, tmp_path
     write_multimodal(kind, source := tmp_path / "source")
     with run_of(source, tmp_path) as folder:
         policy = Policy(folder.model_folder(folder.run().body), CPU, trainable=True)
-        head = export(folder, out := tmp_path / "export", Wanted(), lambda *_: None).link
+        head = export(folder, out := tmp_path / "export", Wanted(), lambda *_: None).header
     grpo.backward(policy, sampled_groups(policy, max_tokens=2), GrpoSettings())
     trained, weights = policy.take_gradients(), load_file(out / "model.safetensors")
     assert trained.keys() == {name for name in weights if "language_model" in name or "lm_head" in name} < set(weights)

@@ -12,9 +12,13 @@ from pulse_swarm.protocol.messages import Outcome, Plan, ShardSum, authors
 from pulse_swarm.protocol.round_events import Peers, Prefetch, Preview, Previewed, Publish, Reduce, Reduced, Send
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import sign
-from support.runs import blob, commit, contribution, digest, identity, manifest
+from support.runs import blank_attestation, blob, commit, contribution, digest, identity, manifest
 
 GRACE, TIMEOUT, PACE, NOTICED_AFTER = 30.0, 100.0, 10.0, 3.0
+
+
+def sum_of(parts):
+    return blob(parts) if len(parts) > 1 else parts[0]
 
 
 class Room:
@@ -61,12 +65,13 @@ class Room:
             case Reduce() if peer not in self.stuck and not self.died.keys() & dict(action.parts):
                 self.reductions.append((peer, action.shard))
                 self.wanted += [(peer, part) for part in action.parts]
-                self._at(soon, peer, Reduced(action.plan, action.shard, blob([part for _, part in action.parts])))
+                self._at(soon, peer, Reduced(action.plan, action.shard, sum_of([part for _, part in action.parts])))
             case Preview() if not self.died.keys() & dict(action.sums):
                 self.sums |= {total for _, total in action.sums}
                 sums = tuple(total for _, total in action.sums)
                 outcome = Outcome(weights_hash=digest(sums), state_hash=digest(sums), patch=blob(), changed=0)
-                self._at(soon, peer, Previewed(action.plan, sums, outcome))
+                signed = tuple(blank_attestation(self.identities[c.author], c, sums) for c in action.contributions)
+                self._at(soon, peer, Previewed(action.plan, sums, outcome, signed))
 
     def _at(self, time, peer, event):
         heapq.heappush(self._queue, (time, next(self._order), peer, event))
@@ -74,7 +79,7 @@ class Room:
 
 def assert_sums_are_of_exactly_its_contributions(header):
     parts = [[c.body.shards[shard] for c in header.contributions] for shard in range(4)]
-    assert header.commit.body.sums == tuple(map(blob, parts))
+    assert header.commit.body.sums == tuple(map(sum_of, parts))
 
 
 def test_one_trainer_commits_alone_at_once():

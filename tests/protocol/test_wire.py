@@ -33,19 +33,18 @@ def test_every_altered_byte_is_refused():
 def test_a_signature_is_checked_however_deep_it_lies():
     part = COMMIT.body.contributions[0]
     forged = part.raw.replace(ALICE.peer_id.encode(), BOB.peer_id.encode(), 1)
-    for form in (forged, {"id": part.id, "author": ALICE.peer_id, "body": part.body.model_dump(), "raw": forged}):
-        with pytest.raises(PeerError, match="a Contribution with a wrong signature"):
-            decode(RoundPost, msgpack.packb({"contribution": form}))
+    with pytest.raises(PeerError, match="a Contribution with a wrong signature"):
+        decode(RoundPost, msgpack.packb({"contribution": forged}))
     outer = sign(ALICE, COMMIT.body.model_copy(update={"contributions": (Signed(part.id, "", part.body, forged),)}))
     with pytest.raises(PeerError, match="a Contribution with a wrong signature"):
         decode(Commits, encode(Commits(commits=[outer])))
 
 
-def test_only_the_signed_bytes_of_a_message_in_a_map_are_believed():
+def test_a_signed_message_is_read_only_from_its_bytes():
     part = COMMIT.body.contributions[0]
     form = {"id": digest(), "author": BOB.peer_id, "body": part.body.model_dump() | {"steps": 1}, "raw": part.raw}
-    read = decode(RoundPost, msgpack.packb({"contribution": form})).contribution
-    assert (read.id, read.author, read.body) == (part.id, ALICE.peer_id, part.body)
+    with pytest.raises(PeerError, match="must be a byte string"):
+        decode(RoundPost, msgpack.packb({"contribution": form}))
 
 
 def test_a_signature_holds_for_one_author_and_one_kind():

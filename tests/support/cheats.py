@@ -35,7 +35,7 @@ def other_weights(distance):
 
 def shifted_logprobs(by):
     def cheat(policy, job):
-        return [c.model_copy(update={"log_probs": tuple(p - by for p in c.logprobs)}) for c in sample(policy, job)]
+        return [c.model_copy(update={"logprobs": tuple(p - by for p in c.logprobs)}) for c in sample(policy, job)]
 
     return cheat
 

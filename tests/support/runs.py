@@ -72,12 +72,14 @@ def commit(run, author, parent, /, contributions=None, **changes):
         "timing": Timing(seconds=0, exchange_seconds=0),
     }
     fields |= changes
-    if "witnesses" not in changes and len(contributions) > 1:
-        fields["witnesses"] = [blank_attestation(c, fields["sums"]) for c in fields["contributions"]]
+    if "attestations" not in changes and len(contributions) > 1:
+        fields["attestations"] = [
+            blank_attestation(_KEYS[c.author], c, fields["sums"]) for c in fields["contributions"]
+        ]
     return sign(author, Commit(**fields))
 
 
-def blank_attestation(part, sums):
+def blank_attestation(author, part, sums):
     """Is well formed, so the chain takes it. Only a trainer that has the sums could tell that it is false."""
     body = Attestation(contribution=part.id, challenge=challenge_of(sums), sketches=[(0, 0, 0, 0)] * len(sums))
-    return sign(_KEYS[part.author], body)
+    return sign(author, body)

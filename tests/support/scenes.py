@@ -14,6 +14,7 @@ from pulse_swarm.monitor.dashboard.scene import Scene, Seen
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.messages import (
+    Attestation,
     BlobRef,
     Commit,
     Contribution,
@@ -25,6 +26,7 @@ from pulse_swarm.protocol.messages import (
     Timing,
 )
 from pulse_swarm.protocol.reports import Credit, Report, reward_metric
+from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import Signed, sign
 from support.runs import digest, identity, manifest
@@ -62,6 +64,7 @@ class MadeUp:
                 round=self.head.round + 1,
                 contributions=parts,
                 sums=parts[0].body.shards,
+                attestations=[_unsigned_attestation(part, parts[0].body.shards) for part in parts],
                 outcome=Outcome(
                     weights_hash=name[::-1], state_hash=name, patch=BlobRef(hash=name, size=changed), changed=changed
                 ),
@@ -175,3 +178,8 @@ def serving(scene, port=0, host_names=(), **limits):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def _unsigned_attestation(part, sums):
+    body = Attestation(contribution=part.id, challenge=challenge_of(sums), sketches=[(0, 0, 0, 0)] * len(sums))
+    return Signed(part.id, part.author, body, b"")

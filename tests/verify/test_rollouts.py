@@ -96,9 +96,7 @@ def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name,
     assert backend.state_dict() == {}
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(k, marks=[pytest.mark.slow] * (k != "gpt_oss")) for k in MIXTURES]
-)
+@pytest.fixture(scope="module", params=[pytest.param(k, marks=[pytest.mark.slow] * (k != "gpt_oss")) for k in MIXTURES])
 def mixture(request, tmp_path_factory):
     random_model(request.param, MIXTURES[request.param]).save_pretrained(folder := tmp_path_factory.mktemp("mixture"))
     return folder
@@ -122,9 +120,7 @@ def test_a_mixture_of_experts_passes_though_bf16_routes_it_otherwise(mixture, mo
     assert jitter.called
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SUBTLE_CHEATS)) for n in CHEATS]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in SUBTLE_CHEATS)) for n in CHEATS])
 def test_a_cheat_is_caught_on_a_mixture_of_experts(mixture, name):
     request, auditor = job(prompts=LONGER_PROMPTS[:1]), Policy(mixture, CPU, trainable=False)
     completions = CHEATS[name][0](Policy(mixture, CPU, trainable=False), request)

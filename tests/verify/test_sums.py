@@ -67,7 +67,7 @@ def test_a_shard_that_is_denser_than_the_gate_allows_is_refused(mode, value):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_sum_that_leaves_out_scales_or_alters_a_part_does_not_match_its_witnesses(mode):
+def test_a_sum_that_leaves_out_scales_or_alters_a_part_does_not_match_its_attestations(mode):
     theta, rule = weights(), gate_rule(settings_with(exchange=mode))
     parts = [sent_by_an_honest_trainer(theta, rule) for _ in range(4)]
     total = pulse_kernels.sparse_sum(parts, SIZE)
@@ -81,7 +81,7 @@ def test_a_sum_that_leaves_out_scales_or_alters_a_part_does_not_match_its_witnes
                 verify_sums.check_sketches(entries, digest(number), sketches)
 
 
-def test_a_commit_needs_each_contributors_witness_of_its_very_sums():
+def test_a_commit_needs_each_contributors_attestation_of_its_very_sums():
     run = manifest()
     chain, trainers = Chain(run), sorted(map(identity, "ab"), key=lambda who: who.peer_id)
     parts, sums = [contribution(run, who, chain.root) for who in trainers], [blob(shard) for shard in range(3)]
@@ -98,7 +98,7 @@ def test_a_commit_needs_each_contributors_witness_of_its_very_sums():
         attestations(trainers[:1] * 2, sums),
         attestations(trainers, sums[::-1]),
     ):
-        with pytest.raises(PeerError, match="witness"):
+        with pytest.raises(PeerError, match="attest"):
             chain.add(commit(run, trainers[0], chain.root, parts, sums=sums, attestations=wrong))
     chain.add(commit(run, trainers[0], chain.root, parts, sums=sums, attestations=attestations(trainers, sums)))
 
@@ -111,7 +111,7 @@ def adds_to_its_sums(monkeypatch, is_cheat):
     monkeypatch.setattr(ToyOuterOptimizer, "reduce", add_up)
 
 
-def bears_false_witness(monkeypatch, is_cheat):
+def attests_falsely(monkeypatch, is_cheat):
     honest = ToyOuterOptimizer.sketches
     monkeypatch.setattr(
         ToyOuterOptimizer, "sketches", lambda *given: [(mark[0] + is_cheat(), *mark[1:]) for mark in honest(*given)]
@@ -148,7 +148,7 @@ def sends_a_bad_part(monkeypatch, is_cheat):
     ("cheat", "reason"),
     [
         (adds_to_its_sums, "a wrong sum of shard"),
-        (bears_false_witness, "a false attestation"),
+        (attests_falsely, "a false attestation"),
         (sends_a_bad_part, "beyond"),
     ],
 )
