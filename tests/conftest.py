@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_safe_defaults"}
-OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run"}
+OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run", "test_processes"}
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton

@@ -1,4 +1,4 @@
-"""The dashboard of a live swarm: in a browser, through its other routes, and in trackers. The tests go in order."""
+"""The dashboard of a live swarm: in a browser, through its other routes, and in trackers."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class Live:
     watcher: Process
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def live(tmp_path_factory, tiny_model):
     """The trainer's wandb crashes. The rollout node joins late."""
     broken = tmp_path_factory.mktemp("broken")
@@ -47,7 +47,15 @@ def live(tmp_path_factory, tiny_model):
         yield Live(bootstrap, trainer, rollout, watcher)
 
 
-def test_any_node_serves_the_whole_swarm_and_the_whole_run(live):
+def test_a_run_is_reported_from_its_start_to_its_end(live):
+    check_any_node_serves_the_whole_swarm_and_the_whole_run(live)
+    check_metrics(live)
+    check_the_page_follows_the_run_and_agrees_with_the_nodes(live)
+    check_status_follows_the_run_to_its_end_and_keeps_names_as_text(live)
+    check_trackers_get_every_round_under_trls_names_and_a_broken_one_only_warns(live)
+
+
+def check_any_node_serves_the_whole_swarm_and_the_whole_run(live):
     bootstrap, trainer, rollout = live.bootstrap, live.trainer, live.rollout
     for server in (bootstrap, rollout):
         state = server.state()
@@ -66,14 +74,14 @@ def test_any_node_serves_the_whole_swarm_and_the_whole_run(live):
         assert "127.0.0.1" not in json.dumps(state)
 
 
-def test_metrics(live):
+def check_metrics(live):
     families = text_string_to_metric_families(fetch(live.rollout.expect("dashboard")["url"] + "/metrics"))
     values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
     assert values["pulse_round",] >= 2
     assert (values["pulse_peers", "trainer"], values["pulse_peers_disagreeing",]) == (1, 0)
 
 
-def test_the_page_follows_the_run_and_agrees_with_the_nodes(live):
+def check_the_page_follows_the_run_and_agrees_with_the_nodes(live):
     bootstrap, trainer, rollout = live.bootstrap, live.trainer, live.rollout
     with chromium() as browser:
         page, problems = open_page(browser, bootstrap.expect("dashboard")["url"])
@@ -112,7 +120,7 @@ def shows_its_own_counts(row, node):
     return row.locator(".accepted, .stale, .rejected, .samples").all_inner_texts() == [f"{count:,}" for count in counts]
 
 
-def test_status_follows_the_run_to_its_end_and_keeps_names_as_text(live):
+def check_status_follows_the_run_to_its_end_and_keeps_names_as_text(live):
     live.bootstrap.order("stop")
     live.trainer.finish()
     live.watcher.finish()
@@ -128,7 +136,7 @@ def test_status_follows_the_run_to_its_end_and_keeps_names_as_text(live):
     assert printed | moving == live.bootstrap.state() | moving
 
 
-def test_trackers_get_every_round_under_trls_names_and_a_broken_one_only_warns(live):
+def check_trackers_get_every_round_under_trls_names_and_a_broken_one_only_warns(live):
     state = live.bootstrap.state()
     live.bootstrap.interrupt()
     assert [("wandb" in e["text"], "no luck" in e["text"]) for e in live.trainer.events("warning")] == [(True, True)]

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm import weights_hash
-from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.store.checkpoint import CheckpointFile
 from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
 
 pytestmark = pytest.mark.slow
@@ -21,11 +21,11 @@ def test_trainers_end_with_the_same_bits(swarm, mode, local_momentum):
     trainers = [swarm.node(f"trainer-{number}", address) for number in range(3)]
     for trainer in trainers:
         trainer.finish()
-    first, *others = (load_checkpoint(trainer.folder / "trainer.safetensors") for trainer in trainers)
+    first, *others = (CheckpointFile(trainer.folder / "trainer.safetensors").load()[1] for trainer in trainers)
     for other in others:
-        assert torch.equal(other.theta, first.theta)
-        assert torch.equal(other.momentum, first.momentum) != local_momentum
-    assert first.momentum.any()
+        assert torch.equal(other["theta"], first["theta"])
+        assert torch.equal(other["momentum"], first["momentum"]) != local_momentum
+    assert first["momentum"].any()
     assert [len(event["contributors"]) for event in trainers[0].events("synced")] == [0, 3, 3, 3, 3]
 
 
@@ -76,14 +76,14 @@ def test_a_run_resumes_after_ctrl_c_and_after_a_crash(swarm):
     trainer.reach(5)
     bootstrap.interrupt()
     trainer.interrupt()
-    saved = load_checkpoint(trainer.folder / "trainer.safetensors")
-    assert saved.residual.any()
-    assert saved.adam
+    metadata, saved = CheckpointFile(trainer.folder / "trainer.safetensors").load()
+    assert saved["residual"].any()
+    assert any(name.startswith("adam/") for name in saved)
 
     resumed = swarm.node("trainer-1", address)
     assert "bootstrap" in resumed.expect("waiting")["reason"]
     assert (swarm.bootstrap().address, resumed.peer_id) == (address, trainer.peer_id)
-    assert resumed.expect("synced")["commit"] == saved.bookmark.commit
+    assert resumed.expect("synced")["commit"] == metadata.commit
     resumed.reach(resumed.expect("synced")["round"] + 10)
     resumed.kill()
 

@@ -29,6 +29,34 @@ def clock_off_by(seconds, folder):
     return {"PYTHONPATH": str(folder)}
 
 
+def test_a_swarm_that_decodes_many_tokens_survives_a_fork_and_a_crash(swarm):
+    swarm.write_run(**QUICK | {"grace_seconds": 4.0}, max_completion_length=12, held_out=0)
+    bootstrap = swarm.bootstrap()
+    loser, winner, rollout = (swarm.node(name, bootstrap.address) for name in ("trainer-1", "trainer-2", "rollout-1"))
+    rollout.commit_with(loser, winner)
+    step = loser.expect("step", lambda step: step["sampler"] == rollout.peer_id and step["audited"])
+    assert step["ratio"] == pytest.approx(1, abs=0.2)
+    assert rollout.expect("sampled")["tokens"] > 4 * rollout.expect("sampled")["samples"]
+
+    for process in (bootstrap, winner):
+        process.signal(signal.SIGSTOP)
+    lost = rollout.commit_with(loser)
+    loser.kill()
+    rollout.signal(signal.SIGSTOP)  # or it would pass the lost rounds on
+    for process in (winner, bootstrap):
+        process.signal(signal.SIGCONT)
+    bootstrap.expect("final", lambda event: event["round"] > lost["round"])
+
+    restarted = swarm.node("trainer-1", bootstrap.address)
+    rollout.signal(signal.SIGCONT)
+    assert rollout.expect("fork")["round"] < lost["round"]
+    restarted.expect("unsaved")
+    together = rollout.commit_with(restarted, winner)
+    for node in (restarted, winner):
+        node.expect("synced", lambda event: event["commit"] == together["commit"])
+    assert not any(node.events("rejected") for node in (restarted, winner, rollout))
+
+
 @pytest.mark.slow
 def test_nodes_that_accept_no_connection_train_through_the_relay_whatever_befalls_the_daemons(swarm):
     swarm.write_run(**QUICK)
@@ -135,7 +163,7 @@ def test_a_pruned_run_survives_a_blackout_and_damage_and_takes_in_latecomers(swa
     assert weights_hash(load_file(swarm.folder / "export" / "model.safetensors")) in exported.stdout
     assert_agree(trainer, rollout)
     for node in (trainer, rollout):
-        head = export(StateFolder(node.folder), node.folder / "export", Wanted(), lambda *_: None).link
+        head = export(StateFolder(node.folder), node.folder / "export", Wanted(), lambda *_: None).header
         assert weights_hash(load_file(node.folder / "export" / "model.safetensors")) == head.weights_hash
 
 

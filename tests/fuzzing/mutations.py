@@ -38,6 +38,8 @@ def knowingly(data, random, resign):
     def changed(value):
         if isinstance(value, bytes) and value.startswith(b"\x84\xa7version") and random.random() < 0.9:
             return resign(value, lambda body: knowingly(body, random, resign))
+        if isinstance(value, dict) and random.random() < 0.05:
+            return {**value, "unknown": random.choice(ODDITIES)}
         if isinstance(value, dict) and value and random.random() < 0.95:
             key = random.choice(list(value))
             rest = {name: held for name, held in value.items() if name != key}

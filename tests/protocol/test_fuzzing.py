@@ -10,7 +10,9 @@ from fuzzing.mutations import knowingly
 from fuzzing.parsers import Parser, all_parsers, resign
 from fuzzing.trial import fuzz
 from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.peer_table import proves_duplicate
 from pulse_swarm.protocol.wire import decode, encode
+from simulator.clock import PROCESS
 from simulator.network import Port
 from simulator.world import World
 
@@ -19,7 +21,7 @@ INPUTS = 300
 
 def test_every_parser_refuses_or_reads_what_it_is_given():
     for name, parser in all_parsers().items():
-        assert fuzz(parser, INPUTS, seed=0).accepted < INPUTS, name
+        assert 0 < fuzz(parser, INPUTS, seed=0).accepted < INPUTS, f"{name} must read some inputs, and refuse some"
 
 
 @pytest.mark.parametrize(("read", "error"), [(lambda _: {}[0], KeyError), (lambda _: bytes(10**7), AssertionError)])
@@ -67,6 +69,10 @@ def babble(seed, monkeypatch):
             reply = await call(self, peer, method, spoil(method.request, request) if self._me in keys else request)
             return spoil(method.reply, reply) if peer in keys else reply
 
+        def spares_babblers(own, other):  # their altered statuses are just what a second process would sign
+            return PROCESS.get().peer_id not in keys and proves_duplicate(own, other)
+
+        monkeypatch.setattr("pulse_swarm.swarm.membership.proves_duplicate", spares_babblers)
         monkeypatch.setattr(Port, "call", babbling)
         world.run_for(100)
         for host in babblers:

@@ -76,12 +76,15 @@ class Process:
         list(self._reader.new_events())
         self._events = []
         self._output = folder.with_name(f"{folder.name}.out")
+        if "trainer" in arguments:  # it trains through every wait, and would starve the processes that are awaited
+            wrapper = ["nice", *wrapper]
         with self._output.open("w") as output:
             self.popen = subprocess.Popen(
                 [*map(str, wrapper), *command_line(*arguments)],
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                process_group=0,
                 env=os.environ | (variables or {}),
             )
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import msgpack
 import pytest
@@ -78,7 +79,15 @@ def honest(tmp_path_factory, tiny_model):
         rollout = swarm.node("rollout-1", bootstrap.address)
         trainer = swarm.node("trainer-1", bootstrap.address, "--invite", bootstrap.invite)
         rollout.reach(3)
-        yield Honest(bootstrap, trainer, rollout)
+        yield (honest := Honest(bootstrap, trainer, rollout))
+
+        # Through it all, the swarm must have learned, and refused no honest peer.
+        assert trainer.expect("eval")["score"] < 0.2
+        wait_until(lambda: trainer.events("eval")[-1]["score"] > 0.9, "the task to be learned")
+        assert_agree(trainer, rollout)
+        for process in (rollout, trainer, bootstrap):
+            process.interrupt()
+            assert not {event["peer_id"] for event in process.events("rejected")} & {p.peer_id for p in honest}
 
 
 @pytest.fixture
@@ -169,10 +178,14 @@ def with_every_shard(change):
 
 
 class WrongSums(PulseLoco):
+    forged: ClassVar = set()
+
     def reduce(self, shard, parts):
         """Well within the bound."""
         theta = self._theta_of(shard)
-        return encode_shard(Sparse(torch.arange(len(theta)), theta / 128), theta, "exact")
+        total = encode_shard(Sparse(torch.arange(len(theta)), theta / 128), theta, "exact")
+        self.forged.add(reference_to(total))
+        return total
 
     def check_sum(self, *_):
         pass
@@ -194,8 +207,13 @@ async def test_false_updates(honest, tmp_path, name, monkeypatch):
     async with altered_node(honest.bootstrap, tmp_path, "trainer", partial(train, loader=Loader()), invite) as peer:
         await refuses(honest.trainer, peer, *reasons)
     await honest.goes_on()
-    # A trainer that is given no shard to sum has had no chance to cheat.
-    assert kind is WrongSums or not any(peer in event["contributors"] for event in honest.trainer.events("synced"))
+    if kind is WrongSums:  # it may be in a round in which it is given no shard to sum
+        history, header = set(), honest.head()
+        while header.commit:
+            history, header = history | set(header.commit.body.sums), header.parent
+        assert kind.forged and not kind.forged & history
+    else:
+        assert not any(peer in event["contributors"] for event in honest.trainer.events("synced"))
 
 
 def forged(run, who, head):
@@ -375,13 +393,3 @@ async def test_a_flood_of_requests_is_counted_and_fills_no_log(honest, puppet):
     await refuses(honest.bootstrap, puppet.id, "more than 5 describe requests a second")
     assert sum(event["peer_id"] == puppet.id for event in honest.bootstrap.events("rejected")) < 100
     assert "pulse_rejected_total" in fetch(honest.bootstrap.expect("dashboard")["url"] + "/metrics")
-
-
-def test_through_it_all_the_swarm_has_learned_and_refused_no_honest_peer(honest):
-    scores = [event["score"] for event in honest.trainer.events("eval")]
-    assert scores[0] < 0.2
-    assert scores[-1] > 0.9
-    assert_agree(honest.trainer, honest.rollout)
-    for process in reversed(list(honest)):
-        process.interrupt()
-        assert not {event["peer_id"] for event in process.events("rejected")} & {p.peer_id for p in honest}
