@@ -89,7 +89,7 @@ class Loader:
     raise_if_cancelled: Callable[[], None] = lambda: None
 
     def load_trainer(self, manifest: Manifest, folder: StateFolder, model: Path) -> TrainerParts:
-        """Also starts the run's reward code, if any, so the volunteer must have consented to it."""
+        """Loads a trainer's parts. It starts the run's reward code, so the volunteer must have consented to that."""
         settings, code = manifest.settings, folder.path / CODE_FOLDER if manifest.code_hash else None
         rewards = RewardProcess(settings.task, code, folder.rewards_log, self.raise_if_cancelled, self.reward_variables)
         rewards.start()
@@ -111,7 +111,7 @@ class Loader:
         return engine, RolloutWeights(BaseWeights(folder, manifest))
 
     def _load_policy(self, manifest: Manifest, model: Path, role: NodeRole) -> Policy:
-        """On a CPU, batches are sized to the free memory. A GPU starts at full size, since it says when it runs out."""
+        """Loads the model, with batches sized to a CPU's free memory. A GPU starts at full size, and shrinks them."""
         device, needs = torch.device(self.device), MemoryEstimate(role, manifest.parameters, manifest.settings)
         tokens, samples = needs.batch_sizes(available_memory() - needs.least_memory if device.type == "cpu" else 1e30)
         limits = BatchLimits(self.micro_batch_tokens or tokens, self.gradient_checkpointing, samples, self.warn)

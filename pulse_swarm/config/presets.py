@@ -12,6 +12,8 @@ DEMO_PARAMETERS = 134_515_008
 
 @dataclass(frozen=True)
 class Preset:
+    """A ready-made run's settings and data."""
+
     settings: Settings
     rows: list[Row]
 

@@ -11,7 +11,7 @@ from pulse_swarm.config.settings import Settings
 from pulse_swarm.loco.error_feedback import CompressedShard, ErrorFeedback
 from pulse_swarm.loco.rules import gate_rule
 from pulse_swarm.loco.shards import decode_shard, sum_shards
-from pulse_swarm.loco.shared_state import Preview, SharedState
+from pulse_swarm.loco.shared_state import StepPreview, SharedState
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.messages import Attestation, LinearSketch
 from pulse_swarm.store.weights import BaseWeights
@@ -55,7 +55,7 @@ class OuterOptimizer(Protocol):
     def check_sum(self, shard: int, total: bytes, contributors: int, attestations: Sequence[Attestation]) -> None:
         """Raises `PeerError` if a sum is beyond what so many can send, or differs from what they attest."""
 
-    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> Preview:
+    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> StepPreview:
         """Returns where the outer step would lead, and changes nothing. `base_hash` is the present weights hash."""
 
     def apply(self, sums: Iterable[bytes], total_steps: int) -> None:

@@ -24,7 +24,7 @@ _STATE_CONTEXT = "pulse-swarm state hash v1"
 
 
 @dataclass(frozen=True)
-class Preview:
+class StepPreview:
     """Where an outer step would lead."""
 
     weights_hash: str
@@ -60,7 +60,7 @@ class SharedState:
     def state_hash(self) -> str:
         return self._hash_of((self.theta[span], self.momentum[span]) for span in self.layout.shards)
 
-    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> Preview:
+    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> StepPreview:
         """Computes the step shard by shard in scratch memory. `base_hash` is the present weights hash."""
         rule = outer_rule(self._settings, total_steps)
         weights = torch.empty_like(self.theta, dtype=torch.bfloat16)
@@ -79,7 +79,7 @@ class SharedState:
         old, new = InMemory(self.layout.views(before)), InMemory(self.layout.views(weights))
         result_hash = write_patch(old, base_hash, new, "compact", patch.write)
         changed = before.view(torch.int16).bitwise_xor_(weights.view(torch.int16)).count_nonzero()
-        return Preview(result_hash, state_hash, patch.getvalue(), int(changed))
+        return StepPreview(result_hash, state_hash, patch.getvalue(), int(changed))
 
     def apply(self, sums: Iterable[bytes], total_steps: int) -> None:
         rule, replaced = outer_rule(self._settings, total_steps), []

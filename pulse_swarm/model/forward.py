@@ -85,6 +85,8 @@ def _padded(sequences: Sequence[Sequence[int]], side: str) -> Tensor:
 
 
 class RopeSwitches:
+    """The sequence lengths at which a model's rotary frequencies change, as LongRoPE's do."""
+
     def __init__(self, config: PreTrainedConfig) -> None:
         parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
         self._lengths: set[int] = {
@@ -94,5 +96,5 @@ class RopeSwitches:
         }
 
     def limit(self, length: int) -> int:
-        """The longest sequence that has the same frequencies as one of this length."""
+        """Returns the longest sequence that has the same frequencies as one of this length."""
         return min((switch for switch in self._lengths if length <= switch), default=sys.maxsize)

@@ -14,7 +14,7 @@ from pulse_swarm.model.policy import Policy
 
 # Log-probs held at a time. The backward pass needs about four such tables, at 4 bytes an element.
 TABLE_ELEMENTS = 1 << 25
-# Each completion has its own copy of its prompt's keys and values, which is about this share of reading it.
+# Each completion has its own copy of its prompt's keys and values, which is about this share of prefilling it.
 PROMPT_SHARE = 0.25
 
 

@@ -79,7 +79,7 @@ class DeviationMeter:
     """Collects a packed batch's deviations, chunk by chunk. With `rivals`, only so many likeliest tokens compete."""
 
     def __init__(self, job: SamplingJob, packed: PackedBatch, rivals: int | None = None) -> None:
-        self._job, self._transcript, self._rivals = job, packed, rivals
+        self._job, self._packed, self._rivals = job, packed, rivals
         self._samples = packed.group_numbers * job.samples_per_prompt + packed.offsets
         unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._samples.device)
         self._differences, self._margins = unseen
@@ -87,15 +87,15 @@ class DeviationMeter:
     @torch.no_grad()
     def add(self, chunk: LogprobChunk) -> None:
         seed, at, logprobs = self._job.seed, chunk.at, chunk.logprobs
-        samples, positions = self._samples[at], self._transcript.positions[at]
+        samples, positions = self._samples[at], self._packed.positions[at]
         drawn = logprobs + noise_at(seed, samples, positions, chunk.tokens[:, None])[:, 0]
         self._margins[at] = (self._winning_draws(samples, positions, chunk) - drawn).clamp(min=0)
-        self._differences[at] = self._transcript.inference_logprobs[at] - logprobs
+        self._differences[at] = self._packed.inference_logprobs[at] - logprobs
 
     def deviations(self) -> dict[int, Deviation]:
         found = {}
-        for number, group in self._transcript.groups.items():
-            own = self._transcript.group_numbers == number
+        for number, group in self._packed.groups.items():
+            own = self._packed.group_numbers == number
             distinct = sum(map(len, {completion.tokens for completion in group.completions}))
             found[number] = Deviation(self._differences[own], self._margins[own], distinct)
         return found

@@ -61,9 +61,9 @@ class RealTensors(World):
             folder.unplug = lambda: None
             return folder
 
-    async def play_role(self, member, worker):
+    async def play_role(self, member, compute):
         await (
-            train(member, worker, Loader()) if member.profile.role == "trainer" else super().play_role(member, worker)
+            train(member, compute, Loader()) if member.profile.role == "trainer" else super().play_role(member, compute)
         )
 
 

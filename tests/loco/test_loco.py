@@ -54,7 +54,7 @@ def all_reduce(contributions, shared, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_sent_plus_residual_is_what_went_in(base, mode):
+def test_sent_plus_error_buffer_is_what_went_in(base, mode):
     settings, shared = start(base, mode, local_momentum=False)
     feedback = ErrorFeedback(shared.layout, settings)
     for _ in range(5):
@@ -67,7 +67,7 @@ def test_sent_plus_residual_is_what_went_in(base, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_with_local_momentum_sent_plus_residual_is_the_nesterov_steps(base, mode):
+def test_with_local_momentum_sent_plus_error_buffer_is_the_nesterov_steps(base, mode):
     settings, shared = start(base, mode)
     feedback, sent = ErrorFeedback(shared.layout, settings), 0
     moved = torch.zeros_like(shared.theta, dtype=torch.float64)

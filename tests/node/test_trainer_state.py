@@ -62,24 +62,24 @@ def test_a_clean_stop_keeps_every_bit_and_a_crash_does_not_send_saved_work_twice
     trainer, chain = trainer_in(folder), Chain(folder.run())
     head = play_a_round(trainer, folder, chain, chain.root)
     take_a_step(trainer, chain)
-    residual, adam = saved_state(trainer, folder)
+    buffer, adam = saved_state(trainer, folder)
 
     def restarted():
         trainer = trainer_in(folder)
         assert trainer.resume_at(chain[trainer.restore()])
         return trainer, *saved_state(trainer, folder)
 
-    resumed, resumed_residual, resumed_adam = restarted()
+    resumed, resumed_buffer, resumed_adam = restarted()
     assert torch.equal(*(each.parts.outer.state_dict()["momentum"] for each in (resumed, trainer)))
-    torch.testing.assert_close((resumed_residual, resumed_adam), (residual, adam), rtol=0, atol=0)
+    torch.testing.assert_close((resumed_buffer, resumed_adam), (buffer, adam), rtol=0, atol=0)
     assert (resumed.pending.steps, hashes_of(resumed)) == (1, hashes_of(trainer))
 
     resumed.open_round(chain)
     sent = resumed.contribute(None)
     left_over = resumed.parts.outer.feedback.values
-    recovered, recovered_residual, recovered_adam = restarted()
-    torch.testing.assert_close((recovered_residual, recovered_adam), (left_over, adam), rtol=0, atol=0)
-    assert not torch.equal(left_over, residual)
+    recovered, recovered_buffer, recovered_adam = restarted()
+    torch.testing.assert_close((recovered_buffer, recovered_adam), (left_over, adam), rtol=0, atol=0)
+    assert not torch.equal(left_over, buffer)
     assert (recovered.pending.steps, recovered.sent_log.open_at(head)) == (0, sent)
 
 
@@ -141,8 +141,8 @@ def test_corrupt_state_of_its_own_is_reset_and_reported_and_never_saved(folder, 
     tensors[place].view(-1)[0] = value
     for seed in range(2):
         assert not trainer.step(sampled_batch(trainer, seed), 0.0).is_skipped
-    residual, adam = saved_state(trainer, folder)
-    assert all(tensor.abs().max() < 1e3 for tensor in (residual, *adam.values()))
+    buffer, adam = saved_state(trainer, folder)
+    assert all(tensor.abs().max() < 1e3 for tensor in (buffer, *adam.values()))
     assert len(trainer.self_check.resets) == 1
     assert play_a_round(trainer, folder, chain, head).figures.changed
 
@@ -156,7 +156,7 @@ def test_a_step_with_a_gradient_that_is_not_finite_is_skipped_and_the_next_is_no
     assert [trainer.step(groups, 0.0).is_skipped for _ in range(2)] == [True, False]
 
 
-def test_one_wrong_bit_in_a_checkpoint_is_noticed_and_the_ledger_is_kept(folder):
+def test_one_wrong_bit_in_a_checkpoint_is_noticed_and_the_sent_log_is_kept(folder):
     trainer, chain = trainer_in(folder), Chain(folder.run())
     play_a_round(trainer, folder, chain, chain.root)
     trainer.save()

@@ -10,7 +10,7 @@ from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.error_feedback import CompressedShard
-from pulse_swarm.loco.shared_state import Preview
+from pulse_swarm.loco.shared_state import StepPreview
 from pulse_swarm.model.policy import VersionedWeights
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.train.grpo import Loss
@@ -215,7 +215,7 @@ class ToyOuterOptimizer(ToyWeights):
 
     def preview(self, sums, total_steps, base_hash):
         after = flip(hash_of(*self._stepped(sums, total_steps)), self.flipped)
-        return Preview(after, after, patch_between(base_hash, after), 0)
+        return StepPreview(after, after, patch_between(base_hash, after), 0)
 
     def apply(self, sums, total_steps):
         self.theta, self.momentum = self._stepped(sums, total_steps)

@@ -45,7 +45,7 @@ def policy_with(weights, folder, **options):
     return policy
 
 
-def learner_at(weights, folder, learning_rate=1e-6):
+def backend_at(weights, folder, learning_rate=1e-6):
     layout = Layout(weights, 1)
     backend = SingleDeviceBackend(
         policy_with(weights, folder, trainable=True), layout, GrpoSettings(learning_rate=learning_rate)
@@ -73,7 +73,7 @@ LONGER_PROMPTS = [tuple(range(first, first + 9)) for first in range(10, 310, 50)
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 1.5])
 def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tiny_model, temperature):
-    sampler, backend = policy_with(weights, tiny_model, bf16=True), learner_at(weights, tiny_model, 3e-3)
+    sampler, backend = policy_with(weights, tiny_model, bf16=True), backend_at(weights, tiny_model, 3e-3)
     for seed in range(12):
         request = job(seed=seed, temperature=temperature, samples_per_prompt=2 + seed)
         result = step(backend, weights, request, completions := sample(sampler, request), drawn=range(3))
@@ -89,7 +89,7 @@ def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tin
 @pytest.mark.parametrize("drawn", [range(3), ()], ids=["audit", "screen"])
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name, drawn):
-    (cheat, reason), backend = CHEATS[name], learner_at(weights, tiny_model)
+    (cheat, reason), backend = CHEATS[name], backend_at(weights, tiny_model)
     before, completions = backend.master.clone(), cheat(policy_with(weights, tiny_model), job())
     assert reason in step(backend, weights, job(), completions, drawn).verdict.fault
     assert torch.equal(backend.master, before)
@@ -139,7 +139,7 @@ def test_a_dense_model_gets_no_jittered_replay(weights, tiny_model):
 
 
 def test_an_audit_leaves_the_step_as_it_would_have_been(weights, tiny_model):
-    audited, plain = (learner_at(weights, tiny_model, 1e-3) for _ in range(2))
+    audited, plain = (backend_at(weights, tiny_model, 1e-3) for _ in range(2))
     for seed, drawn in enumerate([[0], range(3), [1], ()]):
         completions = sample(policy_with(weights, tiny_model), request := job(seed=seed))
         step(audited, weights, request, completions, drawn)
