@@ -11,7 +11,7 @@ from pulse_swarm.config.settings import Settings
 from pulse_swarm.loco.error_feedback import CompressedShard, ErrorFeedback
 from pulse_swarm.loco.rules import gate_rule
 from pulse_swarm.loco.shards import decode_shard, sum_shards
-from pulse_swarm.loco.shared_state import StepPreview, SharedState
+from pulse_swarm.loco.shared_state import SharedState, StepPreview
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.messages import Attestation, LinearSketch
 from pulse_swarm.store.weights import BaseWeights
