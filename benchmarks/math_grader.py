@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-site.addsitedir(str(Path(__file__).parents[1] / "tests" / "grading"))
+site.addsitedir(str(Path(__file__).parents[1] / "tests" / "rewards"))
 
 from math_verify import parse, verify
 from test_math_answer import RIGHT, WRONG

@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 from latex2sympy2_extended import NormalizationConfig, normalize_latex
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
-from math_verify import reward_process
+from math_verify import grader
 from sympy.core.cache import clear_cache
 from sympy.core.random import seed
 
@@ -26,21 +26,21 @@ EVALUATED_DIGITS = 60
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _LIBRARIES = ("sympy", "latex2sympy2_extended", "math_verify")
 _WRITES_ITS_OWN_CODE = "sympy.polys.monomials"  # from nothing but the number of variables
-_original_numeric_eq = reward_process.sympy_numeric_eq
-_original_symbolic_eq = reward_process.sympy_symbolic_eq
-_original_solve_and_compare = reward_process.sympy_solve_and_compare
+_original_numeric_eq = grader.sympy_numeric_eq
+_original_symbolic_eq = grader.sympy_symbolic_eq
+_original_solve_and_compare = grader.sympy_solve_and_compare
 
 
 def equivalent(given: str, gold: str) -> bool:
     """Whether Math-Verify finds the two equal. What it cannot read equals nothing."""
     clear_cache()
     seed(0)
-    is_real = not reward_process.should_treat_as_complex(f"{given} {gold}")
+    is_real = not grader.should_treat_as_complex(f"{given} {gold}")
     try:
         parser = _Parser(is_real=is_real, config=ConversionConfig(lowercase_symbols=False))
         parsed = [parser.parse(normalize_latex(text, _NORMALIZATION)) for text in (gold, given)]
         return bool(
-            reward_process.verify(*parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
+            grader.verify(*parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
         )
     except MemoryError:
         raise
@@ -113,9 +113,9 @@ def prepare() -> None:
     """Tighten Math-Verify for the rest of this process's life, and load what it would load at the first answer."""
     logging.disable()
     warnings.simplefilter("ignore")
-    reward_process.sympy_numeric_eq = _numeric_eq
-    reward_process.sympy_symbolic_eq = _symbolic_eq
-    reward_process.sympy_solve_and_compare = _solve_and_compare
+    grader.sympy_numeric_eq = _numeric_eq
+    grader.sympy_symbolic_eq = _symbolic_eq
+    grader.sympy_solve_and_compare = _solve_and_compare
     if not equivalent(r"\frac{(x+1)^2}{\sqrt{4}}", "0.5x^2+x+0.5"):
         raise RuntimeError("Math-Verify does not work as installed")
     sys.addaudithook(_refuse_to_compile)
