@@ -29,7 +29,7 @@ def write(path: Path, rows: Iterable[dict[str, str]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def measured(*arguments: object, status: int = 0) -> str:
+def measure_command(*arguments: object, status: int = 0) -> str:
     """Runs `pulse-swarm`, and returns its seconds and its peak memory as the kernel recorded it."""
     began, command = time.monotonic(), [sys.executable, "-m", "pulse_swarm", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -43,12 +43,12 @@ def measured(*arguments: object, status: int = 0) -> str:
 
 
 def peak_bytes(pid: int) -> int:
-    """The most that a process has had resident, or 0 if it has ended."""
+    """Returns a process's peak resident memory, or 0 if it has ended."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0)
 
 
-def hosted(folder: Path) -> str:
+def measure_bootstrap(folder: Path) -> str:
     """Starts a bootstrap, and returns its seconds until it invites, its peak memory, and what it then holds."""
     began, state = time.monotonic(), folder / "bootstrap"
     with started("pulse_bootstrap", state, "--run", folder / "run.toml", "--dashboard", "127.0.0.1:0") as bootstrap:
@@ -67,12 +67,16 @@ def main(scratch: Path) -> None:
     for name, (count, width) in FILES.items():
         write(data, ({"prompt": " ".join(str(n)), "answer": str(n % 10), "notes": "x" * width} for n in range(count)))
         folder = scratch / name
-        cells = [name, f"{data.stat().st_size / 1e6:.0f}", measured("init", folder, "--model", model, "--data", data)]
-        table.append([*cells, hosted(folder)])
+        cells = [
+            name,
+            f"{data.stat().st_size / 1e6:.0f}",
+            measure_command("init", folder, "--model", model, "--data", data),
+        ]
+        table.append([*cells, measure_bootstrap(folder)])
     print_table(["File", "MB", "`init`", "The bootstrap's first start"], table)
 
     write(data, ({"prompt": "1" * (HUGE_PROMPT_CHARACTERS if n == 5 else n + 1), "answer": "1"} for n in range(99)))
-    print(f"`check` refuses a prompt of 50 MB in {measured('check', folder / 'run.toml', status=1)}")
+    print(f"`check` refuses a prompt of 50 MB in {measure_command('check', folder / 'run.toml', status=1)}")
 
 
 if __name__ == "__main__":

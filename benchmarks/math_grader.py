@@ -20,8 +20,8 @@ from pulse_swarm.rewards import math_answer
 from timing import print_table
 
 
-def library(completion: str, answer: object) -> bool:
-    """Math-Verify as it comes, with only thinking and `####` handled around it."""
+def plain_math_verify(completion: str, answer: object) -> bool:
+    """Compares with unmodified Math-Verify, with only thinking and `####` handled around it."""
 
     def boxed(text: str) -> str:
         line = text.rpartition("####")[2].strip().partition("\n")[0]
@@ -32,7 +32,7 @@ def library(completion: str, answer: object) -> bool:
     return "<think>" not in reply and bool(verify(parse(gold), parse(boxed(reply))))
 
 
-def row(grade: Callable[[str, object], bool], graded: list[dict[str, str]]) -> list[str]:
+def table_row(grade: Callable[[str, object], bool], graded: list[dict[str, str]]) -> list[str]:
     cases = ([case for kind in kinds.values() for case in kind] for kinds in (RIGHT, WRONG))
     cells = [f"{sum(grade(*case) for case in some)} of {len(some)}" for some in cases]
     began = time.perf_counter()
@@ -43,6 +43,12 @@ def row(grade: Callable[[str, object], bool], graded: list[dict[str, str]]) -> l
 if __name__ == "__main__":
     logging.disable()
     rows = [json.loads(line) for path in sys.argv[1:] for line in Path(path).read_text().splitlines()]
-    graders = {"`math_answer`": lambda text, gold: math_answer([text], [gold]) == [1], "Math-Verify": library}
-    header = ["", "Right answers paid", "Wrong answers paid", "GSM8K labels agreed with", "ms for each of those"]
-    print_table(header, ([name, *row(grade, rows)] for name, grade in graders.items()))
+    graders = {"`math_answer`": lambda text, gold: math_answer([text], [gold]) == [1], "Math-Verify": plain_math_verify}
+    header = [
+        "",
+        "Right answers rewarded",
+        "Wrong answers rewarded",
+        "GSM8K labels agreed with",
+        "ms for each of those",
+    ]
+    print_table(header, ([name, *table_row(grade, rows)] for name, grade in graders.items()))

@@ -1,4 +1,4 @@
-"""`pulse-swarm check`: what a run would do, before anyone is invited."""
+"""`pulse-swarm check`: report what a run would do, before anyone is invited."""
 
 import json
 import tempfile
@@ -74,7 +74,7 @@ def print_report(report: dict[str, Any]) -> None:
 
     say("", f"{counted(report['samples'], 'completion')} in {counted(report['groups'], 'group')}", style="bold")
     spreads = {"reward": report["reward"]} | {f"  {name}": spread for name, spread in report["rewards"].items()}
-    rows = [(name, *(f"{figure:.2f}" for figure in spread.values())) for name, spread in spreads.items()]
+    rows = [(name, *(f"{value:.2f}" for value in spread.values())) for name, spread in spreads.items()]
     console.print(_table(["", *report["reward"]], rows))
     say(f"groups with no signal: {report['no_signal']:.0%}")
     say(f"truncated: {report['truncated']:.0%}, with {report['completion_tokens']:.0f} tokens to a completion")
@@ -102,6 +102,6 @@ def _table(header: list[str], rows: list[tuple[str, ...]]) -> Table:
 
 
 def _short(text: str) -> str:
-    """The end stays, since that is where the answer is."""
+    """Shortens a text in the middle. The end stays, since that is where the answer is."""
     text, half = " ".join(text.split()), SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

@@ -1,9 +1,8 @@
-"""A first batch of a run on its base model, and what it says about the run's prospects."""
+"""Samples a first batch of a run from its base model, and reports whether the run can learn."""
 
 import random
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from itertools import count
 from math import ceil, isnan
 from pathlib import Path
@@ -18,7 +17,7 @@ from pulse_swarm.config.resources import MemoryEstimate, TrafficEstimate
 from pulse_swarm.config.staging import stage_model, staged_reward_process
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.datasets.rows import Row
-from pulse_swarm.envs.datasets.table import Progress
+from pulse_swarm.envs.datasets.table import OnProgress
 from pulse_swarm.envs.environment import SingleTurnEnvironment, why_unrewarded
 from pulse_swarm.envs.groups import Group, failures_in, parts_in, rewards_in
 from pulse_swarm.envs.reward_workers.process import RewardError
@@ -29,14 +28,14 @@ from pulse_swarm.protocol.messages import WEIGHTS_FILE
 Json = dict[str, Any]
 
 EXAMPLE_PROMPTS = 3
-MOST_WITHOUT_SIGNAL = 0.75
-MOST_TRUNCATED = 0.5
+MAX_WITHOUT_SIGNAL = 0.75
+MAX_TRUNCATED = 0.5
 # Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
-MOST_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+MAX_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
 
 
 def try_run(
-    draft: Draft, prompts: int, device: torch.device, scratch: Path, say: Progress, variables: Collection[str] = ()
+    draft: Draft, prompts: int, device: torch.device, scratch: Path, say: OnProgress, variables: Collection[str] = ()
 ) -> Json:
     """Returns what `check --json` prints. `variables` are passed on to the reward code."""
     settings, folder = draft.file.settings(), scratch / "model"
@@ -49,15 +48,16 @@ def try_run(
         job, positions = environment.training_job(rows, settings.seed), count()
         total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.limits.samples)
         completions = sample(policy, job, lambda: say("sampling", next(positions), total))
-        say("scoring")
+        say("computing rewards")
         groups = environment.reward(rows, job, completions)
-    if not rewards_in(groups):
-        raise RewardError(f"No completion could be scored. {why_unrewarded(groups)}")
+    if not (rewards := rewards_in(groups)):
+        raise RewardError(f"No completion got a reward. {why_unrewarded(groups)}")
 
     parameters = sum(tensor.numel() for tensor in load_file(folder / WEIGHTS_FILE).values())
     trainer, traffic = MemoryEstimate("trainer", parameters, settings), TrafficEstimate.of(parameters, settings)
     download = sum(path.stat().st_size for path in folder.iterdir())
-    report = {
+    signal_first = sorted(zip(rows, groups, strict=True), key=lambda pair: not pair[1].has_signal)
+    report: Json = {
         "name": settings.name,
         "model": draft.model_name,
         "parameters": parameters,
@@ -66,7 +66,15 @@ def try_run(
         "held_out": len(environment.held_out),
         "notes": draft.notes,
         "code_files": list(draft.code),
-        **_Batch(environment, rows, groups).figures(),
+        "groups": len(groups),
+        "samples": len(completions),
+        "reward": _spread(rewards),
+        "rewards": {name: _spread(part) for name, part in parts_in(groups).items()},
+        "unscored": 1 - len(rewards) / len(completions),
+        "no_signal": fmean(not group.has_signal for group in groups),
+        "truncated": fmean(map(environment.is_truncated, completions)),
+        "completion_tokens": fmean(len(completion.tokens) for completion in completions),
+        "examples": [_example(environment, row, group) for row, group in signal_first[:EXAMPLE_PROMPTS]],
         "roles": {
             "trainer": _costs(trainer, download + draft.rows.size_bytes, traffic.trainer, traffic.trainer),
             "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),
@@ -75,35 +83,13 @@ def try_run(
     return report | {"can_learn": report["no_signal"] < 1, "warnings": list(_warnings(report, draft, groups))}
 
 
-@dataclass(frozen=True)
-class _Batch:
-    environment: SingleTurnEnvironment
-    rows: Sequence[Row]
-    groups: Sequence[Group]
-
-    def figures(self) -> Json:
-        completions = [completion for group in self.groups for completion in group.completions]
-        telling_first = sorted(zip(self.rows, self.groups, strict=True), key=lambda pair: not pair[1].has_signal)
-        return {
-            "groups": len(self.groups),
-            "samples": len(completions),
-            "reward": _spread(rewards_in(self.groups)),
-            "rewards": {name: _spread(rewards) for name, rewards in parts_in(self.groups).items()},
-            "unscored": 1 - len(rewards_in(self.groups)) / len(completions),
-            "no_signal": fmean(not group.has_signal for group in self.groups),
-            "truncated": fmean(map(self.environment.is_truncated, completions)),
-            "completion_tokens": fmean(len(completion.tokens) for completion in completions),
-            "examples": [self._example(*pair) for pair in telling_first[:EXAMPLE_PROMPTS]],
-        }
-
-    def _example(self, row: Row, group: Group) -> Json:
-        """With the group's best completion and its worst."""
-        text = partial(self.environment.reply, row)
-        pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
-        pairs.sort(key=lambda pair: -pair[0])
-        shown = [{"text": text(completion), "reward": reward} for reward, completion in pairs[:1] + pairs[1:][-1:]]
-        answer = row.columns.get("answer")
-        return {"prompt": row.question, "answer": None if answer is None else as_text(answer), "completions": shown}
+def _example(environment: SingleTurnEnvironment, row: Row, group: Group) -> Json:
+    """Returns a row's prompt and answer, with its group's best completion and its worst."""
+    pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
+    pairs.sort(key=lambda pair: -pair[0])
+    shown = [{"text": environment.reply(row, each), "reward": reward} for reward, each in pairs[:1] + pairs[1:][-1:]]
+    answer = row.columns.get("answer")
+    return {"prompt": row.question, "answer": None if answer is None else as_text(answer), "completions": shown}
 
 
 def _spread(rewards: Sequence[float]) -> Json:
@@ -129,16 +115,16 @@ def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[s
         yield f"A reward function failed on {len(failures)} of {report['samples']} completions. {cause}"
     if report["no_signal"] == 1:
         yield f"The run cannot learn from samples like these: no group has two different rewards. {remedy}"
-    elif report["no_signal"] > MOST_WITHOUT_SIGNAL:
+    elif report["no_signal"] > MAX_WITHOUT_SIGNAL:
         yield f"The run will learn slowly: {report['no_signal']:.0%} of groups have no signal. {remedy}"
-    if report["truncated"] > MOST_TRUNCATED and (task.require_stop or grpo.max_completion_length > 1):
+    if report["truncated"] > MAX_TRUNCATED and (task.require_stop or grpo.max_completion_length > 1):
         yield (
-            f"{report['truncated']:.0%} of completions were cut off{', and so score at most 0' * task.require_stop}. "
+            f"{report['truncated']:.0%} of completions were cut off{', which caps rewards at 0' * task.require_stop}. "
             "Raise grpo.max_completion_length, or ask for short answers."
         )
     if len(report["rewards"]) < len(task.reward_funcs):
         yield "A reward function returned None for every completion, and is missing above."
-    if grpo.learning_rate > MOST_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
+    if grpo.learning_rate > MAX_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
         yield f"A learning rate of {grpo.learning_rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
     if not task.held_out:
         yield "No prompts are held out, so nothing will show whether the model improves."

@@ -14,8 +14,8 @@ from pulse_swarm.config.new_run import OwnData, create_run
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.load import FORMATS
 from pulse_swarm.envs.datasets.rows import Row
-from pulse_swarm.envs.datasets.sources import FORMATS
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import OPEN_RISK, WHO_SEES_THE_DATA, counted
@@ -90,14 +90,14 @@ def _preview(path: Path, row: Row) -> list[str]:
     from pulse_swarm.model.base_model import quiet_transformers
 
     quiet_transformers()
-    file, remarks = RunFile.load(path), []
+    file, warnings = RunFile.load(path), []
     try:
         prompter = Prompter(model_source(file, path), file.task, revision=file.revision)
         prompter.check([row], lambda _: None)
     except (OSError, ValueError, UserError) as error:
         heading, text = "The first prompt, before the model's chat template:", row.question
         cause = str(error).strip().partition("\n")[0]
-        remarks.append(
+        warnings.append(
             f"Warning: {cause}" if isinstance(error, UserError) else f"Warning: cannot load the tokenizer: {cause}"
         )
     else:
@@ -105,10 +105,12 @@ def _preview(path: Path, row: Row) -> list[str]:
         heading = f"The model reads the first prompt like this ({counted(len(tokens), 'token')}):"
         text = tokenizer.decode(list(start)) + text
         if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text:
-            remarks.append(f"Warning: the tokenizer lacks some of that, and makes it: {_cut(tokenizer.decode(tokens))}")
+            warnings.append(
+                f"Warning: the tokenizer lacks some of that, and makes it: {_cut(tokenizer.decode(tokens))}"
+            )
     answer = row.columns.get("answer")
     shown = [] if answer is None else [f"Its answer: {_cut(as_text(answer))}"]
-    return ["", heading, "-----", _cut(text), "-----", *shown, *remarks, ""]
+    return ["", heading, "-----", _cut(text), "-----", *shown, *warnings, ""]
 
 
 def _cut(text: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.net.address import (
@@ -30,6 +31,8 @@ USUAL_DASHBOARD_PORT = 8787
 
 
 class Tracker(StrEnum):
+    """An experiment tracker that `--report-to` can name."""
+
     tensorboard = "tensorboard"
     wandb = "wandb"
 
@@ -58,10 +61,6 @@ Rounds = Annotated[int | None, typer.Option(min=1, help="How many rounds the run
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_AMOUNT = r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?"
-_SIZE = re.compile(_AMOUNT + "b?", re.ASCII | re.IGNORECASE)
-_RATE = re.compile(_AMOUNT + "(bits?|bps|b)?(?:/s)?", re.ASCII | re.IGNORECASE)
-
 
 def new_app(help: str | None = None) -> typer.Typer:
     return typer.Typer(
@@ -70,7 +69,7 @@ def new_app(help: str | None = None) -> typer.Typer:
 
 
 def default_state_dir(role: str, entry_point: PeerAddress) -> Path:
-    """One for each role and run, so the same command line resumes and another run does not collide."""
+    """Returns the state folder of a role and run, so that the same command resumes and two runs do not collide."""
     return state_home() / f"{role}-{entry_point.peer_id[-8:]}"
 
 
@@ -80,7 +79,7 @@ def state_home() -> Path:
 
 @contextmanager
 def claim_first_free(path: Path) -> Iterator[StateFolder]:
-    """Another node of the same role and run gets the same name with `-2`, and so on."""
+    """Claims the state folder or, if another node has it, the same name with `-2`, and so on."""
     with ExitStack() as stack:
         for number in count(1):
             with suppress(FolderInUseError):
@@ -90,7 +89,7 @@ def claim_first_free(path: Path) -> Iterator[StateFolder]:
 
 
 def typed_wins(context: typer.Context, **values: Any) -> list[Any]:
-    """Of flags that exclude each other, one on the command line overrules one from the environment."""
+    """Returns the values of flags that exclude each other. One on the command line overrules the environment's."""
     typed = [name for name in values if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
     return [value if name in typed or not typed else None for name, value in values.items()]
 
@@ -114,25 +113,21 @@ def check_port(network_config: NetworkConfig) -> None:
 
 
 def parse_size(text: str | None, flag: str) -> int | None:
-    """In bytes."""
+    """Parses a size such as 20GB into bytes."""
     if text is None:
         return None
-    match = _SIZE.fullmatch(text.strip())
-    size = match and int(_scaled(match))
-    if not size:
+    if not (size := _byte_size(text.strip())):
         raise UserError(f"{flag} {text!r} is not a size. Write it like 20GB or 500MB.")
     return size
 
 
 def parse_rate(text: str | None, flag: str) -> int | None:
-    """In bytes a second. As everywhere, Mb and Mbit are bits, and MB is bytes."""
+    """Parses a rate into bytes a second. Mb and Mbit are bits, and MB is bytes."""
     if text is None:
         return None
-    match = _RATE.fullmatch(text.strip())
-    if not match:
+    amount = re.sub("(?i)(/s|ps)$", "", text.strip())
+    if (rate := _byte_size(re.sub("(b|(?i:bits))$", "bit", amount))) is None:  # ByteSize would read Mb as MB
         raise UserError(f"{flag} {text!r} is not a rate. Write it like 10Mbit or 1.5MB, each a second.")
-    is_bits = bool(match[4]) and (match[4] in ("b", "bps") or match[4].lower().startswith("bit"))
-    rate = int(_scaled(match) / (8 if is_bits else 1))
     if rate < MIN_BYTES_PER_SECOND:
         raise UserError(
             f"{flag} {text!r} is too slow to take part. The least is {MIN_BYTES_PER_SECOND // 1000}kB a second."
@@ -140,12 +135,15 @@ def parse_rate(text: str | None, flag: str) -> int | None:
     return rate
 
 
-def _scaled(amount: re.Match[str]) -> float:
-    return float(float(amount[1]) * (1024 if amount[3] else 1000) ** " kmgt".index((amount[2] or " ").lower()))
+def _byte_size(text: str) -> int | None:
+    if re.fullmatch(ByteSize.byte_string_pattern, text):  # ByteSize ignores what follows, so 1,5GB would be 1 byte
+        with suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(re.sub("(?i)i$", "iB", text)))
+    return None
 
 
 def open_dashboard_port(host_port: str | None, host_names: Sequence[str], folder: StateFolder) -> Listener:
-    """Listens for the dashboard. Where any port will do, the last one is best: an open page still has it."""
+    """Opens the dashboard's port. Where any will do it prefers the last one used, which an open page still has."""
     chosen = parse_host_port(host_port, "--dashboard") if host_port else None
     endpoint = chosen or LOOPBACK
     ports = [*folder.last_port("dashboard-port"), *([] if chosen else [USUAL_DASHBOARD_PORT])]

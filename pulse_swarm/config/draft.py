@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from pulse_swarm.config.run_file import RunFile
-from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.load import load_table, locate
 from pulse_swarm.envs.datasets.review import LOST_BACKSLASH, review
 from pulse_swarm.envs.datasets.rows import Rows, check_held_out
-from pulse_swarm.envs.datasets.sources import is_hub_id, read_data_set, read_table
-from pulse_swarm.envs.datasets.table import Progress, Table, no_progress
-from pulse_swarm.envs.datasets.text import read_file
+from pulse_swarm.envs.datasets.table import OnProgress, no_progress, read_bytes
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
 from pulse_swarm.rewards import NEED_ANSWERS
@@ -20,37 +18,33 @@ from pulse_swarm.rewards import NEED_ANSWERS
 
 @dataclass(frozen=True)
 class Draft:
-    """A run that has not been signed yet."""
+    """A run that has not been signed yet: its run file, rows and reward code."""
 
     path: Path
     file: RunFile
     rows: Rows
     code: dict[str, bytes]
-    """By file name."""
+    """The reward files, by name."""
     notes: list[str]
     """What the organiser should know of the data, though it is no error."""
 
     @classmethod
-    def read(cls, path: Path, progress: Progress = no_progress) -> Self:
+    def read(cls, path: Path, progress: OnProgress = no_progress) -> Self:
         return cls.of(RunFile.load(path), path, progress)
 
     @classmethod
-    def of(cls, file: RunFile, path: Path, progress: Progress = no_progress) -> Self:
+    def of(cls, file: RunFile, path: Path, progress: OnProgress = no_progress) -> Self:
         """Reads the data and the code that a run file names."""
         _check_backslashes(file, path)
         code = read_code(file, path.parent)
         table = load_table(
-            file.data, path.parent, file.columns, file.dataset_config, file.dataset_train_split, progress
+            file.data, path.parent, file.columns.names, file.dataset_config, file.dataset_train_split, progress
         )
-        maker = file.columns.found_in(table)
-        rows = maker.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
+        builder = file.columns.resolve(table)
+        rows = builder.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
         check_held_out(rows, file.task.held_out)
-        notes = [finding.text for finding in review(maker, rows, file.task.reward_funcs, progress)]
+        notes = [issue.text for issue in review(builder, rows, file.task.reward_funcs, progress)]
         return cls(path, file, rows, code, notes)
-
-    @property
-    def model_source(self) -> str:
-        return model_source(self.file, self.path)
 
     @property
     def model_name(self) -> str:
@@ -64,31 +58,17 @@ def model_source(file: RunFile, path: Path) -> str:
 
 
 def model_name(file: RunFile, path: Path) -> str:
-    """Returns the model's name for all to see, so a folder goes by its last part only."""
+    """Returns the model's public name. Of a folder, that is only the last part of its path."""
     folder = locate(file.model, path.parent)
     name = folder.resolve().name if folder.is_dir() else file.model
     return f"{name}@{file.revision}"[:200] if file.revision else name[:200]
 
 
-def locate(path: str, folder: Path) -> Path:
-    return folder / Path(path).expanduser()
-
-
-def load_table(
-    data: str, folder: Path, columns: Columns, config: str | None, split: str, progress: Progress = no_progress
-) -> Table:
-    if is_hub_id(data, folder):
-        return read_data_set(data, config, split, progress)
-    if (path := locate(data, folder)).is_dir():
-        return read_data_set(str(path.resolve()), config, split, progress)
-    return read_table(path, columns.names, progress)
-
-
 def read_code(file: RunFile, folder: Path) -> dict[str, bytes]:
-    """Trainers get all the files in one folder."""
+    """Reads and checks the reward files. Returns them by bare name, since trainers get them in one folder."""
     code: dict[str, bytes] = {}
     for path in (locate(name, folder) for name in file.task.code_files):
-        content = read_file(path, "Paths of reward files are relative to the run file.")
+        content = read_bytes(path, "Paths of reward files are relative to the run file.")
         if code.setdefault(path.name, content) != content:
             raise UserError(f"Two reward files are named {path.name}. Rename one.")
         if not re.fullmatch(CODE_FILE_PATTERN, path.name):
@@ -102,7 +82,7 @@ def read_code(file: RunFile, folder: Path) -> dict[str, bytes]:
 
 
 def _check_source(source: bytes, path: Path, function: str) -> None:
-    """As far as that can be done without running it, which only trainers and `check` do."""
+    """Checks that a file defines the function, without running it. Only trainers and `check` run it."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
@@ -114,7 +94,7 @@ def _check_source(source: bytes, path: Path, function: str) -> None:
 
 
 def _check_backslashes(file: RunFile, path: Path) -> None:
-    """Between double quotes, TOML reads `\\boxed` as a backspace and `oxed`."""
+    r"""Refuses LaTeX between double quotes, where TOML reads `\boxed` as a backspace and `oxed`."""
     task = file.task
     texts = {"prompt_template": file.prompt_template, "system_prompt": task.system_prompt}
     for name, text in (texts | {"format_pattern": task.format_pattern}).items():

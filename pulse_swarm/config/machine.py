@@ -1,4 +1,4 @@
-"""What this machine has free, held against what a role needs."""
+"""Measures this machine's free memory and disk, and compares them with what a role needs."""
 
 import ctypes
 import shutil
@@ -15,7 +15,7 @@ from pulse_swarm.monitor.format import size
 
 @dataclass(frozen=True)
 class Machine:
-    """In bytes. What this process and its state folder have taken already counts as free."""
+    """A machine's free memory and disk, in bytes. What this process and its state folder use counts as free."""
 
     memory: int
     disk: int
@@ -23,7 +23,7 @@ class Machine:
 
     @classmethod
     def probe(cls, device: str, folder: Path, max_disk: int | None = None) -> Self:
-        """The folder need not exist yet."""
+        """Measures this machine. The state folder need not exist yet."""
         import torch
 
         held = [path for pattern in ("blobs/*", "*.safetensors") for path in folder.glob(pattern)]
@@ -36,28 +36,25 @@ class Machine:
         return self.memory if self.gpu_memory is None else self.gpu_memory
 
     def wanted(self, needs: MemoryEstimate) -> int:
-        """Of `device_memory`."""
+        """Returns how many bytes of `device_memory` the role would use."""
         if self.gpu_memory is not None:
             return needs.least_gpu_memory
         return max(needs.least_memory, min(needs.memory, self.memory))
 
     def shortage(self, needs: MemoryEstimate) -> str | None:
-        wants = [("disk", needs.least_disk, self.disk)]
-        if self.gpu_memory is None:
-            wants += [("memory", needs.least_memory, self.memory)]
-        else:
-            wants += [
-                ("memory", needs.host_memory, self.memory),
-                ("GPU memory", needs.least_gpu_memory, self.gpu_memory),
-            ]
+        """Returns a sentence on what the role lacks here, or None if it fits."""
+        wants = [("memory", needs.least_memory if self.gpu_memory is None else needs.host_memory, self.memory)]
+        wants.append(("disk", needs.least_disk, self.disk))
+        if self.gpu_memory is not None:
+            wants.insert(0, ("GPU memory", needs.least_gpu_memory, self.gpu_memory))
         who = "A trainer" if needs.role == "trainer" else "A rollout node"
-        for what, wanted, free in reversed(wants):
+        for what, wanted, free in wants:
             if wanted > free:
                 return f"{who} of this run needs {size(wanted)} of {what}, and {size(free)} is free here."
         return None
 
     def advice(self, needs: MemoryEstimate) -> str:
-        """For a role that does not fit."""
+        """Returns what to try when the role does not fit."""
         rollout = replace(needs, role="rollout")
         if needs.role == "trainer" and not self.shortage(rollout):
             return f"Use --role rollout, which fits: it needs {size(self.wanted(rollout))} of memory."
@@ -76,7 +73,7 @@ _LIBC = ctypes.CDLL(None)
 
 
 def available_memory() -> float:
-    """In a container, the limit of its control group may be lower than what the machine has free."""
+    """Returns the free memory in bytes, within the limit of a container's control group."""
     limits = [float(psutil.virtual_memory().available)]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -89,9 +86,10 @@ def own_memory() -> int:
 
 
 def hand_back_freed_memory() -> None:
-    """glibc keeps freed tensors of up to 32 MB in its heap: for the demo's trainer, 0.9 GB between steps.
+    """Returns freed heap memory to the operating system. Call it between steps only.
 
-    Within a step that is wanted, since fresh pages would slow it by a third.
+    glibc keeps freed tensors of up to 32 MB: 0.9 GB for the demo's trainer. Within a step, fresh pages would
+    slow it by a third.
     """
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)

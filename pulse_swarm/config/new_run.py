@@ -1,22 +1,22 @@
-"""Writing a new run's folder."""
+"""Writes a new run's folder."""
 
+import ast
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pulse_swarm.config import presets
-from pulse_swarm.config.draft import Draft, load_table, locate, read_code
+from pulse_swarm.config.draft import Draft, read_code
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.config.settings import Settings, TaskSettings
 from pulse_swarm.envs.datasets.cells import describe_columns
 from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.load import is_hub_id, load_table, locate
 from pulse_swarm.envs.datasets.review import review
 from pulse_swarm.envs.datasets.rows import Row, count_prompts, format_rows
-from pulse_swarm.envs.datasets.sources import is_hub_id
-from pulse_swarm.envs.datasets.table import Progress, no_progress
+from pulse_swarm.envs.datasets.table import OnProgress, no_progress
 from pulse_swarm.errors import UserError
 from pulse_swarm.rewards import NEED_ANSWERS
 from pulse_swarm.rewards.answers import is_math
@@ -24,11 +24,10 @@ from pulse_swarm.rewards.names import RewardName
 
 RUN_FILE = "run.toml"
 ROWS_FOR_EACH_HELD_OUT = 5
-ANSWERS_LOOKED_AT = 1000
+ANSWERS_SAMPLED = 1000
 
 _DATA_FILE = "prompts.jsonl"
 _TINY_MODEL_FOLDER = "tiny-model"
-_READS_MESSAGES = re.compile(rb"""\]\[["']content["']\]""")
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,8 @@ class OwnData:
 
 
 class NewRun(NamedTuple):
+    """The run file that was written, and the first row of its data."""
+
     path: Path
     first_row: Row
 
@@ -60,7 +61,7 @@ def create_run(
     rounds: int | None = None,
     min_trainers: int = 1,
     say: Callable[[str], None] = lambda _: None,
-    progress: Progress = no_progress,
+    progress: OnProgress = no_progress,
 ) -> NewRun:
     """Writes a run file. Without `data` it is a preset's task and recipe, and with it the default settings."""
     if tiny and model:
@@ -74,12 +75,13 @@ def create_run(
     preset = presets.successor() if tiny else presets.sums()
     settings = Settings(name=Path(data.source).stem[:80] or "pulse") if data and not tiny else preset.settings
     table = settings.model_dump()
-    table |= {"model": _TINY_MODEL_FOLDER if tiny else _moved(model or presets.DEMO_MODEL, Path(), folder)}
+    table |= {"model": _TINY_MODEL_FOLDER if tiny else _rebased(model or presets.DEMO_MODEL, Path(), folder)}
     table |= {"data": _DATA_FILE, "open": is_open, "private": private, "rounds": rounds or table["rounds"]}
     table["swarm"]["min_trainers"] = min_trainers
     if rewards:
         with_rewards = RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward")
-        table["task"] |= _reward_settings(with_rewards, folder)
+        table["task"]["reward_funcs"] = _rebased_rewards(with_rewards, Path(), folder)
+        table["task"]["prompt_form"] = "conversational" if _rewards_read_messages(with_rewards) else "auto"
     rows = _fit_to_data(table, data, folder, rewards, say, progress) if data else preset.rows
     run_file = RunFile.checked(table, RUN_FILE)
 
@@ -95,26 +97,28 @@ def create_run(
 
 
 def copy_run(draft: Draft, folder: Path, *, rounds: int | None, min_trainers: int) -> Path:
-    """For a rehearsal. The copy names the same model, data and code."""
+    """Writes a copy of a run file for a rehearsal. The copy names the same model, data and reward code."""
     file, home = draft.file, draft.path.parent
     table: dict[str, Any] = file.model_dump() | {
-        "model": _moved(file.model, home, folder),
-        "data": _moved(file.data, home, folder),
+        "model": _rebased(file.model, home, folder),
+        "data": _rebased(file.data, home, folder),
     }
     table["rounds"], table["swarm"]["min_trainers"] = rounds or file.rounds, min_trainers
-    table["task"]["reward_funcs"] = _moved_functions(file, home, folder)
-    table["task"]["reward_files"] = [_moved(path, home, folder) for path in file.task.reward_files]
+    table["task"]["reward_funcs"] = _rebased_rewards(file, home, folder)
+    table["task"]["reward_files"] = [_rebased(path, home, folder) for path in file.task.reward_files]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RUN_FILE).write_text(RunFile.model_validate(table).to_toml(), encoding="utf-8")
     return folder / RUN_FILE
 
 
-def _reward_settings(file: RunFile, folder: Path) -> dict[str, Any]:
-    """A function that was written for messages cannot read text."""
-    reads_messages = any(map(_READS_MESSAGES.search, read_code(file, Path()).values()))
-    reads_messages |= any(name.startswith("trl.") for name in file.task.reward_funcs)
-    form = "conversational" if reads_messages else "auto"
-    return {"reward_funcs": _moved_functions(file, Path(), folder), "prompt_form": form}
+def _rewards_read_messages(file: RunFile) -> bool:
+    """Returns whether a reward function is one of TRL's, or has an expression like `completion[0]["content"]`."""
+    for source in read_code(file, Path()).values():
+        for node in ast.walk(ast.parse(source)):
+            match node:
+                case ast.Subscript(value=ast.Subscript(), slice=ast.Constant("content")):
+                    return True
+    return any(name.startswith("trl.") for name in file.task.reward_funcs)
 
 
 def _fit_to_data(
@@ -123,30 +127,31 @@ def _fit_to_data(
     folder: Path,
     rewards: Sequence[str],
     say: Callable[[str], None],
-    progress: Progress,
+    progress: OnProgress,
 ) -> Sequence[Row]:
     """Reads the data, puts the settings that follow from it into `table`, and returns its rows."""
-    found = load_table(data.source, Path(), data.columns, data.config, data.split, progress)
-    maker = data.columns.found_in(found)
-    if not (rewards or maker.answer):
+    found = load_table(data.source, Path(), data.columns.names, data.config, data.split, progress)
+    builder = data.columns.resolve(found)
+    if not (rewards or builder.answer):
         raise UserError(
             f"Which column of {found.source} has the answers? None is named answer or solution. "
             f"{describe_columns(found)}\nName it with --answer-column, or bring a reward of your own with --reward."
         )
-    rows = maker.rows(need_answers=not rewards or not NEED_ANSWERS.isdisjoint(rewards), progress=progress)
+    rows = builder.rows(need_answers=not rewards or not NEED_ANSWERS.isdisjoint(rewards), progress=progress)
     if not rewards:
         table["task"]["reward_funcs"] = [_fitting_reward(rows)]
-    findings = review(maker, rows, table["task"]["reward_funcs"], progress)
-    if (serious := [finding.text for finding in findings if finding.is_serious]) and not data.skips_checks:
+    issues = review(builder, rows, table["task"]["reward_funcs"], progress)
+    if (serious := [issue.text for issue in issues if issue.is_serious]) and not data.skips_checks:
         raise UserError("\n".join([*serious, "Nothing was written. If the prompts are right, add --skip-checks."]))
 
-    table["data"] = data.source if is_hub_id(data.source, Path()) else _moved(data.source, Path(), folder)
-    table |= {"dataset_config": data.config, "dataset_train_split": data.split, "prompt_template": maker.template}
-    table |= {"prompt_column": maker.prompt and maker.prompt.name, "answer_column": maker.answer and maker.answer.name}
+    table["data"] = data.source if is_hub_id(data.source, Path()) else _rebased(data.source, Path(), folder)
+    table |= {"dataset_config": data.config, "dataset_train_split": data.split, "prompt_template": builder.template}
+    table |= {"prompt_column": builder.prompt and builder.prompt.name}
+    table["answer_column"] = builder.answer and builder.answer.name
     held_out = count_prompts(rows, ROWS_FOR_EACH_HELD_OUT * TaskSettings().held_out) // ROWS_FOR_EACH_HELD_OUT
     table["task"] |= {"held_out": held_out, "require_stop": False}
-    for finding in findings:
-        say(finding.text)
+    for issue in issues:
+        say(issue.text)
     say(f"Read {len(rows):,} rows from {data.source}, of which {held_out} are held out.")
     if not rewards:
         say(f"The reward is {table['task']['reward_funcs'][0]}. For your own, see task.reward_funcs.")
@@ -154,21 +159,18 @@ def _fit_to_data(
 
 
 def _fitting_reward(rows: Sequence[Row]) -> str:
-    spread = rows[:: max(1, len(rows) // ANSWERS_LOOKED_AT)]
-    return (
-        "math_answer"
-        if sum(is_math(str(row.columns["answer"])) for row in spread) >= len(spread) / 2
-        else "exact_match"
-    )
+    sample = rows[:: max(1, len(rows) // ANSWERS_SAMPLED)]
+    mathematical = sum(is_math(str(row.columns["answer"])) for row in sample)
+    return "math_answer" if mathematical >= len(sample) / 2 else "exact_match"
 
 
-def _moved_functions(file: RunFile, home: Path, folder: Path) -> list[str]:
+def _rebased_rewards(file: RunFile, home: Path, folder: Path) -> list[str]:
     names = map(RewardName.parse, file.task.reward_funcs)
-    return [str(name._replace(source=_moved(name.source, home, folder)) if name.is_file else name) for name in names]
+    return [str(name._replace(source=_rebased(name.source, home, folder)) if name.is_file else name) for name in names]
 
 
-def _moved(name: str, home: Path, folder: Path) -> str:
-    """A path that is relative to `home`, as it is from `folder`. An id of the Hub stays."""
+def _rebased(name: str, home: Path, folder: Path) -> str:
+    """Rewrites a path that is relative to `home` as relative to `folder`. A Hugging Face id stays as it is."""
     path = locate(name, home)
     # The last part stays, though it may be a link: the Hub's cache has links to files that are named by hash.
     return os.path.relpath(path.parent.resolve() / path.name, folder.resolve()) if path.exists() else name

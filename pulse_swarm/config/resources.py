@@ -1,4 +1,4 @@
-"""What a role takes of a machine, estimated from a run's settings and the size of its model."""
+"""Estimates a role's memory, disk and traffic from a run's settings and the size of its model."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -27,7 +27,7 @@ NodeRole = Literal["trainer", "rollout"]
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """All in bytes."""
+    """An estimate of the memory and disk that a role needs, in bytes."""
 
     role: NodeRole
     parameters: int
@@ -35,7 +35,7 @@ class MemoryEstimate:
 
     @property
     def memory(self) -> int:
-        """On a CPU, at the usual batch sizes."""
+        """The memory used on a CPU, at the usual batch sizes."""
         grpo = self.settings.grpo
         samples = min(SAMPLES_AT_ONCE, grpo.prompts_per_step * grpo.num_generations)
         tokens = min(MICRO_BATCH_TOKENS, samples * grpo.max_completion_length + TYPICAL_PROMPT_TOKENS)
@@ -51,24 +51,23 @@ class MemoryEstimate:
 
     @property
     def host_memory(self) -> int:
-        """Beside a GPU."""
+        """The host memory used when the model is on a GPU."""
         return int(2 * PROCESS_BYTES + HOST_BYTES_PER_PARAMETER[self.role] * self.parameters)
 
     @property
     def least_disk(self) -> int:
-        """Before any history."""
+        """The disk space used before any history is stored."""
         return DISK_BYTES_PER_PARAMETER[self.role] * self.parameters
 
     def batch_sizes(self, spare_memory: float) -> tuple[int, int]:
-        """The tokens of a micro-batch, and the samples at once, that fit in what is free beyond the least.
+        """Returns the tokens of a micro-batch, and the samples at once, that fit in the memory beyond `least_memory`.
 
         On Linux, a process that takes too much host memory gets no error to recover from: it is killed.
         """
         tokens = self._sequence + spare_memory / (ACTIVATION_BYTES * self._width)
         samples = 1 + spare_memory / (CACHE_BYTES * self._width * self._sequence)
-        return int(min(max(tokens, MIN_MICRO_BATCH_TOKENS), MICRO_BATCH_TOKENS)), int(
-            min(max(samples, 1), SAMPLES_AT_ONCE)
-        )
+        tokens = min(max(tokens, MIN_MICRO_BATCH_TOKENS), MICRO_BATCH_TOKENS)
+        return int(tokens), int(min(max(samples, 1), SAMPLES_AT_ONCE))
 
     @property
     def _resident(self) -> float:
@@ -89,7 +88,7 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class TrafficEstimate:
-    """Bytes in one round. It is a rough guide: a power law through the two runs in docs/benchmarks.md."""
+    """A rough estimate of one round's traffic in bytes: a power law through the two runs in docs/benchmarks.md."""
 
     patch: int
     update: int
@@ -104,5 +103,5 @@ class TrafficEstimate:
 
     @property
     def trainer(self) -> int:
-        """Each way: a trainer trades its parts of the shards, and then their sums."""
+        """A trainer's traffic in each direction: its parts of the shards, and then their sums."""
         return 2 * self.update

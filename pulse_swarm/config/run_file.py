@@ -1,23 +1,23 @@
 """run.toml: the settings of a run, and where its model, data and reward code are."""
 
-import json
-import math
 import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path, PurePath
 from typing import Self
 
+import tomlkit
 from pydantic import Field, ValidationError
 
 from pulse_swarm.config.settings import Section, Settings
 from pulse_swarm.envs.datasets.columns import Columns
-from pulse_swarm.envs.datasets.text import read_lines
+from pulse_swarm.envs.datasets.table import read_lines
 from pulse_swarm.errors import UserError
 from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import first_problem
 
 FORMAT = 1
+COMMENT_COLUMN = 33
 
 _CHANGED_DEFAULTS = ("task", "reward_funcs"), ("swarm", "local_momentum")
 
@@ -42,6 +42,8 @@ _FROM_TRL = {
 
 
 class RunFile(Settings):
+    """The content of run.toml: a run's settings, and the paths or ids of its model and data."""
+
     format: int = Field(default=FORMAT, description="the version of this file's layout")
     model: str = Field(min_length=1, description="a Hugging Face id, or a folder (relative to this file)")
     revision: str | None = Field(default=None, description="of a Hugging Face model")
@@ -59,7 +61,7 @@ class RunFile(Settings):
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
-            raise UserError(f"{path} is not valid TOML: {error}. {_advice(text, str(error))}") from None
+            raise UserError(f"{path} is not valid TOML: {error}. {_syntax_advice(text, str(error))}") from None
         if isinstance(found := table.get("format"), int) and found != FORMAT:
             raise UserError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade.")
         return cls.checked(table, str(path))
@@ -76,7 +78,7 @@ class RunFile(Settings):
         return Columns(self.prompt_column, self.answer_column, self.prompt_template, self.answers_as_text)
 
     def settings(self) -> Settings:
-        """What the swarm gets to see. It has none of the organiser's paths."""
+        """Returns the settings that the swarm gets to see. They have none of the organiser's paths."""
         bare = {
             "reward_funcs": tuple(str(RewardName.parse(name).without_folder()) for name in self.task.reward_funcs),
             "reward_files": tuple(PurePath(path).name for path in self.task.reward_files),
@@ -93,33 +95,31 @@ class RunFile(Settings):
         return self.model_copy(update=kept)
 
     def to_toml(self) -> str:
-        """Lists the settings that have a description, and any other that is not at its default."""
-        sections = {name: value for name, value in self if isinstance(value, Section)}
-        own = [name for name in type(self).model_fields if name not in Settings.model_fields]
-        top = [*own, *(name for name in Settings.model_fields if name not in sections)]
-        lines = ["# A pulse-swarm run. Try it with: pulse-swarm check run.toml", *_lines(self, top)]
-        for name, section in sections.items():
-            lines += ["", f"[{name}]", *_lines(section, list(type(section).model_fields))]
-        return "\n".join(lines) + "\n"
+        """Returns the file's text: the settings that have a description, and any other that is not at its default."""
+        document = tomlkit.document()
+        document.add(tomlkit.comment("A pulse-swarm run. Try it with: pulse-swarm check run.toml"))
+        for name in sorted(type(self).model_fields, key=lambda name: name in Settings.model_fields):  # sources first
+            _write_setting(document, self, name)
+        return document.as_string()
 
 
-def _lines(section: Section, names: list[str]) -> list[str]:
-    lines = []
-    for name in names:
-        value, field = getattr(section, name), type(section).model_fields[name]
-        if value is not None and (field.description or value != field.default):
-            assignment = f"{name} = {_in_toml(value)}"
-            lines.append(f"{assignment:<32} # {field.description}" if field.description else assignment)
-    return lines
+def _write_setting(table: tomlkit.TOMLDocument | tomlkit.items.Table, section: Section, name: str) -> None:
+    value, field = getattr(section, name), type(section).model_fields[name]
+    if isinstance(value, Section):
+        table.add(name, inner := tomlkit.table())
+        for inner_name in type(value).model_fields:
+            _write_setting(inner, value, inner_name)
+    elif value is not None and (field.description or value != field.default):
+        item = tomlkit.inline_table() if isinstance(value, dict) else tomlkit.item(value)
+        if isinstance(item, dict):
+            item.update(value)
+        if field.description:
+            item.comment(field.description)
+            item.trivia.comment_ws = " " * max(1, COMMENT_COLUMN - len(f"{name} = {item.as_string()}"))
+        table.add(name, item)
 
 
-def _in_toml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_in_toml(key)} = {_in_toml(item)}" for key, item in value.items()) + "}"
-    return "inf" if value == math.inf else json.dumps(value, ensure_ascii=False)
-
-
-def _advice(text: str, error: str) -> str:
+def _syntax_advice(text: str, error: str) -> str:
     place = re.search(r"at line (\d+)", error)
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
@@ -132,23 +132,23 @@ def _advice(text: str, error: str) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    """A misspelt name comes first, since it is often the reason why another is missing."""
+    """Describes a validation error. A misspelt name comes first, since it is often why another is missing."""
     unknown = next((problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"), None)
     if unknown is None:
         return f"{first_problem(error)}."
-    homes = _homes()
+    places = _setting_places()
     name, place = str(unknown[-1]), f" under [{unknown[0]}]" if len(unknown) > 1 else ""
     if name in _FROM_TRL:
         return f"there is no setting {name!r} here. {_FROM_TRL[name]}"
-    for match in get_close_matches(name.lower(), homes, n=1):
-        return f"there is no setting {name!r}{place}. Did you mean {match!r} {homes[match]}?"
-    return f"there is no setting {name!r}{place}. Remove it. The settings are: {', '.join(homes)}."
+    for match in get_close_matches(name.lower(), places, n=1):
+        return f"there is no setting {name!r}{place}. Did you mean {match!r} {places[match]}?"
+    return f"there is no setting {name!r}{place}. Remove it. The settings are: {', '.join(places)}."
 
 
-def _homes() -> dict[str, str]:
-    homes: dict[str, str] = {}
+def _setting_places() -> dict[str, str]:
+    places: dict[str, str] = {}
     for name, field in RunFile.model_fields.items():
-        homes[name] = "at the top of the file"
+        places[name] = "at the top of the file"
         if isinstance(field.default, Section):
-            homes |= dict.fromkeys(type(field.default).model_fields, f"under [{name}]")
-    return homes
+            places |= dict.fromkeys(type(field.default).model_fields, f"under [{name}]")
+    return places

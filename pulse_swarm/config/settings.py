@@ -16,12 +16,14 @@ _RENAMED = {"reward": "reward_funcs", "eval_samples": "num_generations_eval"}
 
 
 class Section(Frozen):
-    """A node that ignored a setting would compute something else than its peers, so unknown ones are errors."""
+    """A group of settings. Unknown ones are errors, since a node that ignored one would diverge from its peers."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
 class TaskSettings(Section):
+    """The `[task]` settings: prompts, reward functions and held-out evaluation."""
+
     reward_funcs: Annotated[Names, Field(min_length=1)] = Field(
         default=("math_answer",), description='built in, or your own as "rewards.py:my_reward"'
     )
@@ -32,7 +34,7 @@ class TaskSettings(Section):
     system_prompt: str = Field(default="", description="put before every prompt")
     prompt_form: PromptForm = Field(default="auto", description='"conversational" gives reward functions messages')
     chat_template_kwargs: dict[str, str | bool | int | float] = Field(default={})
-    require_stop: bool = Field(default=True, description="whether a truncated completion scores at most 0")
+    require_stop: bool = Field(default=True, description="whether a truncated completion's reward is at most 0")
     held_out: int = Field(default=32, ge=0, description="prompts kept out of training, to score the model on")
     num_generations_eval: int = Field(default=4, ge=1, le=1024)
     eval_every: int = Field(default=10, ge=1, description="rounds between held-out scores")
@@ -45,7 +47,7 @@ class TaskSettings(Section):
 
     @property
     def reward_labels(self) -> list[str]:
-        """The functions' own names, unless two have the same."""
+        """The reward functions' short names, or their full names if two short ones are the same."""
         short = [RewardName.parse(name).function for name in self.reward_funcs]
         return short if len(set(short)) == len(short) else list(self.reward_funcs)
 
@@ -58,15 +60,15 @@ class TaskSettings(Section):
     def _normalise(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        for old in table.keys() & _RENAMED.keys():
-            raise ValueError(f"{old} is now called {_RENAMED[old]}; rename it")
+        if renamed := [f"{old} is now called {new}" for old, new in _RENAMED.items() if old in table]:
+            raise ValueError(f"{', and '.join(renamed)}. Change only the name, and a run that has begun will resume")
         return table | {
             name: [table[name]] for name in ("reward_funcs", "reward_files") if type(table.get(name)) is str
         }
 
     @field_validator("reward_funcs")
     @classmethod
-    def _known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         if len({RewardName.parse(name) for name in names}) < len(names):
             raise ValueError("a function is listed twice; use reward_weights")
         return names
@@ -90,6 +92,8 @@ class TaskSettings(Section):
 
 
 class GrpoSettings(Section):
+    """The `[grpo]` settings: sampling, the loss and the inner optimizer."""
+
     learning_rate: float = Field(default=1e-6, ge=1e-12, le=1, description="of the inner AdamW")
     warmup_steps: int = Field(default=0, ge=0, description="inner steps over which it rises to that")
     prompts_per_step: int = Field(default=8, ge=1, le=1024, description="for each trainer")
@@ -105,6 +109,8 @@ class GrpoSettings(Section):
 
 
 class SwarmSettings(Section):
+    """The `[swarm]` settings: rounds, the all-reduce and the outer optimizer."""
+
     exchange: Exchange = Field(default="packed", description="packed, exact (FP32 values) or dense (DiLoCo)")
     inner_steps: int = Field(default=8, ge=1, description="steps that each trainer takes in a round")
     outer_learning_rate: float = Field(default=0.7, gt=0, le=10)

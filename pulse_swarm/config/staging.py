@@ -1,4 +1,4 @@
-"""Making a draft's model and reward code ready to use, and finding out what is wrong with them."""
+"""Loads a draft's model and reward code as trainers will, to find what is wrong with them."""
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -6,17 +6,17 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from pulse_swarm.config.draft import Draft
-from pulse_swarm.envs.datasets.table import Progress, tracked
+from pulse_swarm.config.draft import Draft, model_source
+from pulse_swarm.envs.datasets.table import OnProgress, tracked
 from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.model.base_model import problem_with_tokens, write_base_model
 
 
-def stage_model(draft: Draft, folder: Path, progress: Progress) -> None:
+def stage_model(draft: Draft, folder: Path, progress: OnProgress) -> None:
     """Writes the base model, and checks that it can read every prompt."""
     progress(f"loading {draft.model_name}")
-    write_base_model(draft.model_source, draft.file.revision, folder)
+    write_base_model(model_source(draft.file, draft.path), draft.file.revision, folder)
     config, new_tokens = AutoConfig.from_pretrained(folder).get_text_config(), draft.file.grpo.max_completion_length
     Prompter(folder, draft.file.task).check(
         tracked(draft.rows, "tokenizing the prompts", len(draft.rows), progress),

@@ -37,13 +37,13 @@ _PATH_SETTINGS = ("_implementation", "_implementation_internal", "_file")
 
 
 def quiet_transformers() -> None:
-    """Its progress bars and advice would tear through ours."""
+    """Turns off transformers' progress bars and warnings, which would garble our own output."""
     logging.set_verbosity_error()
     logging.disable_progress_bar()
 
 
 def write_base_model(source: str, revision: str | None, folder: Path) -> None:
-    """Fills `folder`, or on failure writes nothing. The files are flat, and load as the source's do."""
+    """Writes the model and its tokenizer to `folder` as flat files, or on failure writes nothing."""
     quiet_transformers()
     try:
         model = _load_whole(source, revision)
@@ -56,7 +56,7 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
             "Set `model` in the run file to a Hugging Face id, or to a folder with a causal language model "
             "in safetensors and its tokenizer."
         ) from None
-    _mend(model.generation_config, [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer)])
+    _fix_generation_config(model.generation_config, [tokenizer.eos_token_id, *end_of_turn_tokens(tokenizer)])
     with writing_to(folder), staged_folder(folder) as staged:
         model.bfloat16().save_pretrained(staged, max_shard_size=2**60)
         # As files, named templates would go in a subfolder. This way they go in tokenizer_config.json.
@@ -67,13 +67,13 @@ def write_base_model(source: str, revision: str | None, folder: Path) -> None:
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
-    """Whether a causal model was saved with parts that `AutoModelForCausalLM` may drop, such as a vision tower."""
+    """Returns whether a causal model has parts that `AutoModelForCausalLM` may drop, such as a vision tower."""
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     return config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and whole in (config.architectures or ())
 
 
 def problem_with_tokens(config: PreTrainedConfig, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
-    """Why the model cannot read these sequences and add `new_tokens` to each, if it cannot."""
+    """Returns why the model cannot read these sequences and add `new_tokens` to each, or None if it can."""
     config = config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or 0
     if 0 < context < (longest := max(map(len, sequences))) + new_tokens:
@@ -84,14 +84,14 @@ def problem_with_tokens(config: PreTrainedConfig, sequences: Sequence[Sequence[i
 
 
 def check_self_contained(folder: Path) -> None:
-    """A run's model comes from a peer, so loading it must read nothing outside its folder and run no code."""
+    """Refuses a model whose loading could read outside its folder or run code. A run's model comes from a peer."""
     if (folder / _REDIRECTING_FILE).exists():
         raise UserError(f"A run's model cannot have {_REDIRECTING_FILE}. Its organiser must merge the adapter.")
     for path in sorted(folder.glob("*config*.json")):
         try:
             settings = list(_settings_in(json.loads(path.read_bytes())))
         except (ValueError, RecursionError):
-            raise UserError(f"The {path.name} of the run's model is not JSON. Its organiser must mend it.") from None
+            raise UserError(f"The {path.name} of the run's model is not JSON. Its organiser must fix it.") from None
         for name, value in settings:
             if value and (name in _REDIRECTING_SETTINGS or (name.endswith(_PATH_SETTINGS) and "/" in str(value))):
                 raise UserError(
@@ -114,7 +114,7 @@ def _load_whole(source: str, revision: str | None) -> PreTrainedModel:
     raise UserError(f"The model {source!r} lacks {min(missing)!r}, so it is not a whole causal language model.")
 
 
-def _mend(generation: GenerationConfig, end_tokens: Sequence[int | None]) -> None:
+def _fix_generation_config(generation: GenerationConfig, end_tokens: Sequence[int | None]) -> None:
     """Adds the stop tokens that the config lacks, and makes it one that transformers will save."""
     stops = generation.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or ())
@@ -134,16 +134,16 @@ def _settings_in(config: object) -> Iterator[tuple[str, object]]:
 
 
 _PROCESSOR, _PROCESSOR_TEMPLATE = "processor_config.json", "chat_template.json"
-_NAMES = _PROCESSOR, _PROCESSOR_TEMPLATE, "preprocessor_config.json", "video_preprocessor_config.json"
+_PROCESSOR_FILES = _PROCESSOR, _PROCESSOR_TEMPLATE, "preprocessor_config.json", "video_preprocessor_config.json"
 
 
 def read_processor_files(source: str, revision: str | None, chat_template: object) -> dict[str, Any]:
-    """The JSON of each processor file that the source has. `chat_template` is its tokenizer's."""
+    """Returns the JSON of each processor file that the source has. `chat_template` is its tokenizer's."""
     paths = {
         name: cached_file(source, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-        for name in _NAMES
+        for name in _PROCESSOR_FILES
     }
-    files = {name: _read(Path(path)) for name, path in paths.items() if path}
+    files = {name: _read_processor_file(Path(path)) for name, path in paths.items() if path}
     if files and isinstance(chat_template, dict) and _PROCESSOR_TEMPLATE not in files:
         # A processor finds named templates in a subfolder, which a run cannot have, or else here.
         processor = files.setdefault(_PROCESSOR, {})
@@ -151,8 +151,8 @@ def read_processor_files(source: str, revision: str | None, chat_template: objec
     return files
 
 
-def _read(path: Path) -> dict[str, Any]:
-    """Drops `auto_map`, which names code that a run does not carry."""
+def _read_processor_file(path: Path) -> dict[str, Any]:
+    """Reads a processor's JSON without `auto_map`, which names code that a run does not carry."""
     try:
         settings = json.loads(path.read_bytes(), object_hook=lambda s: {k: s[k] for k in s if k != "auto_map"})
     except ValueError:
@@ -164,11 +164,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 _REPLY = "This is the reply"
 _QUESTION = {"role": "user", "content": "A question"}
-_EXCHANGE = [_QUESTION, {"role": "assistant", "content": _REPLY}]
+_CONVERSATION = [_QUESTION, {"role": "assistant", "content": _REPLY}]
 
 
 def end_of_turn_tokens(tokenizer: Any) -> list[int]:
-    """The added tokens that the default chat template, or without one each named template, ends a reply with."""
+    """Returns the added tokens that end a reply in the default chat template or, without one, in each named one."""
     templates = tokenizer.chat_template or {}
     templates = templates if isinstance(templates, dict) else {"default": templates}
     chosen = [templates["default"]] if "default" in templates else templates.values()
@@ -177,18 +177,18 @@ def end_of_turn_tokens(tokenizer: Any) -> list[int]:
 
 
 def _endings(tokenizer: Any, template: str) -> list[int]:
-    """The last token after a final reply, which is TRL's rule, and the end of the turn if that only ends the text.
+    """Returns the last token after a final reply (TRL's rule) and, if that is only EOS, the end of the turn too.
 
     Phi-3 writes `<|end|>` after every reply, and `<|endoftext|>` after that at the end of a conversation.
     """
-    final = _after_reply(tokenizer, template, _EXCHANGE)
-    midway = _after_reply(tokenizer, template, [*_EXCHANGE, _QUESTION])
+    final = _after_reply(tokenizer, template, _CONVERSATION)
+    midway = _after_reply(tokenizer, template, [*_CONVERSATION, _QUESTION])
     shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(final, midway, strict=False))]
     return final[-1:] + (shared[-1:] if final[-1:] == [tokenizer.eos_token_id] else [])
 
 
 def _after_reply(tokenizer: Any, template: str, messages: list[dict[str, str]]) -> list[int]:
-    """The tokens that follow the reply, without white space. None if the template refuses the conversation."""
+    """Returns the tokens after the reply, without white space. It is empty if the template refuses the messages."""
     text = ""
     with suppress(TemplateError, TypeError, ValueError):
         text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)

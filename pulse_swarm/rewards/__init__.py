@@ -9,42 +9,42 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pulse_swarm.rewards import answers, matching
-from pulse_swarm.rewards.worker import Worker
+from pulse_swarm.rewards.worker import LimitedWorker
 
 __all__ = ["exact_match", "format_check", "last_number", "math_answer"]
 
 _Completion = str | Sequence[Mapping[str, Any]]
-_matches_pattern = Worker("pulse_swarm.rewards.patterns")
+_matches_pattern = LimitedWorker("pulse_swarm.rewards.patterns")
 
 
 def exact_match(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
-    """1 where what follows the thinking is the answer, white space around either aside."""
-    return _grade(str.__eq__, completions, answer)
+    """Returns 1 where what follows the thinking is the answer, white space around either aside."""
+    return _match_rewards(str.__eq__, completions, answer)
 
 
 def last_number(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
-    """1 where the last number after the thinking equals the answer's. A part of an expression is not a number."""
-    return _grade(matching.same_last_number, completions, answer)
+    """Returns 1 where the last number after the thinking is the answer's. Part of an expression is no number."""
+    return _match_rewards(matching.same_last_number, completions, answer)
 
 
 def math_answer(completions: Sequence[_Completion], answer: Sequence[object], **_: object) -> list[float]:
-    """1 where the final answer after the thinking is equivalent to the answer's, as a number or by Math-Verify."""
-    return _grade(matching.same_final_answer, completions, answer)
+    """Returns 1 where the final answer after the thinking equals the answer's, as a number or by Math-Verify."""
+    return _match_rewards(matching.same_final_answer, completions, answer)
 
 
 def format_check(completions: Sequence[_Completion], format_pattern: str = "", **_: object) -> list[float]:
-    """1 where the whole completion matches the regular expression or, without one, where it marks a final answer."""
+    """Returns 1 where the whole completion matches the pattern or, without one, where it marks a final answer."""
     texts = (_text(completion).strip() for completion in completions)
     if format_pattern:
-        re.compile(format_pattern)  # a bad pattern raises here, where the worker would only say no
+        re.compile(format_pattern)  # a bad pattern raises here, where the worker would only return False
         return [float(_matches_pattern(format_pattern, text)) for text in texts]
     return [float(answers.has_mark(_after_thinking(text))) for text in texts]
 
 
-def _grade(
+def _match_rewards(
     same: Callable[[str, str], bool], completions: Sequence[_Completion], answer: Sequence[object]
 ) -> list[float]:
-    """Compare each reply with its gold answer. An answer that is None, NaN or blank matches nothing."""
+    """Compares each reply with its gold answer. An answer that is None, NaN or blank matches nothing."""
     replies = (_after_thinking(_text(completion)) for completion in completions)
     golds = ("" if gold is None or gold != gold else _after_thinking(str(gold)) for gold in answer)
     return [float(bool(reply and gold) and same(reply, gold)) for reply, gold in zip(replies, golds, strict=True)]
@@ -60,7 +60,7 @@ def _text(completion: _Completion) -> str:
 
 
 def _after_thinking(text: str) -> str:
-    """What follows the last `</think>`, or nothing if the thinking is unfinished."""
+    """Returns what follows the last `</think>`, or nothing if the thinking is unfinished."""
     reply = text.rpartition("</think>")[2]
     return "" if "<think>" in reply else reply.strip()
 

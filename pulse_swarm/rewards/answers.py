@@ -27,12 +27,12 @@ _MATHEMATICAL = re.compile(r"\d|\\[A-Za-z]|\w ?[+^=<>] ?[-\w]|^[-(\[|]*[A-Za-z\u
 
 
 def readable(text: str) -> str:
-    """The normalized end of a text, which is what the functions below take."""
+    """Returns the normalized end of a text, which is what the functions below take."""
     return normalize(text[-MAX_TEXT_CHARACTERS:])
 
 
 def is_math(answer: str) -> bool:
-    """Whether a gold answer is a number, a marked answer, an expression or a choice letter, rather than words."""
+    """Returns whether a gold answer is a number, a marked answer, an expression or a choice letter."""
     if answer.isdecimal():
         return True
     if _MARK.search(answer) and has_mark(answer):
@@ -46,12 +46,12 @@ def is_math(answer: str) -> bool:
 
 
 def has_mark(text: str) -> bool:
-    """Whether a text marks a final answer."""
+    """Returns whether a text marks a final answer."""
     return bool(marked(readable(text)))
 
 
 def marked(text: str) -> str | None:
-    """What the last mark holds: None if there is no mark, and "" if that box is cut off.
+    """Returns what the last mark holds: None if there is no mark, and "" if that box is cut off.
 
     Boxes with only "or", "and" or a comma between them are one list.
     """
@@ -76,7 +76,7 @@ def marked(text: str) -> str | None:
 
 
 def stated(text: str) -> str | None:
-    """What follows the last "the answer is" or "Answer:" in its sentence, unless the text then takes it back."""
+    """Returns the rest of the sentence after the last "the answer is" or "Answer:", unless it is then retracted."""
     statements = list(_STATEMENT.finditer(text))
     if not statements:
         return None
@@ -85,7 +85,7 @@ def stated(text: str) -> str | None:
 
 
 def given_expression(reply: str) -> str:
-    """A reply's final expression: the marked one, or else the stated one, or else the last."""
+    """Returns a reply's final expression: the marked one, or else the stated one, or else the last."""
     _, is_final, ending = reply.rpartition("final answer")
     if is_final and not _MARK.search(ending) and (final := _stated_expression(f"answer{ending}")):
         return final  # it overrules the boxes before it
@@ -97,19 +97,19 @@ def given_expression(reply: str) -> str:
 
 
 def gold_expression(answer: str) -> str:
-    """A gold answer's final expression. Only a worked solution is searched for one: `Apollo 11` stays as it is."""
+    """Returns a gold answer's final expression. Only a worked solution is searched: `Apollo 11` stays as it is."""
     text = bare(answer)
     is_worked = (_PROSE.search(answer) and _has_words(text)) or _LABEL.match(answer) or marked(answer)
     return given_expression(answer) if is_worked else text
 
 
 def _has_words(text: str) -> bool:
-    """Whether a text has words other than a unit."""
+    """Returns whether a text has words other than a unit."""
     return bool(WORD.search(units.split(text)[0] if len(text) <= MAX_ANSWER_CHARACTERS else text))
 
 
 def _marked_expression(mark: str) -> str:
-    """The expression in a mark. If the mark is a sentence, that is its only one, or its last calculation."""
+    """Returns the expression in a mark. If the mark is a sentence, that is its only one, or its last calculation."""
     if not _has_words(bare(mark)) and not _LABEL.match(mark):
         return bare(mark)
     found = expressions.find(mark)
@@ -118,7 +118,7 @@ def _marked_expression(mark: str) -> str:
 
 
 def _stated_expression(reply: str) -> str:
-    """The expression that a statement begins with, unless it only begins the working, as "Answer: 1. Add" does."""
+    """Returns the expression that begins a statement, unless it only begins the working, as in "Answer: 1. Add"."""
     statement = stated(reply) or ""
     found = expressions.find(statement)
     is_working = "=" in statement or (
@@ -128,7 +128,7 @@ def _stated_expression(reply: str) -> str:
 
 
 def _box(rest: str) -> tuple[str | None, int]:
-    """What the box at the start holds, or None if it is never closed, and where it ends."""
+    """Returns what the box at the start holds, or None if it is never closed, and where it ends."""
     if not rest.lstrip().startswith("{"):
         unbraced = re.match(r" ?(-?\d[^\s$]*)?", rest)
         assert unbraced
@@ -147,7 +147,7 @@ def _tagged(rest: str) -> str:
 
 
 def _after_hashes(rest: str) -> str:
-    """The line after `####`, unless it is a Markdown heading: words, with more text below."""
+    """Returns the line after `####`, unless it is a Markdown heading: words, with more text below."""
     line, _, below = rest.strip().partition("\n")
     is_heading = below and WORD.search(line) and not re.fullmatch(r"[-$\d.,/]+ [a-z]+\.?", line.strip())
     return "" if is_heading else line.strip()

@@ -15,13 +15,13 @@ _DENIAL = re.compile(r"\b(?:not|wrong|incorrect|false)\b|n't|不")
 
 
 def gold_letter(answer: str) -> str | None:
-    """The letter of a gold answer such as `C`, `(C)` or `(C) 11`."""
+    """Returns the letter of a gold answer such as `C`, `(C)` or `(C) 11`."""
     match = _GOLD.fullmatch(answer)
     return "".join(match.groups("")).upper() if match else None
 
 
 def chosen_letter(answer: str) -> str | None:
-    """The letter that an answer is, begins with or ends on, unless it names another too."""
+    """Returns the letter that an answer is, begins with or ends on, unless it names another too."""
     text = bare(answer)
     if alone := _ALONE.fullmatch(text):
         return alone[1].upper()

@@ -59,7 +59,7 @@ class Expression(NamedTuple):
 
 
 def find(prose: str) -> list[Expression]:
-    """The expressions that could be an answer, in order. One that the prose changes, as in "not 5", is empty."""
+    """Returns the expressions that could be an answer. One that the prose changes, as in "not 5", is empty."""
     prose = _DELIMITED.sub(_enclose, _TAGS_AND_ARROWS.sub(" ; ", prose))
     prose = re.sub(r"\$|(?<!\\)\\[()\[\]]", "", prose)
     found: list[tuple[str, list[str]]] = []
@@ -82,12 +82,12 @@ def find(prose: str) -> list[Expression]:
 
 
 def last(prose: str) -> str:
-    """The last expression, or "" if there is none."""
+    """Returns the last expression, or "" if there is none."""
     found = find(prose)
     return found[-1].text if found else ""
 
 
 def _enclose(delimited: re.Match[str]) -> str:
-    """Make one piece of what math delimiters hold, unless they are dollar signs around prose."""
+    """Makes one piece of what math delimiters hold, unless they are dollar signs around prose."""
     inside = "".join(delimited.groups(""))
     return delimited[0] if WORD.search(inside) else f"{_OPEN}{inside}{_CLOSE}"

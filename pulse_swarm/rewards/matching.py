@@ -6,9 +6,9 @@ from fractions import Fraction
 
 from pulse_swarm.rewards import answers, choices, expressions, numbers, units
 from pulse_swarm.rewards.notation import WORD, bare
-from pulse_swarm.rewards.worker import Worker
+from pulse_swarm.rewards.worker import LimitedWorker
 
-_equivalent = Worker("pulse_swarm.rewards.symbolic")
+_equivalent = LimitedWorker("pulse_swarm.rewards.symbolic")
 
 # Times, dates and ranges. As arithmetic, 4:30 would equal 2:15.
 _NOT_ARITHMETIC = re.compile(r"\d\d?(?::[0-5]\d)+|\d+(?:-\d+)+|\d+/\d+/\d+")
@@ -19,7 +19,7 @@ _OPERATOR = re.compile(r"(?<=[\d)}]) ?(?:[-+*x ]|\\times|\\cdot|\\div|(?=\()) ?(
 
 
 def same_final_answer(reply: str, answer: str) -> bool:
-    """Whether the final answers of a reply and a gold answer are equivalent."""
+    """Returns whether the final answers of a reply and a gold answer are equivalent."""
     reply, gold = answers.readable(reply), answers.gold_expression(answers.readable(answer))
     if gold and bare(reply) == gold:
         return True
@@ -34,13 +34,13 @@ def same_final_answer(reply: str, answer: str) -> bool:
 
 
 def same_last_number(reply: str, answer: str) -> bool:
-    """Whether the last expressions of a reply and a gold answer are the same number, or are spelled alike."""
+    """Returns whether a reply's last expression and a gold answer are the same number, or are spelled alike."""
     given = bare(_BOX.sub(r"\1", expressions.last(answers.readable(reply))))
     return _same(given, answers.gold_expression(answers.readable(answer)), _same_text)
 
 
 def _same(given: str, gold: str, same_expression: Callable[[str, str], bool]) -> bool:
-    """Compare units and plain numbers here, and anything else with `same_expression`."""
+    """Compares units and plain numbers here, and anything else with `same_expression`."""
     if not given or not gold or max(len(given), len(gold)) > answers.MAX_ANSWER_CHARACTERS:
         return False
     if (assignment := _ASSIGNMENT.fullmatch(gold)) and not re.search(r"[A-Za-z].*=", given):
@@ -85,7 +85,7 @@ def _same_symbolically(given: str, gold: str) -> bool:
 
 
 def _same_text(given: str, gold: str) -> bool:
-    """Whether two answers are spelled alike. Case counts in symbols, but not in words."""
+    """Returns whether two answers are spelled alike. Case counts in symbols, but not in words."""
     if WORD.search(gold) or (gold.isalpha() and len(gold) > 1):
         given, gold = given.casefold(), gold.casefold()
     given, gold = (re.sub(r"(?<![\d,]) | (?!\d)|(?<=,) (?!\d{3}\b)", "", text) for text in (given, gold))
@@ -107,7 +107,7 @@ def _chosen_letter(reply: str) -> str | None:
 
 
 def _result(expression: str, last: bool) -> str:
-    """The right side of `4 + 5 = 9`. Of `1/3 \\approx 0.33`, the last side or the exact one."""
+    """Returns the right side of `4 + 5 = 9`. Of `1/3 \\approx 0.33`, the last side or the exact one."""
     side = expression.rpartition("=")[2]
     if _OTHER_THAN_EQUALITY.search(expression) or side.count("{") != side.count("}"):
         return expression
@@ -116,13 +116,13 @@ def _result(expression: str, last: bool) -> str:
 
 
 def _is_arithmetic(expression: str) -> bool:
-    """Whether an expression is a sum or product of plain numbers. It restates a question such as "What is 3+4?"."""
+    """Returns whether an expression is a sum or product of plain numbers, which only restates "What is 3+4?"."""
     operands = [operand.strip("() ") for operand in _OPERATOR.split(expression.replace(")/", ")*"))]
     return len(operands) > 1 and all(numbers.value(operand) is not None for operand in operands)
 
 
 def _as_latex(expression: str) -> str:
-    """Respell what Math-Verify's parser would misread: mixed numbers, and commas between digits."""
+    """Respells what Math-Verify's parser would misread: mixed numbers, and commas between digits."""
     if (value := numbers.value(expression)) is not None:
         return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
     expression = re.sub(r"(?<![\d.^/])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", expression)

@@ -1,4 +1,4 @@
-"""How a run names a reward function: `math_answer`, `rewards.py:my_reward` or `trl.rewards:accuracy_reward`."""
+"""Parses the name of a reward function: `math_answer`, `rewards.py:my_reward` or `trl.rewards:accuracy_reward`."""
 
 from pathlib import PurePath
 from typing import NamedTuple, Self
@@ -7,6 +7,8 @@ from pulse_swarm.rewards import BUILT_IN
 
 
 class RewardName(NamedTuple):
+    """A reward function's name, split into where it is defined and what it is called there."""
+
     source: str
     """A file or an installed module. Empty for a built-in function."""
     function: str

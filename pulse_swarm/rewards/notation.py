@@ -69,7 +69,7 @@ _SPELLINGS = [
 
 
 def normalize(text: str) -> str:
-    """Respell digits of any script as ASCII and symbols as LaTeX, and drop what only sets type. Takes linear time."""
+    """Respells digits of any script as ASCII and symbols as LaTeX, and drops typesetting. Takes linear time."""
     if not text.isascii():
         for pattern, plain in _RAISED:
             text = pattern.sub(plain, text)
@@ -81,7 +81,7 @@ def normalize(text: str) -> str:
 
 
 def bare(answer: str) -> str:
-    """Strip a normalized answer of math delimiters, currency signs, line breaks and the full stop."""
+    """Strips a normalized answer of math delimiters, currency signs, line breaks and the full stop."""
     answer = " ".join(re.sub(r"\$|(?<!\\)\\[()\[\]]", "", answer).split())
     return answer.removesuffix(".").strip()
 

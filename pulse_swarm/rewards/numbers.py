@@ -19,7 +19,7 @@ _SCIENTIFIC = re.compile(
 
 
 def value(text: str) -> Fraction | None:
-    """The value of a text that is one decimal, fraction, mixed number or number in scientific notation."""
+    """Returns the value of a text that is one decimal, fraction, mixed number or number in scientific notation."""
     if text[:1] + text[-1:] == "()" and "," not in text:
         text = text[1:-1].strip()
     sign = -1 if text.startswith("-") else 1
@@ -38,7 +38,7 @@ def value(text: str) -> Fraction | None:
 
 
 def same_value(given: Fraction, gold: Fraction) -> bool:
-    """Whether two numbers are equal, or one is the other as a long decimal."""
+    """Returns whether two numbers are equal, or one is the other as a long decimal."""
     if given == gold or is_rounding(given, gold) or is_rounding(gold, given):
         return True
     is_float_noise = _significant_digits(gold) in (FLOAT_DIGITS + 1, FLOAT_DIGITS + 2)  # as in 0.30000000000000004
@@ -46,7 +46,7 @@ def same_value(given: Fraction, gold: Fraction) -> bool:
 
 
 def is_rounding(decimal: Fraction, exact: Fraction) -> bool:
-    """Whether `exact` has no finite decimal, and `decimal` is it rounded to enough significant digits."""
+    """Returns whether `exact` has no finite decimal, and `decimal` is it rounded to enough significant digits."""
     digits, places = _significant_digits(decimal), _places(decimal)
     if not places or digits < MIN_ROUNDED_DIGITS or _places(exact) is not None:
         return False
@@ -54,12 +54,12 @@ def is_rounding(decimal: Fraction, exact: Fraction) -> bool:
 
 
 def _places(number: Fraction) -> int | None:
-    """How many decimal places write the number in full, or None if that takes too many."""
+    """Returns how many decimal places write the number in full, or None if that takes too many."""
     return next((places for places in range(MAX_ROUNDED_DIGITS) if 10**places % number.denominator == 0), None)
 
 
 def _significant_digits(number: Fraction) -> int:
-    """The digits of a decimal that has a fractional part, and 0 for any other number."""
+    """Returns the digits of a decimal that has a fractional part, and 0 for any other number."""
     places = _places(number)
     return len(str(abs(number * 10**places))) if places and abs(number) < 10**MAX_ROUNDED_DIGITS else 0
 

@@ -1,6 +1,6 @@
 """The worker that compares two LaTeX answers with Math-Verify.
 
-Math-Verify is lenient, as suits a benchmark. A policy learns whatever is paid, so this process tightens it.
+Math-Verify is lenient, as suits a benchmark. A policy learns whatever is rewarded, so this process tightens it.
 """
 
 import logging
@@ -32,16 +32,14 @@ _original_solve_and_compare = grader.sympy_solve_and_compare
 
 
 def equivalent(given: str, gold: str) -> bool:
-    """Whether Math-Verify finds the two equal. What it cannot read equals nothing."""
+    """Returns whether Math-Verify finds the two equal. What it cannot read equals nothing."""
     clear_cache()
     seed(0)
     is_real = not grader.should_treat_as_complex(f"{given} {gold}")
     try:
         parser = _Parser(is_real=is_real, config=ConversionConfig(lowercase_symbols=False))
         parsed = [parser.parse(normalize_latex(text, _NORMALIZATION)) for text in (gold, given)]
-        return bool(
-            grader.verify(*parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
-        )
+        return bool(grader.verify(*parsed, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True))
     except MemoryError:
         raise
     except Exception:  # the parser raises nothing more specific
@@ -52,17 +50,17 @@ class _Parser(_Latex2Sympy):  # type: ignore[misc]
     """Math-Verify's LaTeX parser, with exact numbers."""
 
     def parse_number(self, text: str) -> Any:
-        """Read a decimal as a fraction. The original hands the text to `eval`, and gives a float."""
+        """Reads a decimal as a fraction. The original hands the text to `eval`, and gives a float."""
         return sympy.Rational(Fraction(text.replace(",", "")))
 
     def convert_atom(self, atom: Any) -> Any:
-        """Keep a numeral's base. The original drops it."""
+        """Keeps a numeral's base. The original drops it."""
         if atom.number_subexpr() and atom.number_subexpr().subexpr():
             return sympy.Symbol(re.sub("[{}]", "", atom.getText()))
         return super().convert_atom(atom)
 
     def convert_postfix_list(self, factors: list[Any], i: int = 0) -> Any:
-        """Multiply by a leading integer. The original reads `2(3)` as a mixed number, and so as 5."""
+        """Multiplies by a leading integer. The original reads `2(3)` as a mixed number, and so as 5."""
         text = "".join(factor.getText() for factor in factors[i:])
         if i + 1 < len(factors) and not re.fullmatch(r"\d+\\frac\{\d+\}\{\d+\}", text):
             first = self.convert_postfix(factors[i])
@@ -73,7 +71,7 @@ class _Parser(_Latex2Sympy):  # type: ignore[misc]
 
 
 def _numeric_eq(a: Any, b: Any, *precision: int) -> bool:
-    """Compare numbers exactly, but for `is_rounding`. The original finds any two tiny numbers equal."""
+    """Compares numbers exactly, but for `is_rounding`. The original finds any two tiny numbers equal."""
     if a.is_Matrix and b.is_Matrix:
         return bool(_original_numeric_eq(a, b, *precision))  # which comes back here for each entry
     a, b = a.doit(), b.doit()
@@ -91,12 +89,12 @@ def _numeric_eq(a: Any, b: Any, *precision: int) -> bool:
 
 
 def _symbolic_eq(a: Any, b: Any) -> bool:
-    """Simplify the difference once its parts are evaluated. The original stops at `\\sqrt{4}`."""
+    """Simplifies the difference once its parts are evaluated. The original stops at `\\sqrt{4}`."""
     return bool(_original_symbolic_eq(a.doit(), b.doit()))
 
 
 def _solve_and_compare(gold: Any, given: Any, *precision: int) -> bool:
-    """Compare two relations by their solutions. The original finds any two that have none equal."""
+    """Compares two relations by their solutions. The original finds any two that have none equal."""
     if gold.free_symbols != given.free_symbols or not sympy.solve(gold, gold.free_symbols):
         return False
     return bool(_original_solve_and_compare(gold, given, *precision))
@@ -110,7 +108,7 @@ def _refuse_to_compile(event: str, _: tuple[Any, ...]) -> None:
 
 
 def prepare() -> None:
-    """Tighten Math-Verify for the rest of this process's life, and load what it would load at the first answer."""
+    """Tightens Math-Verify for the rest of this process's life, and loads what it would load at the first answer."""
     logging.disable()
     warnings.simplefilter("ignore")
     grader.sympy_numeric_eq = _numeric_eq

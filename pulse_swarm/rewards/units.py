@@ -55,7 +55,7 @@ SUFFIX = (
 
 
 def split(answer: str) -> tuple[str, int, frozenset[str]]:
-    """Split an answer into its value, the factor of a word like "million", and the words of its unit."""
+    """Splits an answer into its value, the factor of a word like "million", and the words of its unit."""
     whole = answer, 1, frozenset[str]()
     tail = _TAIL.search(answer)
     if not tail or re.search(r"(?<![\\A-Za-z\d])[A-Za-z]", re.sub(" x 10| and ", "", answer[: tail.start()])):
@@ -81,12 +81,12 @@ def split(answer: str) -> tuple[str, int, frozenset[str]]:
 
 
 def conflict(given: frozenset[str], gold: frozenset[str]) -> bool:
-    """Whether both answers name a known unit, and not the same. One may leave out a part, but not a power."""
+    """Returns whether the answers name different known units. One may leave out a part, but not a power."""
     given, gold = given.intersection(_UNITS), gold.intersection(_UNITS)
     return bool(given and gold) and (not (given <= gold or gold <= given) or bool((given ^ gold) & {"2", "3"}))
 
 
 def _canonical(word: str) -> str:
-    """A known unit's first spelling. Case counts in a single letter: `5 M` is not 5 metres."""
+    """Returns a known unit's first spelling. Case counts in a single letter: `5 M` is not 5 metres."""
     word = word.lower() if len(word) > 1 else word
     return _UNITS.get(word, _UNITS.get(word.removesuffix("s") if len(word) > 2 else word, word))

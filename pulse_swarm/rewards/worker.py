@@ -1,9 +1,10 @@
-"""Runs a yes-or-no check in a process of its own, under limits on CPU time and memory.
+"""Child processes for reward code, and a worker that runs a yes-or-no check under CPU and memory limits.
 
 The kernel enforces the limits, so they hold inside C code too, and the caller needs no signals.
 """
 
 import json
+import math
 import os
 import resource
 import signal
@@ -17,17 +18,56 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 MAX_CPU_SECONDS = 2.0
 MAX_EXTRA_MEMORY_BYTES = 512 << 20  # beyond what the worker has once it has started; macOS does not enforce it
 MAX_WAIT_SECONDS = 120.0  # only a worker that is frozen, and so uses no CPU time, reaches this
+POLL_SECONDS = 0.1
 
 
-class Worker:
-    """Calls the check that `module` serves. The process starts at the first call, and again after it has died."""
+class ChildProcess:
+    """A Python process that answers requests over a pipe, whose descriptor is its last argument."""
+
+    def __init__(self, *arguments: str, **options: Any) -> None:
+        """Starts Python. `options` are `Popen`'s: with `start_new_session`, all that it starts is killed with it."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, *arguments, str(theirs.fileno())]
+            self.popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options)
+        self.kill = weakref.finalize(self, _kill, self.popen, os.getpid(), options.get("start_new_session", False))
+
+    def is_running(self) -> bool:
+        if self.popen.poll() is not None:
+            self.kill()
+        return bool(self.kill.alive)
+
+    def ask(
+        self, request: bytes, seconds: float, raise_if_cancelled: Callable[[], None] = lambda: None
+    ) -> bytes | None:
+        """Returns the reply. Without one in time, it kills the process, so a late reply is never taken for the next."""
+        reply = None
+        try:
+            with suppress(EOFError, OSError):
+                self._connection.send_bytes(request)
+                for _ in range(math.ceil(seconds / POLL_SECONDS)):
+                    if self._connection.poll(POLL_SECONDS):
+                        reply = self._connection.recv_bytes()
+                        break
+                    raise_if_cancelled()
+                    if self.popen.poll() is not None:
+                        break
+        finally:
+            if reply is None:
+                self.kill()
+        return reply
+
+
+class LimitedWorker:
+    """Calls the check that `module` serves. Its process starts at the first call, and again after it has died."""
 
     _lock: threading.Lock
-    _process: "_Process | None"
+    _child: ChildProcess | None
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -35,52 +75,27 @@ class Worker:
         os.register_at_fork(after_in_child=self._forget_process)
 
     def __call__(self, *texts: str) -> bool:
-        """The check's result, or False if it went past a limit."""
+        """Returns the check's result, or False if it went past a limit."""
         with self._lock:
-            if self._process is None or not self._process.is_running():
-                self._process = _Process(self._module)
-            return self._process.ask(json.dumps(texts).encode()) == b"1"
+            if self._child is None or not self._child.is_running():
+                self._child = self._start()
+            return self._child.ask(json.dumps(texts).encode(), MAX_WAIT_SECONDS) == b"1"
+
+    def _start(self) -> ChildProcess:
+        # A fixed hash seed makes sympy take the same steps on every machine.
+        variables = os.environ | {"PYTHONPATH": _import_path(), "PYTHONHASHSEED": "0"}
+        child = ChildProcess("-P", "-m", self._module, env=variables, stdout=subprocess.DEVNULL)
+        if child.ask(b"", MAX_WAIT_SECONDS) is None:
+            raise RuntimeError(f"the worker {self._module} did not start (exit status {child.popen.returncode})")
+        return child
 
     def _forget_process(self) -> None:
         self._lock = threading.Lock()
-        self._process = None
-
-
-class _Process:
-    def __init__(self, module: str) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                # A fixed hash seed makes sympy take the same steps on every machine.
-                env=os.environ | {"PYTHONPATH": _import_path(), "PYTHONHASHSEED": "0"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
-        self._kill = weakref.finalize(self, _kill, self._popen, os.getpid())
-        if self.ask(b"") is None:
-            raise RuntimeError(f"the worker {module} did not start (exit status {self._popen.returncode})")
-
-    def is_running(self) -> bool:
-        return self._popen.poll() is None
-
-    def ask(self, request: bytes) -> bytes | None:
-        """The reply. Without one the process is killed, so that a late reply is never taken for the next."""
-        reply = None
-        try:
-            with suppress(EOFError, ConnectionError):
-                self._connection.send_bytes(request)
-                if self._connection.poll(MAX_WAIT_SECONDS):
-                    reply = self._connection.recv_bytes()
-        finally:
-            if reply is None:
-                self._kill()
-        return reply
+        self._child = None
 
 
 def serve(check: Callable[..., bool]) -> None:
-    """Answer a `Worker`'s requests until it goes away. This is the worker process's main loop."""
+    """Answers a `LimitedWorker`'s requests until it goes away. This is the worker process's main loop."""
     connection = Connection(int(sys.argv[-1]))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, whatever it is doing
@@ -105,13 +120,16 @@ def _limit_memory() -> None:
 
 
 def _import_path() -> str:
-    """Where the worker finds this package, installed or not. A run's reward files must not shadow its imports."""
+    """Returns where the worker finds this package, installed or not. Reward files must not shadow its imports."""
     root = str(Path(__file__).parents[2])
     installed = root in site.getsitepackages()
     return os.pathsep.join(filter(None, ["" if installed else root, os.environ.get("PYTHONPATH")]))
 
 
-def _kill(process: "subprocess.Popen[bytes]", owner: int) -> None:
+def _kill(process: "subprocess.Popen[bytes]", owner: int, has_own_group: bool) -> None:
     if os.getpid() == owner:  # a forked copy of the owner leaves it alone
+        if has_own_group:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.wait()

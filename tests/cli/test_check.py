@@ -1,3 +1,5 @@
+"""`check` reports whether a run can learn, and why not."""
+
 import pytest
 import torch
 
@@ -31,7 +33,7 @@ def test_rewards_that_differ_by_rounding_are_no_signal(swarm):
     assert not report_on(swarm.write_run(reward_funcs=["r.py:f"]))["can_learn"]
 
 
-def test_a_row_that_fails_is_named_by_its_line_and_the_others_are_scored(swarm):
+def test_a_row_that_fails_is_named_by_its_line_and_the_others_get_rewards(swarm):
     (swarm.folder / "r.py").write_text(
         "def f(answer, completions, **_): return [len(c) / int(a) for a, c in zip(answer, completions)]"
     )

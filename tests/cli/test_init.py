@@ -22,8 +22,8 @@ SUMS = [{"question": f"{number}+1?", "answer": number + 1} for number in range(2
 def init(tmp_path):
     def init(rows, rewards=(), skips_checks=False, **columns):
         (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        data, init.said = OwnData(str(tmp_path / "a.jsonl"), Columns(**columns), skips_checks=skips_checks), []
-        return Draft.read(create_run(tmp_path / "run", data=data, rewards=rewards, say=init.said.append).path)
+        data, init.printed = OwnData(str(tmp_path / "a.jsonl"), Columns(**columns), skips_checks=skips_checks), []
+        return Draft.read(create_run(tmp_path / "run", data=data, rewards=rewards, say=init.printed.append).path)
 
     return init
 
@@ -59,7 +59,7 @@ def test_without_answers_it_asks_unless_a_reward_is_named(init, tmp_path):
         ([{"question": "2+3?", "system": "Be brief.", "answer": 5}], "Be brief."),
     ],
 )
-def test_half_a_question_stops_it_and_the_template_that_it_offers_mends_that(init, tmp_path, rows, missing):
+def test_half_a_question_stops_it_and_the_template_that_it_suggests_fixes_that(init, tmp_path, rows, missing):
     with pytest.raises(UserError, match="prompt_template such as") as stop:
         init(rows)
     assert not (tmp_path / "run").exists()
@@ -96,7 +96,7 @@ def test_other_plain_mistakes_stop_it_unless_told_otherwise(init, rows, template
         ([{"problem": "a", "solution": r"So \boxed{1}."}, {"problem": "a", "solution": "Thus\n#### 1"}], None),
     ],
 )
-def test_whole_questions_pass_without_a_word(init, rows, template):
+def test_whole_questions_get_no_note(init, rows, template):
     assert init(rows, template=template).notes == []
 
 
@@ -110,4 +110,4 @@ def test_whole_questions_pass_without_a_word(init, rows, template):
 )
 def test_one_odd_row_among_many_gets_a_note(init, row, note):
     (found,) = init([*SUMS, row]).notes
-    assert note in found and note in init.said[0]
+    assert note in found and note in init.printed[0]

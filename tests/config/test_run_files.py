@@ -1,3 +1,5 @@
+"""Writing and reading run.toml, and the messages for its mistakes."""
+
 import math
 import shutil
 from contextlib import closing
@@ -52,6 +54,12 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
         ("[task]", "[task]\nreward_weights = [1, 2]", "one weight for each of the 1 reward_funcs"),
         ("[task]", "[task]\nformat_pattern = '('", "format_pattern: it is not a regular expression"),
         ("held_out = 24", "held_out = 0\ntarget_score = 1", "need held-out prompts"),
+        ("reward_funcs =", "reward =", "run.toml: task: reward is now called reward_funcs. Change only the name"),
+        (
+            "reward_funcs =",
+            "eval_samples = 4\nreward =",
+            "reward_funcs, and eval_samples is now called num_generations_eval",
+        ),
         ("[grpo]", "[grpo]\nmax_steps = 9", "`rounds` times"),
         ("[grpo]", "[grpo]\nreward_weights = [1]", r"Did you mean 'reward_weights' under \[task\]"),
         ('"sums"', "\u201csums\u201d", "line 5.*curly quotes"),
@@ -97,7 +105,7 @@ def test_latex_between_double_quotes_is_not_taken_for_control_characters(tmp_pat
     assert Draft.read(path).file.task.system_prompt == text
 
 
-def test_a_hand_written_file_gets_the_safe_grader_and_local_momentum():
+def test_a_hand_written_file_gets_math_answer_and_local_momentum():
     file = RunFile.model_validate({"model": "m", "data": "d"})
     assert (file.task.reward_funcs, file.swarm.local_momentum) == (("math_answer",), True)
     assert presets.sums().settings.swarm.local_momentum
@@ -117,12 +125,18 @@ def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):
     assert not Path("other").exists()
 
 
-def test_the_examples_are_whole():
+def test_init_gives_messages_to_trls_rewards_but_not_for_a_comment(tmp_path):
+    (tmp_path / "r.py").write_text('def f(completions, **_): return map(len, completions)  # not c[0]["content"]')
+    for form, reward in {"auto": f"{tmp_path}/r.py:f", "conversational": "trl.rewards:accuracy_reward"}.items():
+        assert RunFile.load(create_run(tmp_path / form, rewards=[reward]).path).task.prompt_form == form
+
+
+def test_the_examples_load_and_their_rewards_run():
     assert RunFile.load(EXAMPLES / "gsm8k" / "run.toml").task.reward_funcs[0] == "math_answer"
     draft = Draft.read(EXAMPLES / "custom-reward" / "run.toml")
     row, reply = draft.rows[0], [{"role": "assistant", "content": "An apple fell down."}]
     assert row.prompt == "Write a sentence of 5 words with the word 'apple' in it."
     with closing(RewardProcess(draft.file.settings().task, EXAMPLES / "custom-reward")) as reward_process:
         columns = {name: [value] for name, value in row.columns.items()}
-        found = reward_process.grade({"prompts": [""], "completions": [reply], **columns}, {})
+        found = reward_process.compute({"prompts": [""], "completions": [reply], **columns}, {})
     assert found == {"uses_the_word": [1], "has_the_length": [0.5]}

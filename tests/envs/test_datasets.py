@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from pulse_swarm.config.draft import load_table
 from pulse_swarm.envs.datasets.columns import Columns
+from pulse_swarm.envs.datasets.load import load_table
 from pulse_swarm.envs.datasets.rows import Row, format_rows, parse_rows, split_rows
 from pulse_swarm.errors import UserError
 
@@ -23,11 +23,11 @@ NUMBERS = [row | {"answer": json.loads(row["answer"])} for row in CLEAN]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+3?"}]
 
 
-def lines(rows, **options):
+def jsonl(rows, **options):
     return "".join(json.dumps(row, ensure_ascii=False, **options) + "\n" for row in rows)
 
 
-def sheet(rows=CLEAN, header=("question", "answer", "level"), **dialect):
+def csv_text(rows=CLEAN, header=("question", "answer", "level"), **dialect):
     text = io.StringIO()
     csv.writer(text, lineterminator="\n", **dialect).writerows([header, *(row.values() for row in rows)])
     return text.getvalue()
@@ -42,46 +42,48 @@ def parquet(rows):
 def read(tmp_path):
     def read(name, content, need_answers=True, **mapping):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        table = load_table(name, tmp_path, columns := Columns(**mapping), None, "train")
+        columns = Columns(**mapping)
+        table = load_table(name, tmp_path, columns.names, None, "train")
         read.notes = table.notes
-        return list(parse_rows(format_rows(columns.found_in(table).rows(need_answers=need_answers)).encode()))
+        return list(parse_rows(format_rows(columns.resolve(table).rows(need_answers=need_answers)).encode()))
 
     return read
 
 
+ENCODINGS = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-le", "\n"), ("utf-8", "\r")]
 TEXTS = {
-    "lines.jsonl": lines(CLEAN),
-    "numbers.jsonl": lines(NUMBERS),
-    "floats.jsonl": lines(row | {"answer": float(row["answer"])} for row in CLEAN),
-    "blank lines.jsonl": "\n" + lines(CLEAN).replace("}\n", "}\n \n"),
-    "indented.jsonl": lines(CLEAN, indent=2),
-    "lines.json": lines(CLEAN),
+    "lines.jsonl": jsonl(CLEAN),
+    "numbers.jsonl": jsonl(NUMBERS),
+    "floats.jsonl": jsonl(row | {"answer": float(row["answer"])} for row in CLEAN),
+    "blank lines.jsonl": "\n" + jsonl(CLEAN).replace("}\n", "}\n \n"),
+    "indented.jsonl": jsonl(CLEAN, indent=2),
+    "lines.json": jsonl(CLEAN),
     "list.json": json.dumps(CLEAN, indent=1),
     "wrapped.json": json.dumps({"version": 1, "data": CLEAN}),
     "columns.json": json.dumps({name: [row[name] for row in CLEAN] for name in CLEAN[0]}),
     "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(NUMBERS)} for name in CLEAN[0]}),
-    "no suffix": lines(CLEAN),
-    "plain.csv": sheet(),
-    "QUOTED.CSV": sheet(quoting=csv.QUOTE_ALL),
-    "semicolons.csv": sheet(delimiter=";").replace("0.5", "0,5"),
-    "grouped.csv": sheet(delimiter=";").replace("0.5", "0,5").replace("1234", "1.234,0"),
-    "exponents.csv": sheet().replace("1234", "1.234E+03").replace(",30", ",30.0"),
-    "padded.csv": sheet(header=("question", " answer", " level")).replace(",1234,", ",   1234 , "),
-    "total.csv": sheet() + "Total,1227.5,33\n",
-    "apart.jsonl": lines(CLEAN).replace("\u00e9", "e\u0301", 1),
-    "tabs.tsv": sheet(delimiter="\t"),
-    "tabs.txt": sheet(delimiter="\t"),
-    "titled.csv": "Questions, for the run,,\n,,\n" + sheet(),
-    "hinted.csv": "sep=;\n" + sheet(delimiter=";"),
-    "blank rows.csv": "\n" + sheet().replace(",1\n", ",1\n\n,,\n") + ",,\n",
-    "spare columns.csv": sheet([row | {"": ""} for row in CLEAN], (" question", "answer ", "level", "")),
-    "joined.csv": sheet(CLEAN[:1]) + sheet(CLEAN[1:]),
+    "no suffix": jsonl(CLEAN),
+    "plain.csv": csv_text(),
+    "QUOTED.CSV": csv_text(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": csv_text(delimiter=";").replace("0.5", "0,5"),
+    "grouped.csv": csv_text(delimiter=";").replace("0.5", "0,5").replace("1234", "1.234,0"),
+    "exponents.csv": csv_text().replace("1234", "1.234E+03").replace(",30", ",30.0"),
+    "padded.csv": csv_text(header=("question", " answer", " level")).replace(",1234,", ",   1234 , "),
+    "total.csv": csv_text() + "Total,1227.5,33\n",
+    "apart.jsonl": jsonl(CLEAN).replace("\u00e9", "e\u0301", 1),
+    "tabs.tsv": csv_text(delimiter="\t"),
+    "tabs.txt": csv_text(delimiter="\t"),
+    "titled.csv": "Questions, for the run,,\n,,\n" + csv_text(),
+    "hinted.csv": "sep=;\n" + csv_text(delimiter=";"),
+    "blank rows.csv": "\n" + csv_text().replace(",1\n", ",1\n\n,,\n") + ",,\n",
+    "spare columns.csv": csv_text([row | {"": ""} for row in CLEAN], (" question", "answer ", "level", "")),
+    "joined.csv": csv_text(CLEAN[:1]) + csv_text(CLEAN[1:]),
 }
 
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_every_way_of_saving_reads_the_same(read, name):
-    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")):
+    for encoding, newline in ENCODINGS:
         rows = read(name, TEXTS[name].replace("\n", newline).encode(encoding))
         assert [(row.prompt, row.columns["answer"], row.columns["level"]) for row in rows] == [
             tuple(row.values()) for row in CLEAN
@@ -89,8 +91,8 @@ def test_every_way_of_saving_reads_the_same(read, name):
     assert len(read.notes) == (name in ("titled.csv", "hinted.csv", "joined.csv", "total.csv"))
 
 
-def test_parquet(read):
-    assert read("a.parquet", parquet(NUMBERS)) == read("a.jsonl", lines(CLEAN))
+def test_parquet_reads_as_json_lines_do(read):
+    assert read("a.parquet", parquet(NUMBERS)) == read("a.jsonl", jsonl(CLEAN))
 
 
 @pytest.mark.parametrize("header", ["prompt,answer", "Question,ANSWER", "PROBLEM,Solution"])
@@ -109,8 +111,8 @@ def test_a_mapping_and_a_template(read):
 def test_conversations_and_nested_columns_survive_each_format(read):
     rows = [{"prompt": CHAT, "tests": [[1, 2], [3]]}]
     expected = [Row(CHAT, {"tests": [[1, 2], [3]]})]
-    assert read("a.jsonl", lines(rows), False) == read("a.parquet", parquet(rows), False) == expected
-    assert read("a.csv", sheet([{"prompt": json.dumps(CHAT)}], ["prompt"]), False) == [Row(CHAT, {})]
+    assert read("a.jsonl", jsonl(rows), False) == read("a.parquet", parquet(rows), False) == expected
+    assert read("a.csv", csv_text([{"prompt": json.dumps(CHAT)}], ["prompt"]), False) == [Row(CHAT, {})]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +136,7 @@ def test_each_column_of_a_semicolon_file_shows_its_own_notation(read, cells, ans
 @pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
 def test_indentation_is_kept(read, delimiter, quoting):
     rows = [{"question": '    def f():\n        return "1"\n', "answer": "    return x"}]
-    (row,) = read("a.csv", sheet(rows, ("question", "answer"), delimiter=delimiter, quoting=quoting))
+    (row,) = read("a.csv", csv_text(rows, ("question", "answer"), delimiter=delimiter, quoting=quoting))
     assert row == Row(rows[0]["question"], rows[0])
 
 
@@ -144,10 +146,10 @@ VERL = {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "5"}, 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.jsonl", lines([VERL])),
+        ("a.jsonl", jsonl([VERL])),
         ("a.parquet", parquet([VERL])),
-        ("a.csv", sheet([{name: json.dumps(cell) for name, cell in VERL.items()}], list(VERL))),
-        ("pandas.csv", sheet([VERL], list(VERL))),
+        ("a.csv", csv_text([{name: json.dumps(cell) for name, cell in VERL.items()}], list(VERL))),
+        ("pandas.csv", csv_text([VERL], list(VERL))),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -174,15 +176,15 @@ def test_verls_layout_and_dotted_names(read, name, content):
     ],
 )
 def test_a_list_in_a_template_is_written_as_a_person_would(read, cell, answer, text):
-    (row,) = read("a.jsonl", lines([{"x": cell, "answer": answer, "n": 1}]), template=r"{x} \boxed{answer}")
+    (row,) = read("a.jsonl", jsonl([{"x": cell, "answer": answer, "n": 1}]), template=r"{x} \boxed{answer}")
     assert row.prompt == text + r" \boxed{answer}"
 
 
 def test_a_long_file_shows_progress(tmp_path, monkeypatch):
     monkeypatch.setattr("pulse_swarm.envs.datasets.table.PROGRESS_ROWS", 2)
     (tmp_path / "a.jsonl").write_text(GOOD * 5)
-    shown, table = [], load_table("a.jsonl", tmp_path, Columns(), None, "train")
-    rows = Columns().found_in(table).rows(need_answers=True, progress=lambda *report: shown.append(report))
+    shown, table = [], load_table("a.jsonl", tmp_path, (), None, "train")
+    rows = Columns().resolve(table).rows(need_answers=True, progress=lambda *report: shown.append(report))
     assert (shown, rows[-1].place[-15:]) == (
         [("reading the rows", 2, 5), ("reading the rows", 4, 5)],
         "a.jsonl, line 5",
@@ -208,7 +210,8 @@ GOOD = '{"prompt": "a", "answer": "b"}\n'
         ("a.jsonl", GOOD + '{"prompt": ["a"], "answer": 1}', "line 2 needs a prompt that is text, or messages"),
         ("a.jsonl", GOOD + '{"prompt": "\\ud83d", "answer": 1}', "line 2 has half of a Unicode character"),
         ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
-        ("a.jsonl", GOOD.encode("utf-16-le"), "line 1 has a NUL character. Remove it, or save the file as UTF-8"),
+        ("a.jsonl", GOOD.encode("utf-16")[:-1], "line 1 is not UTF-8"),
+        ("a.jsonl", GOOD + "\0", "line 2 has a NUL character. Remove it, or save the file as UTF-8"),
         ("a.jsonl", '{"text": "a", "label": 1}', "no column named prompt.*'text', 'label'.*prompt_column"),
         ("a.jsonl", '{"prompt": "a", "label": 1}', "needs answers.*'label'.*answer_column"),
         ("a.jsonl", '{"prompt": "a", "completions": 1}', "'completions', which reward functions get anyway"),
@@ -246,6 +249,12 @@ def test_a_bad_row_is_named(read, name, content, message):
         read(name, content)
 
 
+def test_a_slice_of_rows_outlives_them():
+    rows = [Row(str(number), {}) for number in range(5)]
+    every_other = parse_rows(format_rows(rows).encode())[::2]
+    assert (list(every_other), every_other[-1].place) == (rows[::2], "row 5 of the data")
+
+
 def test_a_repeated_prompt_is_never_on_both_sides_of_the_split():
     rows = [Row([{"role": "user", "content": str(number % 10)}], {"answer": number}) for number in range(40)]
     training, held_out = split_rows(rows, held_out=3, seed=1)
@@ -263,10 +272,10 @@ def test_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):
     (folder := tmp_path / "org" / "sums" / "data").mkdir(parents=True)
     (folder / "train-00000-of-00001.parquet").write_bytes(parquet(CLEAN[:2]))
     (folder / "test-00000-of-00001.parquet").write_bytes(parquet(CLEAN[2:]))
-    assert [each.fields for each in load_table("org/sums", tmp_path, Columns(), None, "train").records()] == CLEAN[:2]
+    assert [each.fields for each in load_table("org/sums", tmp_path, (), None, "train").records()] == CLEAN[:2]
     with pytest.raises(UserError, match="dataset_train_split"):
-        load_table("org/sums", tmp_path, Columns(), None, "dev")
+        load_table("org/sums", tmp_path, (), None, "dev")
 
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match=r"pip install '.\[hub\]'"):
-        load_table("org/other", tmp_path, Columns(), None, "train")
+        load_table("org/other", tmp_path, (), None, "train")

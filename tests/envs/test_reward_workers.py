@@ -42,7 +42,7 @@ class Waits:
 
 waits_too = Waits()
 
-def moody(completions, **_):
+def scripted(completions, **_):
     with open("pids", "w") as file:
         json.dump([os.getpid(), subprocess.Popen(["sleep", "60"]).pid], file)
     return eval(completions[0])
@@ -62,27 +62,27 @@ def code(tmp_path):
     return tmp_path
 
 
-def grader_of(code, *functions, **settings):
+def reward_process_for(code, *functions, **settings):
     return closing(RewardProcess(TaskSettings(reward_funcs=functions, **settings), code, code / "log"))
 
 
-def family(code):
+def started_processes(code):
     return [psutil.Process(pid) for pid in json.loads((code / "pids").read_text()) if psutil.pid_exists(pid)]
 
 
 def test_sync_and_async_functions_get_the_columns_by_keyword(code):
-    with grader_of(code, "rewards.py:plain", "rewards.py:waits", "rewards.py:waits_too") as reward_process:
+    with reward_process_for(code, "rewards.py:plain", "rewards.py:waits", "rewards.py:waits_too") as reward_process:
         for step in (7, 8):
-            found = reward_process.grade(BATCH, {"global_step": step})
+            found = reward_process.compute(BATCH, {"global_step": step})
     assert (found["plain"], found["waits"][0], isnan(found["waits"][1])) == ([14, 55], 0.5, True)
     assert found["waits_too"] == [1, 1], "side by side, and on one loop for all batches"
     assert (code / "log").read_text() == "step 7\nseen 2\nstep 8\nseen 2\n"
 
 
 @pytest.mark.parametrize(
-    ("mood", "message"),
+    ("expression", "message"),
     [
-        ("1 / 0", r"rewards.py:moody failed: ZeroDivisionError.*\(rewards.py, line \d+\)"),
+        ("1 / 0", r"rewards.py:scripted failed: ZeroDivisionError.*\(rewards.py, line \d+\)"),
         ("sys.exit(1)", "SystemExit"),
         ("os._exit(3)", r"crashed \(exit status 3\)"),
         ("ctypes.string_at(0)", r"crashed \(Segmentation fault"),
@@ -94,19 +94,25 @@ def test_sync_and_async_functions_get_the_columns_by_keyword(code):
         ("completions[0][0]['content']", 'prompt_form = "conversational"'),
     ],
 )
-def test_a_failure_costs_one_call_and_is_explained(code, mood, message):
-    with grader_of(code, "rewards.py:moody", reward_timeout_seconds=1 if mood == HANG else 60) as reward_process:
+def test_a_failure_costs_one_call_and_is_explained(code, expression, message):
+    with reward_process_for(
+        code, "rewards.py:scripted", reward_timeout_seconds=1 if expression == HANG else 60
+    ) as reward_process:
         with pytest.raises(RewardError, match=message):
-            reward_process.grade({"prompts": [""], "completions": [mood]}, {})
-        started = family(code)
-        assert reward_process.grade({"prompts": [""], "completions": ["[True]"]}, {}) == {"moody": [1]}
-    wait_until(lambda: not any(map(is_running, started + family(code))), "all that it started to end", seconds=10)
+            reward_process.compute({"prompts": [""], "completions": [expression]}, {})
+        started = started_processes(code)
+        assert reward_process.compute({"prompts": [""], "completions": ["[True]"]}, {}) == {"scripted": [1]}
+    wait_until(
+        lambda: not any(map(is_running, started + started_processes(code))), "all that it started to end", seconds=10
+    )
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "os._exit(3)", "float('inf')", HANG])
 def test_a_failure_costs_only_its_completion(code, fault):
     completions = ["0", "1", "2", fault, "4", "5"]
-    with grader_of(code, "rewards.py:each", reward_timeout_seconds=1 if fault == HANG else 60) as reward_process:
+    with reward_process_for(
+        code, "rewards.py:each", reward_timeout_seconds=1 if fault == HANG else 60
+    ) as reward_process:
         grades = grade_with_retries(reward_process, {"prompts": [""] * 6, "completions": completions}, {}, group_size=2)
     rewards = grades.rewards["each"]
     assert (list(grades.failures), isnan(rewards.pop(3)), rewards) == ([3], True, [0, 1, 2, 4, 5])
@@ -117,7 +123,7 @@ def test_a_failure_costs_only_its_completion(code, fault):
 @pytest.mark.parametrize(("last", "failures"), [("os._exit(3)", 24), ("1", 12)])
 def test_a_function_that_always_crashes_is_given_up_but_one_bad_row_is_not(code, last, failures):
     batch = {"prompts": [""] * 24, "completions": ["os._exit(3)"] * 12 + [last] * 12}
-    with grader_of(code, "rewards.py:each") as reward_process:
+    with reward_process_for(code, "rewards.py:each") as reward_process:
         assert len(grade_with_retries(reward_process, batch, {}, group_size=12).failures) == failures
     lone_calls = (code / "log").read_text().split().count("1")
     assert lone_calls == (MAX_FRUITLESS_RESTARTS if failures == 24 else 12)
@@ -131,19 +137,19 @@ def test_reward_code_gets_only_the_variables_that_python_needs_or_the_user_names
     with closing(
         RewardProcess(TaskSettings(reward_funcs="rewards.py:each"), code, variables=["JUDGE_KEY"])
     ) as reward_process:
-        assert reward_process.grade(batch, {}) == {"each": [0, 0, 0, 0, 1, 1]}
+        assert reward_process.compute(batch, {}) == {"each": [0, 0, 0, 0, 1, 1]}
 
 
 def test_a_hang_does_not_outlive_a_trainer_that_is_killed(code):
     script = f"""
 from pathlib import Path
 from pulse_swarm.envs.reward_workers.process import RewardProcess, TaskSettings
-settings = TaskSettings(reward_funcs="rewards.py:moody", reward_timeout_seconds=2)
-RewardProcess(settings, Path()).grade({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
+settings = TaskSettings(reward_funcs="rewards.py:scripted", reward_timeout_seconds=2)
+RewardProcess(settings, Path()).compute({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=code) as trainer:
         wait_until(lambda: (code / "pids").exists() and (code / "pids").read_text(), "the hang")
-        child, sleeper = family(code)
+        child, sleeper = started_processes(code)
         trainer.kill()
     os.kill(sleeper.pid, signal.SIGKILL)
     wait_until(lambda: not is_running(child), "the reward process to end", seconds=30)
@@ -153,12 +159,12 @@ RewardProcess(settings, Path()).grade({{"prompts": [""], "completions": [{HANG!r
     ("function", "message"),
     [("rewards.py:absent", "no attribute 'absent'"), ("rewards.py:HALF", "not a function"), ("nowhere:f", "Install")],
 )
-def test_a_function_that_cannot_be_loaded(code, function, message):
-    with grader_of(code, function) as reward_process, pytest.raises(RewardError, match=message):
+def test_a_function_that_cannot_be_loaded_is_explained(code, function, message):
+    with reward_process_for(code, function) as reward_process, pytest.raises(RewardError, match=message):
         reward_process.start()
 
 
-def test_functions_of_the_real_trl_package(code):
+def test_trls_own_reward_functions_run(code):
     (code / "made.py").write_text("from trl.rewards import get_soft_overlong_punishment as get\nbrief = get(4, 2)")
     texts = [r"<think>Halve it.</think> \boxed{\frac{1}{2}}", r"\boxed{2}", "4"]
     batch = {
@@ -167,9 +173,9 @@ def test_functions_of_the_real_trl_package(code):
         "completion_ids": [[1], [1, 2, 3], [1] * 5],
         "solution": ["0.5", "0.5", "nothing to parse"],
     }
-    with grader_of(
+    with reward_process_for(
         code, "trl.rewards:think_format_reward", "trl.rewards:accuracy_reward", "made.py:brief"
     ) as reward_process:
-        found = reward_process.grade(batch, {})
+        found = reward_process.compute(batch, {})
     assert isnan(found["accuracy_reward"].pop())
     assert found == {"think_format_reward": [1, 0, 0], "accuracy_reward": [1, 0], "brief": [0, -0.5, -1]}

@@ -10,30 +10,30 @@ from pulse_swarm.rewards.answers import is_math
 GRADERS = [math_answer, last_number, exact_match]
 
 
-@pytest.mark.parametrize("grade", GRADERS)
-def test_a_completion_may_be_messages(grade):
+@pytest.mark.parametrize("reward_function", GRADERS)
+def test_a_completion_may_be_messages(reward_function):
     contents = ["4", [{"type": "text", "text": "4"}], "5", None]
     completions = [[{"role": "assistant", "content": content}] for content in contents]
-    assert grade(completions=[*completions, []], answer=[4] * 5, prompts=[""] * 5) == [1, 1, 0, 0, 0]
+    assert reward_function(completions=[*completions, []], answer=[4] * 5, prompts=[""] * 5) == [1, 1, 0, 0, 0]
 
 
-@pytest.mark.parametrize("grade", GRADERS)
-def test_only_what_follows_the_thinking_counts(grade):
+@pytest.mark.parametrize("reward_function", GRADERS)
+def test_only_what_follows_the_thinking_counts(reward_function):
     completions = ["<think>3</think>\n4", "3</think>4", "<think>4</think>3", "<think>4", "<think>4</think>", "4<think>"]
-    assert grade(completions, ["4"] * 6) == [1, 1, 0, 0, 0, 0]
+    assert reward_function(completions, ["4"] * 6) == [1, 1, 0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("grade", GRADERS)
-def test_a_missing_answer_matches_nothing(grade):
-    assert grade(["None", "nan", "", "<think>"], [None, float("nan"), "", " "]) == [0, 0, 0, 0]
+@pytest.mark.parametrize("reward_function", GRADERS)
+def test_a_missing_answer_matches_nothing(reward_function):
+    assert reward_function(["None", "nan", "", "<think>"], [None, float("nan"), "", " "]) == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("grade", [math_answer, last_number])
-def test_sums_of_digits_are_graded_by_their_result(grade):
+@pytest.mark.parametrize("reward_function", [math_answer, last_number])
+def test_sums_of_digits_are_rewarded_by_their_result(reward_function):
     forms = ["{c}", " {c}.", "{a} + {b} = {c}", "{a}+{b}={c}", "The answer is {c}.", "{a} plus {b} is {c}."]
     for form, a, b in product(forms, range(10), range(10)):
         completions = [form.format(a=a, b=b, c=c) for c in (a + b, a + b + 1)]
-        assert grade(completions, [a + b] * 2) == [1, 0], completions
+        assert reward_function(completions, [a + b] * 2) == [1, 0], completions
 
 
 @settings(deadline=None)

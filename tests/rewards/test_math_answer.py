@@ -1,4 +1,4 @@
-"""What `math_answer` pays for. Each case is (completion, gold answer), grouped by the kind of notation."""
+"""What `math_answer` rewards. Each case is (completion, gold answer), grouped by the kind of notation."""
 
 import pytest
 
@@ -361,15 +361,15 @@ WRONG = {
 
 
 @pytest.mark.parametrize("kind", RIGHT)
-def test_a_right_answer_is_paid(kind):
+def test_a_right_answer_is_rewarded(kind):
     assert [(text, gold) for text, gold in RIGHT[kind] if math_answer([text], [gold]) != [1]] == []
 
 
 @pytest.mark.parametrize("kind", WRONG)
-def test_a_wrong_answer_is_not_paid(kind):
+def test_a_wrong_answer_is_not_rewarded(kind):
     assert [(text, gold) for text, gold in WRONG[kind] if math_answer([text], [gold]) != [0]] == []
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WRONG if kind != "marks"])
-def test_last_number_does_not_pay_for_it_either(kind):
+def test_last_number_does_not_reward_it_either(kind):
     assert [(text, gold) for text, gold in WRONG[kind] if last_number([text], [gold]) != [0]] == []

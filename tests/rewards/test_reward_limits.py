@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pulse_swarm.rewards import BUILT_IN, format_check, math_answer
-from pulse_swarm.rewards.worker import Worker
+from pulse_swarm.rewards.worker import LimitedWorker
 
 SYMBOLIC = ([r"\boxed{\sqrt{8}}", r"\boxed{\sqrt{7}}"], [r"2\sqrt2"] * 2)
 
@@ -30,7 +30,7 @@ def test_a_pattern_that_backtracks_costs_only_that_completion():
 @pytest.mark.parametrize(
     "piece", ["9", "1,", "\\boxed{", "####", "\\frac{1", "\\text{", " ", "a ", "1e9", "-", "\\(", "((1)", "<<", "$"]
 )
-def test_megabytes_of_text_score_nothing(piece):
+def test_megabytes_of_text_get_a_reward_of_0(piece):
     for name in ("math_answer", "exact_match", "last_number"):
         assert BUILT_IN[name](completions=[piece * 2_000_000], answer=["5"]) == [0]
 
@@ -45,13 +45,13 @@ def test_a_worker_that_takes_too_much_memory_is_replaced(tmp_path, monkeypatch):
         "from pulse_swarm.rewards.worker import serve\nserve(lambda size: len(bytes(int(size))) > 0)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    allocates = Worker("greedy")
+    allocates = LimitedWorker("greedy")
     assert [allocates(str(size)) for size in (1 << 20, 1 << 30, 1 << 20)] == [True, False, True]
 
 
-def test_a_worker_that_cannot_start_raises_rather_than_scoring_nothing():
+def test_a_worker_that_cannot_start_raises_rather_than_returning_false():
     with pytest.raises(RuntimeError, match="did not start"):
-        Worker("pulse_swarm.rewards.no_such_module")("")
+        LimitedWorker("pulse_swarm.rewards.no_such_module")("")
 
 
 def test_a_killed_worker_is_replaced():
@@ -66,7 +66,7 @@ def _is_symbolic_worker(process: psutil.Process) -> bool:
     return process.status() != psutil.STATUS_ZOMBIE and "pulse_swarm.rewards.symbolic" in process.cmdline()
 
 
-def test_any_thread_may_grade():
+def test_any_thread_may_compute_rewards():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: math_answer(*SYMBOLIC), range(8))) == [[1, 0]] * 8
 

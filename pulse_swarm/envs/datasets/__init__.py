@@ -1,1 +1,1 @@
-"""A run's prompts: from the files that people have to the rows that trainers share."""
+"""Reads a run's data: from the files that people have to the rows that trainers share."""

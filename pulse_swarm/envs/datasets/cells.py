@@ -1,4 +1,4 @@
-"""Finding a cell by a column's name, which may be dotted as in `reward_model.ground_truth`, and writing it as text."""
+"""Finds a cell by a column's name, which may be dotted as in `reward_model.ground_truth`, and writes it as text."""
 
 import ast
 import json
@@ -37,7 +37,7 @@ class Column(NamedTuple):
 
 
 def find_column(name: str, table: Table) -> Column | None:
-    """Finds a column in any letter case. A name that has dots itself goes before a path."""
+    """Finds a column in any letter case. A name that has dots itself takes precedence over a path."""
     if own := _key(name, table.columns):
         return Column((own,))
     paths = (_path(name, record.fields) for record in table.sample) if "." in name else ()

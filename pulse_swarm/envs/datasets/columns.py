@@ -1,4 +1,4 @@
-"""Giving a table's columns their meaning: which make the prompt, and which is the answer."""
+"""Builds rows from a table: which columns make the prompt, and which is the answer."""
 
 import json
 import re
@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any
 
 from pulse_swarm.envs.datasets.cells import Column, as_options, as_text, describe_columns, find_column, unpacked
-from pulse_swarm.envs.datasets.rows import Messages, Prompt, Row, Rows, text_of
-from pulse_swarm.envs.datasets.table import Progress, Record, Table, folded, is_blank, no_progress, tracked
+from pulse_swarm.envs.datasets.rows import Messages, Prompt, Row, Rows, store_rows, text_of
+from pulse_swarm.envs.datasets.table import OnProgress, Record, Table, folded, is_blank, no_progress, tracked
 from pulse_swarm.errors import UserError
 
 PROMPT_NAMES = ("prompt", "question", "problem")
@@ -36,42 +36,42 @@ class Columns:
     prompt: str | None = None
     answer: str | None = None
     template: str | None = None
-    """Each `{column}` in it is filled in. Other braces stay, so that it can speak of \\boxed{}."""
+    """Each `{column}` in it is filled in. Other braces stay, so that it can contain \\boxed{}."""
     answers_as_text: bool = True
 
     @property
     def names(self) -> list[str]:
-        """The names that a header may have."""
+        """The column names to look for in a header."""
         given = [*filter(None, (self.prompt, self.answer)), *FIELD.findall(self.template or "")]
         return [*given, *(name.partition(".")[0] for name in given), *PROMPT_NAMES, *ANSWER_NAMES]
 
-    def found_in(self, table: Table) -> "RowMaker":
+    def resolve(self, table: Table) -> "RowBuilder":
         """Finds the columns in a table, or raises `UserError` with those that it has."""
         if not table.size:
             raise UserError(f'{table.source} has no rows. Write some like {{"prompt": "What is 2+3?", "answer": "5"}}.')
-        answer, there = _find(self.answer, ANSWER_NAMES, table), describe_columns(table)
+        answer, listed = _find(self.answer, ANSWER_NAMES, table), describe_columns(table)
         prompt = None if self.template else _find(self.prompt, PROMPT_NAMES, table)
         fields = {name: found for name in FIELD.findall(self.template or "") if (found := find_column(name, table))}
         if self.template and not fields:
-            raise UserError(f"prompt_template has no column of {table.source} in braces. {there}")
+            raise UserError(f"prompt_template has no column of {table.source} in braces. {listed}")
         if not (self.template or prompt):
             names = repr(self.prompt) if self.prompt else " or ".join(PROMPT_NAMES)
             raise UserError(
-                f"{table.source} has no column named {names}. {there} Choose one with prompt_column or, "
+                f"{table.source} has no column named {names}. {listed} Choose one with prompt_column or, "
                 "if those are the cells of a row, add a header."
             )
         if self.answer and not answer:
-            raise UserError(f"{table.source} has no column named {self.answer!r} for answer_column. {there}")
+            raise UserError(f"{table.source} has no column named {self.answer!r} for answer_column. {listed}")
         if clash := next(
             (name for name in RESERVED_NAMES if name in table.columns and prompt != Column((name,))), None
         ):
             raise UserError(f"{table.source} has a column {clash!r}, which reward functions get anyway. Rename it.")
-        return RowMaker(table, prompt, answer, self.template, fields, self.answers_as_text)
+        return RowBuilder(table, prompt, answer, self.template, fields, self.answers_as_text)
 
 
 @dataclass(frozen=True)
-class RowMaker:
-    """Makes a row of each record of a table."""
+class RowBuilder:
+    """A table with its prompt and answer columns, which builds a row from each record."""
 
     table: Table
     prompt: Column | None
@@ -81,8 +81,8 @@ class RowMaker:
     """The template's columns, by what stands in its braces."""
     answers_as_text: bool
 
-    def rows(self, *, need_answers: bool, progress: Progress = no_progress) -> Rows:
-        """Every record becomes a row, or is named in an error."""
+    def rows(self, *, need_answers: bool, progress: OnProgress = no_progress) -> Rows:
+        """Builds a row from every record, or raises `UserError` for the first that cannot be one."""
         table, numbers = self.table, array("q")
         if need_answers and not self.answer:
             raise UserError(
@@ -93,23 +93,27 @@ class RowMaker:
             raise UserError(ambiguity)
         others = [name for name in table.columns if folded(name) != "prompt" and name not in RESERVED_NAMES]
 
-        def each() -> Iterator[Row]:
+        def build() -> Iterator[Row]:
             for record in tracked(table.records(), "reading the rows", table.size, progress):
                 columns = {name: record.fields.get(name) for name in others}
                 if self.answer:
                     columns["answer"] = self._answer(record, self.answer, need_answers)
                 numbers.append(record.number)
-                yield Row(_checked(self._prompt(record, columns.get("answer")), record.place), columns)
+                yield Row(_checked_prompt(self._prompt(record, columns.get("answer")), record.place), columns)
 
         label = table.sample[0].label
-        return Rows.on_disk(each(), lambda index: f"{label} {numbers[index]}")
+        return store_rows(build(), lambda index: f"{label} {numbers[index]}")
 
     def _answer(self, record: Record, column: Column, is_needed: bool) -> Any:
         answer = column.cell(record)
         is_nested, is_error = isinstance(answer, list | dict), _SPREADSHEET_ERROR.fullmatch(str(answer))
         if is_needed and (is_blank(answer) or is_nested or is_error):
             part = next(iter(answer), 0) if isinstance(answer, dict) else 0
-            hint = f'To take one part of it, name the column "{column.name}.{part}".' if is_nested else _has(record)
+            hint = (
+                f'To take one part of it, name the column "{column.name}.{part}".'
+                if is_nested
+                else _describe_filled(record)
+            )
             raise UserError(f'{record.place} needs text or a number under "{column.name}". {hint}')
         if is_blank(answer):
             return None
@@ -119,8 +123,8 @@ class RowMaker:
 
     def _prompt(self, record: Record, answer: object) -> Prompt:
         if self.prompt:
-            return _as_prompt(_filled(self.prompt, record), record.place)
-        cells = {name: _filled(column, record) for name, column in self.fields.items()}
+            return _as_prompt(_required_cell(self.prompt, record), record.place)
+        cells = {name: _required_cell(column, record) for name, column in self.fields.items()}
         chats = {name: _messages(cell, record.place) for name, cell in cells.items() if _is_conversation(cell)}
         texts = {name: as_options(cell, answer) or as_text(cell) for name, cell in cells.items() if name not in chats}
         if not chats:
@@ -141,9 +145,9 @@ def _find(given: str | None, guesses: Sequence[str], table: Table) -> Column | N
     return next(filter(None, (find_column(name, table) for name in ([given] if given else guesses))), None)
 
 
-def _filled(column: Column, record: Record) -> Any:
+def _required_cell(column: Column, record: Record) -> Any:
     if is_blank(value := column.cell(record)):
-        raise UserError(f'{record.place} needs some text under "{column.name}". {_has(record)}')
+        raise UserError(f'{record.place} needs some text under "{column.name}". {_describe_filled(record)}')
     return value
 
 
@@ -165,7 +169,7 @@ def _messages(value: Any, place: str) -> Messages:
     raise UserError(f'{place} needs a prompt that is text, or messages like [{{"role": "user", "content": "2+3?"}}].')
 
 
-def _checked(prompt: Prompt, place: str) -> Prompt:
+def _checked_prompt(prompt: Prompt, place: str) -> Prompt:
     """Returns the prompt with its accents composed. Raises `UserError` if no tokenizer should be given it."""
     text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
     if len(text) > MAX_PROMPT_CHARACTERS:
@@ -190,6 +194,6 @@ def _composed(text: str) -> str:
     return composed if len(composed := unicodedata.normalize("NFC", text)) < len(text) else text
 
 
-def _has(record: Record) -> str:
+def _describe_filled(record: Record) -> str:
     filled = [repr(name) for name, value in record.fields.items() if not is_blank(value)]
     return f"It has: {', '.join(filled) or 'nothing'}."

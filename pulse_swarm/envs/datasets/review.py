@@ -1,4 +1,4 @@
-"""Looking for signs that rows, though readable, are not the task that their author meant."""
+"""Checks rows that are readable for signs that they are not the task that their author meant."""
 
 import re
 import shlex
@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy
 
 from pulse_swarm.envs.datasets.cells import Column, as_text, column_names, describe_columns, find_column, unpacked
-from pulse_swarm.envs.datasets.columns import FIELD, RowMaker
+from pulse_swarm.envs.datasets.columns import FIELD, RowBuilder
 from pulse_swarm.envs.datasets.rows import Row, text_of
-from pulse_swarm.envs.datasets.table import Progress, folded, is_blank, no_progress, tracked
+from pulse_swarm.envs.datasets.table import OnProgress, folded, is_blank, no_progress, tracked
 from pulse_swarm.rewards.answers import is_math, marked
 
 # Public data sets have a few bad rows. A fault in at least this share of them is one of the whole file.
@@ -30,52 +30,60 @@ _LATEX_BEFORE = re.compile(r"(\\[A-Za-z]+|[}^_])$")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})|-?0,\d+")
 
 
-class Finding(NamedTuple):
+class DataIssue(NamedTuple):
+    """Something about the data that the organiser should know."""
+
     text: str
     is_serious: bool = False
-    """Whether the run would plainly train on the wrong thing. `init` stops at such a finding."""
+    """Whether the run would plainly train on the wrong thing. `init` stops at such an issue."""
 
 
 def review(
-    maker: RowMaker, rows: Sequence[Row], rewards: Sequence[str], progress: Progress = no_progress
-) -> list[Finding]:
-    """Returns what the organiser should know of the data. `rewards` are the names of the run's reward functions."""
-    table = maker.table
-    findings = [Finding(note) for note in table.notes]
-    findings += (Finding(f"{text} Until then, that column stays text.") for text in table.ambiguities.values())
-    findings += _template_mistakes(maker)
-    if any(finding.is_serious for finding in findings):  # the prompts are not yet those that were meant
-        return findings
-    findings += [*_parts_left_out(maker, rows), *_numbered_options(maker, rewards)]
-    return findings + list(_doubtful_rows(maker, rows, "math_answer" in rewards, progress))
+    builder: RowBuilder, rows: Sequence[Row], rewards: Sequence[str], progress: OnProgress = no_progress
+) -> list[DataIssue]:
+    """Returns the issues in the data. `rewards` are the names of the run's reward functions."""
+    table = builder.table
+    issues = [DataIssue(note) for note in table.notes]
+    issues += (DataIssue(f"{text} Until then, that column stays text.") for text in table.ambiguities.values())
+    issues += _template_mistakes(builder)
+    if any(issue.is_serious for issue in issues):  # the prompts are not yet those that were meant
+        return issues
+    issues += [*_parts_left_out(builder, rows), *_numbered_options(builder, rewards)]
+    return issues + list(_suspect_rows(builder, rows, "math_answer" in rewards, progress))
 
 
-def _template_mistakes(maker: RowMaker) -> Iterator[Finding]:
-    template, names = maker.template or "", {folded(name): name for name in column_names(maker.table)}
+def _template_mistakes(builder: RowBuilder) -> Iterator[DataIssue]:
+    template, names = builder.template or "", {folded(name): name for name in column_names(builder.table)}
     for field in FIELD.finditer(template):
-        before, column = template[: field.start()], maker.fields.get(field[1])
-        if column and column == maker.answer:
-            yield Finding(f"prompt_template has {field[0]}, which puts the answer into each prompt.", True)
+        before, column = template[: field.start()], builder.fields.get(field[1])
+        if column and column == builder.answer:
+            yield DataIssue(f"prompt_template has {field[0]}, which puts the answer into each prompt.", True)
         elif _LATEX_BEFORE.search(before.removesuffix("{")) and not any(
-            before.endswith(f"{{{name}}}") for name in maker.fields
+            before.endswith(f"{{{name}}}") for name in builder.fields
         ):
             continue
         elif column and before.endswith("{") and template.startswith("}", field.end()):
-            yield Finding(f"prompt_template has {{{field[0]}}}, whose outer braces would stay. Write {field[0]}.", True)
+            yield DataIssue(
+                f"prompt_template has {{{field[0]}}}, whose outer braces would stay. Write {field[0]}.", True
+            )
         elif not column and re.fullmatch(r"\w[\w .!:\[\]-]+", field[1].strip()):
             close = get_close_matches(folded(re.split(r"[!:\[]", field[1])[0]), names, 1, NEAR_MISS)
-            hint = f" Did you mean {{{names[close[0]]}}}? {describe_columns(maker.table)}" if close else ""
-            yield Finding(f"prompt_template has {field[0]}, which is no column and stays as it is.{hint}", bool(close))
+            hint = f" Did you mean {{{names[close[0]]}}}? {describe_columns(builder.table)}" if close else ""
+            yield DataIssue(
+                f"prompt_template has {field[0]}, which is no column and stays as it is.{hint}", bool(close)
+            )
     if re.search(r"\\n(?![a-z])", template):
-        yield Finding(r"prompt_template has \n as two characters. For a line break, type one inside the quotes.", True)
+        yield DataIssue(
+            r"prompt_template has \n as two characters. For a line break, type one inside the quotes.", True
+        )
 
 
-def _parts_left_out(maker: RowMaker, rows: Sequence[Row]) -> Iterator[Finding]:
+def _parts_left_out(builder: RowBuilder, rows: Sequence[Row]) -> Iterator[DataIssue]:
     """Finds options, passages and system prompts that are in a column but not in the prompts."""
-    table, pairs = maker.table, list(zip(maker.table.sample, rows, strict=False))
+    table, pairs = builder.table, list(zip(builder.table.sample, rows, strict=False))
     has_letters = all(re.fullmatch(r"\(?[A-Ja-j]\)?", str(row.columns.get("answer"))) for _, row in pairs)
     left_out = []
-    for column in _unused(maker):
+    for column in _unused(builder):
         name, cells = folded(column.path[-1]), [(unpacked(column.cell(record)), row) for record, row in pairs]
         is_options = bool(_OPTIONS.fullmatch(name) or _ONE_OPTION.fullmatch(name))
         if has_letters and not is_options:
@@ -84,108 +92,112 @@ def _parts_left_out(maker: RowMaker, rows: Sequence[Row]) -> Iterator[Finding]:
         if (is_options or _CONTEXT.fullmatch(name)) and len(lacking) > len(cells) / 4:
             left_out.append(column.name)
     if left_out:
-        yield Finding(
+        yield DataIssue(
             f"The prompts leave out {', '.join(map(repr, left_out))} of {table.source}, which the model seems to need. "
-            f"{_template_with(maker, left_out)}",
+            f"{_template_with(builder, left_out)}",
             True,
         )
 
 
-def _numbered_options(maker: RowMaker, rewards: Sequence[str]) -> Iterator[Finding]:
+def _numbered_options(builder: RowBuilder, rewards: Sequence[str]) -> Iterator[DataIssue]:
     """Finds answers that are places in a list of options, which a built-in reward would take for the answers."""
-    records = maker.table.sample
-    if not maker.answer or any(":" in name for name in rewards):
+    records = builder.table.sample
+    if not builder.answer or any(":" in name for name in rewards):
         return
-    answers = [as_text(maker.answer.cell(record)) for record in records]
-    for column in (Column((name,)) for name in maker.table.columns if _OPTIONS.fullmatch(folded(name))):
+    answers = [as_text(builder.answer.cell(record)) for record in records]
+    for column in (Column((name,)) for name in builder.table.columns if _OPTIONS.fullmatch(folded(name))):
         pairs = list(zip(answers, (unpacked(column.cell(record)) for record in records), strict=True))
         are_places = all(
             isinstance(options, list) and answer in map(str, range(len(options) + 1)) for answer, options in pairs
         )
         if are_places and not all(answer in map(as_text, options) for answer, options in pairs):
-            yield Finding(
-                f"The answers under {maker.answer.name!r} seem to be places in the list {column.name!r}, which the "
+            yield DataIssue(
+                f"The answers under {builder.answer.name!r} seem to be places in the list {column.name!r}, which the "
                 "model cannot know. Write them as letters (A for the first), or bring a reward of your own.",
                 True,
             )
 
 
-def _doubtful_rows(maker: RowMaker, rows: Sequence[Row], is_maths: bool, progress: Progress) -> Iterator[Finding]:
+def _suspect_rows(
+    builder: RowBuilder, rows: Sequence[Row], expects_math: bool, progress: OnProgress
+) -> Iterator[DataIssue]:
     prompts, answers = array("q"), array("q")
     garbled, not_math, commas = array("q"), array("q"), array("q")
-    for index, row in enumerate(tracked(rows, "looking the rows over", len(rows), progress)):
+    for index, row in enumerate(tracked(rows, "checking the rows", len(rows), progress)):
         answer = as_text(row.columns.get("answer"))
         prompts.append(hash(row.key))
         answers.append(hash(_final(answer)))
         if LOST_BACKSLASH.search(row.question) or LOST_BACKSLASH.search(answer):
             garbled.append(index)
-        if is_maths and not is_math(answer):
+        if expects_math and not is_math(answer):
             not_math.append(index)
-        elif is_maths and _DECIMAL_COMMA.fullmatch(answer):
+        elif expects_math and _DECIMAL_COMMA.fullmatch(answer):
             commas.append(index)
 
     def first(indices: Sequence[int]) -> str:
         return f"{rows[indices[0]].place} has {_answer_of(rows[indices[0]])}"
 
-    yield from _conflicts(maker, rows, numpy.asarray(prompts), numpy.asarray(answers))
+    yield from _conflicts(builder, rows, numpy.asarray(prompts), numpy.asarray(answers))
     if garbled:
         text = rf"{rows[garbled[0]].place} has a control character where LaTeX has a backslash. In JSON, write \\frac"
-        yield Finding(rf"{text} for \frac. Rows like it: {len(garbled):,}.", len(garbled) >= SERIOUS_SHARE * len(rows))
+        yield DataIssue(
+            rf"{text} for \frac. Rows like it: {len(garbled):,}.", len(garbled) >= SERIOUS_SHARE * len(rows)
+        )
     if not_math:
-        yield Finding(
+        yield DataIssue(
             f"{len(not_math):,} of the answers are neither mathematics nor marked as final: {first(not_math)}."
         )
     if commas:
-        text = f"{len(commas):,} of the answers are graded as lists of two numbers: {first(commas)}."
-        yield Finding(f"{text} If that is one number, write it with a decimal point.")
+        text = f"{len(commas):,} of the answers are read as lists of two numbers: {first(commas)}."
+        yield DataIssue(f"{text} If that is one number, write it with a decimal point.")
 
 
 def _conflicts(
-    maker: RowMaker, rows: Sequence[Row], prompts: numpy.ndarray, answers: numpy.ndarray
-) -> Iterator[Finding]:
+    builder: RowBuilder, rows: Sequence[Row], prompts: numpy.ndarray, answers: numpy.ndarray
+) -> Iterator[DataIssue]:
     """Finds equal prompts with different answers, from the hashes of both."""
-    order = numpy.lexsort((answers, prompts))
-    clashes = numpy.flatnonzero((numpy.diff(prompts[order]) == 0) & (numpy.diff(answers[order]) != 0))
+    by_prompt = numpy.lexsort((answers, prompts))
+    clashes = numpy.flatnonzero((numpy.diff(prompts[by_prompt]) == 0) & (numpy.diff(answers[by_prompt]) != 0))
     if not len(clashes):
         return
-    place = clashes[numpy.argmin(order[clashes])]
-    one, other = (rows[int(index)] for index in sorted(order[place : place + 2]))
+    place = clashes[numpy.argmin(by_prompt[clashes])]
+    one, other = (rows[int(index)] for index in sorted(by_prompt[place : place + 2]))
     differing = [
         column.name
-        for column in _unused(maker)
+        for column in _unused(builder)
         if len(column.path) == 1 and isinstance(cell := one.columns.get(column.name), str | list | dict)
         if cell != other.columns.get(column.name) and not re.search(r"(^|_)(uu)?id$", folded(column.name))
     ]
     advice = (
-        f"They differ in {', '.join(map(repr, differing))}. {_template_with(maker, differing[:1])}"
+        f"They differ in {', '.join(map(repr, differing))}. {_template_with(builder, differing[:1])}"
         if differing
-        else describe_columns(maker.table)
+        else describe_columns(builder.table)
     )
-    yield Finding(
+    yield DataIssue(
         f"One prompt has the answers {_answer_of(one)} ({one.place}) and {_answer_of(other)} ({other.place}), "
         f"so it may not be the whole question. Rows like these: {len(clashes):,}. {advice}",
         len(clashes) >= SERIOUS_SHARE * len(rows),
     )
 
 
-def _unused(maker: RowMaker) -> list[Column]:
+def _unused(builder: RowBuilder) -> list[Column]:
     """Returns the columns, and the parts of nested ones, that are in neither the prompt nor the answer."""
-    used = [column.path for column in (maker.prompt, maker.answer, *maker.fields.values()) if column]
-    found = filter(None, (find_column(name, maker.table) for name in column_names(maker.table)))
+    used = [column.path for column in (builder.prompt, builder.answer, *builder.fields.values()) if column]
+    found = filter(None, (find_column(name, builder.table) for name in column_names(builder.table)))
     return [c for c in found if not any(c.path[: len(path)] == path[: len(c.path)] for path in used)]
 
 
 def _is_within(cell: object, row: Row) -> bool:
-    """Whether the prompt has the cell's text, or the last item of it."""
+    """Returns whether the prompt has the cell's text, or the last item of it."""
     while isinstance(cell, list | dict) and cell:
         cell = cell.get("text", list(cell.values())[-1]) if isinstance(cell, dict) else cell[-1]
     prompt = row.prompt if isinstance(row.prompt, str) else " ".join(map(text_of, row.prompt))
     return not cell or " ".join(as_text(cell).split()[-8:]) in " ".join(prompt.split())
 
 
-def _template_with(maker: RowMaker, names: Sequence[str]) -> str:
+def _template_with(builder: RowBuilder, names: Sequence[str]) -> str:
     """Returns advice on a template that has these columns too: passages before the question, and options after it."""
-    own = maker.template or f"{{{maker.prompt.name if maker.prompt else ''}}}"
+    own = builder.template or f"{{{builder.prompt.name if builder.prompt else ''}}}"
     after = [
         name
         for name in names
@@ -197,7 +209,7 @@ def _template_with(maker: RowMaker, names: Sequence[str]) -> str:
 
 
 def _final(answer: str) -> str:
-    """Two worked solutions with the same final answer agree."""
+    """Returns a solution's final answer, so that two worked solutions that end alike agree."""
     return (marked(answer) or answer).strip().casefold()
 
 

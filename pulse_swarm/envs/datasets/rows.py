@@ -1,4 +1,4 @@
-"""Prompts as trainers hold them, and splitting off the held-out ones."""
+"""Rows as trainers hold them, and the split into training and held-out rows."""
 
 import heapq
 import io
@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import IO, Any, Self, overload
+from typing import IO, Any, overload
 
 from blake3 import blake3
 
@@ -47,38 +47,14 @@ def text_of(message: Mapping[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-class Rows(Sequence[Row]):
-    """Rows that are kept as JSON Lines and parsed when asked for, so each takes 8 bytes besides its text.
+class LazyRows(Sequence[Row]):
+    """A sequence of rows that are fetched by index when asked for. A slice of it copies no row."""
 
-    Any thread may read them.
-    """
-
-    def __init__(self, file: IO[bytes], place_of: Callable[[int], str]) -> None:
-        """Takes over `file`, which `format_rows` wrote. `place_of` names the row with an index."""
-        self._file, self._place_of = file, place_of
-        self._lock = threading.Lock()
-        file.seek(0)
-        self._starts = array("q", accumulate(map(len, file), initial=0))
-        weakref.finalize(self, file.close)
-
-    @classmethod
-    def on_disk(cls, rows: Iterable[Row], place_of: Callable[[int], str]) -> Self:
-        """Writes the rows to a temporary file."""
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (the rows own it)
-        file.writelines(format_rows([row]).encode() for row in rows)
-        return cls(file, place_of)
-
-    @property
-    def size_bytes(self) -> int:
-        return self._starts[-1]
-
-    def content(self) -> IO[bytes]:
-        """Returns the JSON Lines, to be read from their start before any row is asked for again."""
-        self._file.seek(0)
-        return self._file
+    def __init__(self, fetch: Callable[[int], Row], indices: Sequence[int]) -> None:
+        self._fetch, self._indices = fetch, indices
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._indices)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -86,36 +62,45 @@ class Rows(Sequence[Row]):
     def __getitem__(self, index: slice) -> Sequence[Row]: ...
     def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
         if isinstance(index, slice):
-            return Selection(self, range(len(self))[index])
-        index = range(len(self))[index]
-        with self._lock:
-            self._file.seek(self._starts[index])
-            line = self._file.readline()
-        try:
-            fields = json.loads(line)
-            return Row(fields.pop("prompt"), fields, self._place_of(index))
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-            raise UserError(
-                "The run's data is not JSON Lines with a prompt on each. Its organiser must mend it."
-            ) from None
+            return LazyRows(self._fetch, self._indices[index])
+        return self._fetch(self._indices[index])
 
 
-@dataclass(frozen=True)
-class Selection(Sequence[Row]):
-    """Some of the rows, by their indices."""
+class Rows(LazyRows):
+    """Rows that are stored as JSON Lines, so each takes 8 bytes besides its text. Any thread may read them."""
 
-    rows: Sequence[Row]
-    indices: Sequence[int]
+    def __init__(self, file: IO[bytes], place_of: Callable[[int], str]) -> None:
+        """Takes over `file`, which `format_rows` wrote. `place_of` names the row with an index."""
+        file.seek(0)
+        starts, lock = array("q", accumulate(map(len, file), initial=0)), threading.Lock()
 
-    def __len__(self) -> int:
-        return len(self.indices)
+        def fetch(index: int) -> Row:
+            with lock:
+                file.seek(starts[index])
+                line = file.readline()
+            try:
+                fields = json.loads(line)
+                return Row(fields.pop("prompt"), fields, place_of(index))
+            except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+                raise UserError(
+                    "The run's data is not JSON Lines with a prompt on each. Its organiser must fix it."
+                ) from None
 
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Row]: ...
-    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
-        return Selection(self.rows, self.indices[index]) if isinstance(index, slice) else self.rows[self.indices[index]]
+        super().__init__(fetch, range(len(starts) - 1))
+        self._file, self.size_bytes = file, starts[-1]
+        weakref.finalize(fetch, file.close)  # slices keep `fetch` alive
+
+    def content(self) -> IO[bytes]:
+        """Returns the JSON Lines, to be read from their start before any row is asked for again."""
+        self._file.seek(0)
+        return self._file
+
+
+def store_rows(rows: Iterable[Row], place_of: Callable[[int], str]) -> Rows:
+    """Writes the rows to a temporary file, and returns them as stored there."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the rows own it)
+    file.writelines(format_rows([row]).encode() for row in rows)
+    return Rows(file, place_of)
 
 
 def format_rows(rows: Iterable[Row]) -> str:
@@ -124,7 +109,7 @@ def format_rows(rows: Iterable[Row]) -> str:
 
 
 def parse_rows(content: bytes) -> Rows:
-    """Reads what `format_rows` wrote. The rows have the order of the organiser's file."""
+    """Reads the rows that `format_rows` wrote."""
     return Rows(io.BytesIO(content), lambda index: f"row {index + 1} of the data")
 
 
@@ -137,11 +122,11 @@ def check_held_out(rows: Iterable[Row], held_out: int) -> None:
         )
 
 
-def count_prompts(rows: Iterable[Row], most: int) -> int:
-    """Counts the different prompts, up to `most`."""
+def count_prompts(rows: Iterable[Row], limit: int) -> int:
+    """Counts the different prompts, up to `limit`."""
     prompts: set[str] = set()
     for row in rows:
-        if len(prompts) >= most:
+        if len(prompts) >= limit:
             break
         prompts.add(row.key)
     return len(prompts)
@@ -153,4 +138,4 @@ def split_rows(rows: Sequence[Row], held_out: int, seed: int) -> tuple[Sequence[
     ranks = array("Q", (int.from_bytes(blake3(f"{seed}:{row.key}".encode()).digest(8)) for row in rows))
     kept_out = set(heapq.nsmallest(held_out, set(ranks)))
     training = array("q", (index for index, rank in enumerate(ranks) if rank not in kept_out))
-    return Selection(rows, training), [rows[index] for index, rank in enumerate(ranks) if rank in kept_out]
+    return LazyRows(rows.__getitem__, training), [rows[index] for index, rank in enumerate(ranks) if rank in kept_out]

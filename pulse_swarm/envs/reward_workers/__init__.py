@@ -1,1 +1,1 @@
-"""Running reward functions, in a process of their own."""
+"""Runs reward functions in a child process."""

@@ -28,11 +28,11 @@ MAX_LOG_BYTES = 16 << 20
 Rewards = list[float | None]
 
 
-class Session:
-    """Each public method is a request."""
+class RewardServer:
+    """The loaded reward functions. Each public method handles one kind of request from `RewardProcess`."""
 
     def __init__(self) -> None:
-        self.culprit = ""
+        self.current_function = ""
         self._functions: dict[str, Callable[..., Any]] = {}
         self._files: dict[str, ModuleType] = {}
         self._loop = asyncio.new_event_loop()  # one for all batches, since clients tie themselves to the first
@@ -40,17 +40,17 @@ class Session:
     def load(self, names: list[str], format_pattern: str) -> None:
         sys.path.insert(0, str(Path.cwd()))
         for name in map(RewardName.parse, names):
-            self.culprit = str(name)
+            self.current_function = str(name)
             function = attrgetter(name.function)(self._module(name)) if name.source else BUILT_IN[name.function]
             if not callable(function):
                 raise TypeError(f"it is a {type(function).__name__}, not a function")
             self._functions[str(name)] = function if name.source else partial(function, format_pattern=format_pattern)
 
-    def grade(self, arguments: dict[str, Any], trainer_state: dict[str, Any]) -> dict[str, Rewards]:
+    def compute(self, arguments: dict[str, Any], trainer_state: dict[str, Any]) -> dict[str, Rewards]:
         arguments |= {"trainer_state": SimpleNamespace(**trainer_state), "log_extra": _log, "log_metric": _log}
         count, results = len(arguments["prompts"]), {}
         for name, function in self._functions.items():
-            self.culprit = name
+            self.current_function = name
             results[name] = function(**arguments)
         waiting = {
             name: asyncio.ensure_future(result, loop=self._loop)
@@ -60,7 +60,7 @@ class Session:
         if waiting:
             self._loop.run_until_complete(asyncio.wait(waiting.values()))
         for name, result in results.items():
-            self.culprit = name
+            self.current_function = name
             results[name] = _checked(waiting[name].result() if name in waiting else result, count)
         return results
 
@@ -77,7 +77,7 @@ class Session:
 
 
 def serve(connection: Connection) -> None:
-    session = Session()
+    server = RewardServer()
     faulthandler.enable()
     with suppress(EOFError, ConnectionError):
         while True:
@@ -85,10 +85,10 @@ def serve(connection: Connection) -> None:
             # It needs no interpreter, so it ends any hang, even when the trainer has been killed.
             faulthandler.dump_traceback_later(request.pop("seconds"), exit=True, file=2)
             try:
-                reply = {"result": getattr(session, request.pop("method"))(**request)}
+                reply = {"result": getattr(server, request.pop("method"))(**request)}
             except BaseException as error:  # `sys.exit` too
                 traceback.print_exc()
-                reply = {"error": f"{session.culprit} failed: {_summary(error)}"}
+                reply = {"error": f"{server.current_function} failed: {_summary(error)}"}
             faulthandler.cancel_dump_traceback_later()
             connection.send_bytes(json.dumps(reply).encode())
             if os.fstat(1).st_size > MAX_LOG_BYTES:

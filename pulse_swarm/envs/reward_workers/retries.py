@@ -1,29 +1,29 @@
-"""Scoring a batch so that a reward function's failure costs only the completions that cause it."""
+"""Retries parts of a batch, so that a reward function's failure costs only the completions that cause it."""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pulse_swarm.envs.reward_workers.process import RewardError, RewardProcess, RewardProcessError
 
 # A part of a batch gets this long, or so many times the slowest call that has succeeded, up to the batch's own limit.
 PART_SECONDS, PART_SLACK = 10.0, 4
-# What is left of a batch stays unscored once its failing calls have taken this long, or so many batches' limits.
+# What is left of a batch gets no reward once its failing calls have taken this long, or so many batches' limits.
 FAILING_SECONDS, FAILING_LIMITS = 300.0, 5
-# Or once so many lone completions have hung or crashed the process, and no part of the batch has been scored.
+# Or once so many lone completions have hung or crashed the process, and no part of the batch has a reward.
 MAX_FRUITLESS_RESTARTS = 8
 
 
 @dataclass(frozen=True)
 class Grades:
-    """What the reward functions made of a batch."""
+    """A batch's rewards, and the causes of those that are missing."""
 
     rewards: dict[str, list[float]]
     """By function. NaN where one returned None, and in all of them where any failed."""
-    failures: dict[int, str] = field(default_factory=dict)
-    """Why a completion could not be scored, by its index."""
+    failures: dict[int, str]
+    """Why a completion has no reward, by its index."""
 
 
 def grade_with_retries(
@@ -32,56 +32,43 @@ def grade_with_retries(
     trainer_state: Mapping[str, Any],
     group_size: int,
 ) -> Grades:
-    """Scores the whole batch or, if that fails, halves of it down to groups, and then lone completions.
+    """Computes a batch's rewards. If that fails, it retries halves of it down to groups, and then lone completions.
 
     Groups stay whole for as long as they can, since a function may compare a prompt's completions.
     """
-    size = len(arguments["prompts"])
-    attempts = _Attempts(reward_process, arguments, trainer_state)
+    size, settings = len(arguments["prompts"]), reward_process.settings
+    result = Grades({name: [math.nan] * size for name in settings.reward_labels}, {})
+    seconds_left, restarts = max(FAILING_SECONDS, FAILING_LIMITS * settings.reward_timeout_seconds), 0
+
+    def attempt(span: range) -> bool:
+        """Computes these completions' rewards, unless the batch has been given up. Returns whether it did."""
+        nonlocal seconds_left, restarts
+        if seconds_left <= 0 or (restarts >= MAX_FRUITLESS_RESTARTS and len(result.failures) == size):
+            return False
+        part = {name: values[span.start : span.stop] for name, values in arguments.items()}
+        seconds = math.inf if len(span) == size else max(PART_SECONDS, PART_SLACK * reward_process.slowest_seconds)
+        began = time.monotonic()
+        try:
+            rewards = reward_process.compute(part, trainer_state, seconds)
+        except RewardError as error:
+            seconds_left -= time.monotonic() - began
+            restarts += len(span) == 1 and isinstance(error, RewardProcessError)
+            result.failures.update(dict.fromkeys(span, str(error)))
+            return False
+        for name, values in rewards.items():
+            result.rewards[name][span.start : span.stop] = values
+        for index in span:
+            result.failures.pop(index, None)
+        return True
+
     pending, failed_groups = [range(size)], []
     while pending:
-        if not attempts.grade(span := pending.pop()):
+        if not attempt(span := pending.pop()):
             if half := len(span) // group_size // 2 * group_size:
                 pending += [span[half:], span[:half]]
             elif len(span) > 1:
                 failed_groups.append(span)
     for indices in zip(*failed_groups, strict=True):  # across groups, so that one bad row cannot use up the restarts
         for index in indices:
-            attempts.grade(range(index, index + 1))
-    return attempts.grades
-
-
-class _Attempts:
-    """The calls that are made for one batch, within its limits."""
-
-    def __init__(
-        self, reward_process: RewardProcess, arguments: Mapping[str, Sequence[Any]], trainer_state: Mapping[str, Any]
-    ) -> None:
-        self._grader, self._arguments, self._trainer_state = reward_process, arguments, trainer_state
-        self._size = len(arguments["prompts"])
-        self.grades = Grades({name: [math.nan] * self._size for name in reward_process.settings.reward_labels})
-        self._seconds_left = max(FAILING_SECONDS, FAILING_LIMITS * reward_process.settings.reward_timeout_seconds)
-        self._restarts = 0
-
-    def grade(self, span: range) -> bool:
-        """Scores these completions, unless the batch has been given up. Returns whether they are scored."""
-        is_fruitless = self._restarts >= MAX_FRUITLESS_RESTARTS and len(self.grades.failures) == self._size
-        if is_fruitless or self._seconds_left <= 0:
-            return False
-        part, began = (
-            {name: values[span.start : span.stop] for name, values in self._arguments.items()},
-            time.monotonic(),
-        )
-        seconds = math.inf if len(span) == self._size else max(PART_SECONDS, PART_SLACK * self._grader.slowest_seconds)
-        try:
-            rewards = self._grader.grade(part, self._trainer_state, seconds)
-        except RewardError as error:
-            self._seconds_left -= time.monotonic() - began
-            self._restarts += len(span) == 1 and isinstance(error, RewardProcessError)
-            self.grades.failures.update(dict.fromkeys(span, str(error)))
-            return False
-        for name, values in rewards.items():
-            self.grades.rewards[name][span.start : span.stop] = values
-        for index in span:
-            self.grades.failures.pop(index, None)
-        return True
+            attempt(range(index, index + 1))
+    return result

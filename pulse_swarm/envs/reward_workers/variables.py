@@ -15,7 +15,7 @@ _PASSED = frozenset(
 )
 
 
-def reward_environment(named: Collection[str]) -> dict[str, str]:
+def reward_variables(named: Collection[str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name in _PASSED or name in named}
 
 

@@ -1,15 +1,14 @@
-"""Reading JSON and JSON Lines, in the layouts that data sets come in."""
+"""Reads JSON and JSON Lines, in the layouts that data sets come in."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from pulse_swarm.envs.datasets.table import Record, folded
-from pulse_swarm.envs.datasets.text import read_lines
+from pulse_swarm.envs.datasets.table import Record, folded, read_lines
 from pulse_swarm.errors import UserError
 
 _START = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte order marks
@@ -21,16 +20,16 @@ def first_character(path: Path) -> str:
     return next((found[0] for line in read_lines(path) if (found := _START.search(line))), "")
 
 
-def read_objects(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
+def read_json(path: Path, known_columns: Collection[str]) -> Iterator[Record]:
     """Yields a record for each row. JSON Lines are streamed, and any other layout is held as text."""
-    is_list, label = first_character(path) == "[", f"{path}, row"
-    values = _items_of_list(path) if is_list else _values(path)
-    if not is_list:
-        head = list(islice(values, 2))
+    values: Iterator[tuple[int, Any]]
+    if first_character(path) == "[":
+        values, label = enumerate(_list_items(path), start=1), f"{path}, row"
+    else:
+        head = list(islice(values := _values(path), 2))
+        values, label = chain(head, values), f"{path}, line"
         if len(head) == 1 and (rows := _rows_within(head[0][1], known_columns)) is not None:
-            values = enumerate(rows, start=1)
-        else:
-            values, label = chain(head, values), f"{path}, line"
+            values, label = enumerate(rows, start=1), f"{path}, row"
     for number, value in values:
         if not isinstance(value, dict):
             raise UserError(
@@ -42,63 +41,52 @@ def read_objects(path: Path, known_columns: Collection[str]) -> Iterator[Record]
 def _values(path: Path) -> Iterator[tuple[int, Any]]:
     """Yields the file's JSON values, each with the line on which it begins."""
     lines = read_lines(path)
-    for number, line in enumerate(lines, start=1):
+    for number, text in enumerate(lines, start=1):
         try:
-            value = _DECODER.decode(line.removeprefix("\ufeff"))
+            yield number, _DECODER.decode(text.removeprefix("\ufeff"))
         except (ValueError, RecursionError):
-            if _START.search(line):  # a value of several lines, several values, or a mistake
-                yield from _values_in("".join(chain([line], lines)), number, path)
-        else:
-            yield number, value
+            if _START.search(text):  # a value of several lines, several values, or a mistake
+                text, line, start, end = "".join(chain([text], lines)), number, 0, 0
+                while found := _START.search(text, end):
+                    line, start = line + text.count("\n", start, found.start()), found.start()
+                    value, end = _decode_at(text, start, path, number)
+                    yield line, value
 
 
-def _values_in(text: str, first_line: int, path: Path) -> Iterator[tuple[int, Any]]:
-    line, start, end = first_line, 0, 0
-    while found := _START.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
-        with _naming_the_line(path, text, start, first_line):
-            value, end = _DECODER.raw_decode(text, start)
-        yield line, value
-
-
-def _items_of_list(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields the items of a file that is one list, numbered. Only one of them is parsed at a time."""
+def _list_items(path: Path) -> Iterator[Any]:
+    """Yields the items of a file that is one list. `json.load` would hold all of them at once."""
     text = "".join(read_lines(path))
-    number, mark = 0, re.match(r"[\s\ufeff]*\[\s*(\])?", text)
+    mark = re.match(r"[\s\ufeff]*\[\s*(\])?", text)
     while mark and not mark[1]:
-        with _naming_the_line(path, text, mark.end(), 1):
-            value, end = _DECODER.raw_decode(text, mark.end())
-            if not (mark := _AFTER_ITEM.match(text, end)):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, end)
-        yield (number := number + 1), value
+        value, end = _decode_at(text, mark.end(), path)
+        if not (mark := _AFTER_ITEM.match(text, end)):
+            raise UserError(f"{path}, line {_line_of(text, end)} is not JSON (Expecting ',' or ']'). Correct it.")
+        yield value
     if mark and (more := _START.search(text, mark.end())):
-        line = text.count("\n", 0, more.start()) + 1
+        line = _line_of(text, more.start())
         raise UserError(f"{path}, line {line} follows the end of a list. Write one list, or one object on each line.")
 
 
-@contextmanager
-def _naming_the_line(path: Path, text: str, start: int, first_line: int) -> Iterator[None]:
-    """Turns a failure to parse the value at `start` into an error that names its line."""
+def _decode_at(text: str, start: int, path: Path, first_line: int = 1) -> tuple[Any, int]:
+    """Returns the JSON value at `start` and where it ends, or raises `UserError` with the line."""
     try:
-        yield
-    except (ValueError, RecursionError) as error:
-        line = first_line + text.count("\n", 0, start)
-        if not isinstance(error, json.JSONDecodeError):
-            raise UserError(f"{path}, from line {line}: {error}. Correct it.") from None
-        found = first_line + error.lineno - 1
+        return _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        line, found = _line_of(text, start, first_line), _line_of(text, error.pos, first_line)
         is_cut_short = text.startswith("{", start) and error.colno == 1 and found == line + 1
-        raise UserError(
-            f"{path}, line {line if is_cut_short else found} is not JSON ({error.msg}). Correct it."
-        ) from None
+        problem = f"line {line if is_cut_short else found} is not JSON ({error.msg})"
+    except (ValueError, RecursionError) as error:
+        problem = f"from line {_line_of(text, start, first_line)}: {error}"
+    raise UserError(f"{path}, {problem}. Correct it.")
+
+
+def _line_of(text: str, position: int, first_line: int = 1) -> int:
+    return first_line + text.count("\n", 0, position)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(fields := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise ValueError(f"an object has {name!r} twice")
-            seen.add(name)
+        raise ValueError(f"an object has {Counter(name for name, _ in pairs).most_common()[0][0]!r} twice")
     return fields
 
 

@@ -1,21 +1,20 @@
-"""Reading a table from a file of any supported format, or from the Hugging Face Hub."""
+"""Loads a table from a file of any supported format, or from the Hugging Face Hub."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pulse_swarm.envs.datasets.delimited import read_delimited
-from pulse_swarm.envs.datasets.objects import first_character, read_objects
-from pulse_swarm.envs.datasets.table import Progress, Record, Table, no_progress
-from pulse_swarm.envs.datasets.text import read_file
+from pulse_swarm.envs.datasets.csv_files import read_csv
+from pulse_swarm.envs.datasets.json_files import first_character, read_json
+from pulse_swarm.envs.datasets.table import OnProgress, Record, Table, no_progress, read_bytes
 from pulse_swarm.errors import UserError
 
 FORMATS = "JSON Lines, JSON, CSV, TSV or Parquet"
 BATCH_ROWS = 1024
 
-_DELIMITED, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
-_SUFFIXES = (*_DELIMITED, *_JSON, ".parquet", ".txt", ".xlsx", ".gz")
+_CSV, _JSON = (".csv", ".tsv"), (".json", ".jsonl", ".ndjson")
+_SUFFIXES = (*_CSV, *_JSON, ".parquet", ".txt", ".xlsx", ".gz")
 _CONTAINERS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip and .xlsx, .xls, gzip
 
 
@@ -24,21 +23,38 @@ def is_hub_id(data: str, folder: Path) -> bool:
     return bool(looks_so) and not (folder / data).exists()
 
 
-def read_table(path: Path, known_columns: Collection[str], progress: Progress = no_progress) -> Table:
-    """Reads a file in the format that its name or its content shows. `known_columns` tell a header from a title."""
-    start, suffix = read_file(path, f"Give the path of a {FORMATS} file.", 4), path.suffix.lower()
+def locate(path: str, folder: Path) -> Path:
+    return folder / Path(path).expanduser()
+
+
+def load_table(
+    data: str,
+    folder: Path,
+    known_columns: Collection[str],
+    config: str | None,
+    split: str,
+    progress: OnProgress = no_progress,
+) -> Table:
+    """Loads a Hugging Face data set, or a file or folder relative to `folder`.
+
+    A file's name or content shows its format. `known_columns` tell a header from a title.
+    """
+    if is_hub_id(data, folder):
+        return _load_data_set(data, config, split, progress)
+    if (path := locate(data, folder)).is_dir():
+        return _load_data_set(str(path.resolve()), config, split, progress)
+    start, suffix = read_bytes(path, f"Give the path of a {FORMATS} file.", 4), path.suffix.lower()
     if start == b"PAR1" or suffix == ".parquet":
-        return Table.scan(str(path), lambda: _numbered(str(path), _parquet_batches(path)), progress)
+        return Table.scan(str(path), lambda: _arrow_records(str(path), _parquet_batches(path)), progress)
     if start.startswith(_CONTAINERS):
         raise UserError(f"{path} is a workbook or an archive. Save or unpack it as {FORMATS}.")
     opening = first_character(path)
-    if not opening or suffix in _JSON or (suffix not in _DELIMITED and opening in "[{"):
-        return Table.scan(str(path), lambda: read_objects(path, known_columns), progress)
-    return read_delimited(path, known_columns, progress)
+    if not opening or suffix in _JSON or (suffix not in _CSV and opening in "[{"):
+        return Table.scan(str(path), lambda: read_json(path, known_columns), progress)
+    return read_csv(path, known_columns, progress)
 
 
-def read_data_set(name: str, config: str | None, split: str, progress: Progress = no_progress) -> Table:
-    """Reads a data set of the Hub, or a folder that is laid out like one there."""
+def _load_data_set(name: str, config: str | None, split: str, progress: OnProgress) -> Table:
     try:
         import datasets
     except ImportError:
@@ -53,7 +69,7 @@ def read_data_set(name: str, config: str | None, split: str, progress: Progress 
             f"{name!r} is not a file, and cannot be loaded as a Hugging Face data set: {' '.join(str(error).split())}\n"
             "A data set with several parts needs dataset_config or dataset_train_split."
         ) from None
-    return Table.scan(name, lambda: _numbered(name, rows.with_format("arrow").iter(BATCH_ROWS)), progress)
+    return Table.scan(name, lambda: _arrow_records(name, rows.with_format("arrow").iter(BATCH_ROWS)), progress)
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:
@@ -67,7 +83,6 @@ def _parquet_batches(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def _numbered(source: str, batches: Iterable[Any]) -> Iterator[Record]:
-    """Yields the rows of Arrow batches as records."""
+def _arrow_records(source: str, batches: Iterable[Any]) -> Iterator[Record]:
     rows = (row for batch in batches for row in batch.to_pylist())
     return (Record(f"{source}, row", number, row) for number, row in enumerate(rows, start=1))
