@@ -1,6 +1,7 @@
-"""The hot passes over a model's weights. CPU tensors go to Numba, CUDA tensors to Triton, and others to PyTorch.
+"""The hot passes over a model's weights, dispatched by device. Every backend gives the same bits.
 
-Tensors are flat and contiguous, and floating-point inputs are finite. Every backend gives the same bits.
+`reference` defines each pass in PyTorch. `cpu` runs the kernels of `cpu_numba`, and `gpu` those of `gpu_triton`.
+Tensors are flat and contiguous, and floating-point inputs are finite.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ __all__ = ["Gate", "Nesterov", "Sparse", "apply", "diff", "gate", "outer_step", 
 
 
 def diff(old: Tensor, new: Tensor) -> Sparse:
-    """The entries of `new` that differ from `old`. Both are integer views, so bits are compared."""
+    """Returns the entries of `new` that differ from `old`. Both are integer views, so bits are compared."""
     _check_alike(old, new)
     return _backend(old).diff(old, new)
 
@@ -31,13 +32,13 @@ def apply(target: Tensor, changes: Sparse) -> Sparse:
 
 
 def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
-    """Splits `(theta - local) + residual` into what is sent, and what stays behind in `residual`."""
+    """Adds the pseudo-gradient `theta - local` to the error buffer `residual`, and takes out the entries to send."""
     _check_alike(theta, local, residual)
     return _backend(theta).gate(theta, local, residual, rule)
 
 
 def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
-    """The non-zero entries of the sum of int32 or FP32 `parts`, added in the order given."""
+    """Adds int32 or FP32 `parts` in the order given, and returns the non-zero entries of the sum."""
     for part in parts:
         _check_fits(part, size)
     return (cpu.sparse_sum if parts[0].values.is_cpu else reference.sparse_sum)(parts, size)
@@ -63,7 +64,7 @@ def _backend(tensor: Tensor) -> _Backend:
 
 @cache
 def _cuda_backend() -> _Backend:
-    """PyTorch's CUDA builds for Linux bring Triton with them."""
+    """Returns the Triton backend if Triton is installed, as it is with PyTorch's CUDA builds for Linux."""
     return cast(_Backend, import_module("pulse_kernels.gpu")) if find_spec("triton") else reference
 
 

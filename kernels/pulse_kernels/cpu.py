@@ -1,4 +1,4 @@
-"""The CPU backend: cuts flat tensors into blocks and runs the Numba loops on them in parallel."""
+"""The CPU backend: cuts flat tensors into blocks and runs the Numba kernels on them in parallel."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pulse_kernels import loops
+from pulse_kernels import cpu_numba
 from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_kernels.types import Gate, Nesterov, Sparse
@@ -16,12 +16,12 @@ BLOCK_ELEMENTS = 1 << 20
 
 def diff(old: Tensor, new: Tensor) -> Sparse:
     before, after = old.numpy(), new.numpy()
-    return _collect(lambda block: loops.unequal(before[block], after[block]), len(before))
+    return _collect(lambda block: cpu_numba.unequal(before[block], after[block]), len(before))
 
 
 def apply(target: Tensor, changes: Sparse) -> Sparse:
     array, indices, values = target.numpy(), changes.indices.numpy(), changes.values.numpy()
-    previous = parallel_map(lambda part: loops.exchange(array, indices[part], values[part]), _blocks(len(values)))
+    previous = parallel_map(lambda part: cpu_numba.exchange(array, indices[part], values[part]), _blocks(len(values)))
     return Sparse(changes.indices, torch.from_numpy(np.concatenate(previous)))
 
 
@@ -31,7 +31,7 @@ def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
     def run(block: slice) -> tuple[Array, Array]:
         shared, own, update = (tensor.numpy()[block] for tensor in (theta, local, residual))
         indices, values = np.empty(len(shared), np.int64), np.empty(len(shared), np.float32)
-        count = loops.gate(shared, own, update, reach, quantum, rule.visible_only, indices, values)
+        count = cpu_numba.gate(shared, own, update, reach, quantum, rule.visible_only, indices, values)
         return indices[:count], values[:count].astype(np.int32 if rule.quantum else np.float32)
 
     return _collect(run, len(theta))
@@ -44,9 +44,9 @@ def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
     def run(block: slice) -> tuple[Array, Array]:
         total = np.zeros(block.stop - block.start, dtype)
         for part in parts:
-            loops.accumulate(total, block.start, *_within(part, block))
+            cpu_numba.accumulate(total, block.start, *_within(part, block))
         # A sum that starts from +0.0 is never -0.0, so comparing bits finds exactly the non-zero entries.
-        indices, bits = loops.unequal(zeros[: len(total)], total.view(np.int32))
+        indices, bits = cpu_numba.unequal(zeros[: len(total)], total.view(np.int32))
         return indices, bits.view(dtype)
 
     return _collect(run, size)
@@ -57,13 +57,13 @@ def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, 
 
     def run(block: slice) -> None:
         shared, speed, view = (tensor.numpy()[block] for tensor in (theta, momentum, weights.view(torch.uint16)))
-        loops.outer_step(shared, speed, view, block.start, *_within(total, block), scale, rate, decay)
+        cpu_numba.outer_step(shared, speed, view, block.start, *_within(total, block), scale, rate, decay)
 
     parallel_map(run, _blocks(len(theta)))
 
 
 def _blocks(size: int) -> list[slice]:
-    """An empty tensor gets one empty block, which gives its result a dtype."""
+    """Cuts `size` elements into blocks. An empty tensor gets one empty block, which gives its result a dtype."""
     return [slice(start, min(start + BLOCK_ELEMENTS, size)) for start in range(0, max(size, 1), BLOCK_ELEMENTS)]
 
 

@@ -1,4 +1,4 @@
-"""How every Numba loop is compiled."""
+"""The decorators that compile every Numba kernel."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,10 +11,10 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 
 def compiled(loop: Loop) -> Loop:
-    """Without the GIL, cached on disk, and without fastmath: all machines must get the same bits."""
+    """Compiles without the GIL, with a cache on disk, and without fastmath: all machines must get the same bits."""
     return cast(Loop, numba.njit(nogil=True, cache=True, error_model="numpy")(loop))
 
 
 def inlined(loop: Loop) -> Loop:
-    """For a helper of an inner loop. It allocates nothing, so the references to its arrays need no counting."""
+    """Compiles a function to be inlined in an inner loop. It may not allocate, so arrays need no reference counts."""
     return cast(Loop, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(loop))

@@ -18,7 +18,7 @@ _INT64 = ir.IntType(64)
 
 @intrinsic  # type: ignore[untyped-decorator]
 def unequal_lanes(_typing: Any, left: Any, right: Any, _start: Any) -> Any:
-    """Where two integer arrays differ."""
+    """Returns the lanes where two integer arrays differ."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vectors = (_load(context, builder, left, array, arguments[2]) for array in arguments[:2])
@@ -29,11 +29,11 @@ def unequal_lanes(_typing: Any, left: Any, right: Any, _start: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lanes_between(_typing: Any, array: Any, _start: Any, _low: Any, _high: Any) -> Any:
-    """Where an unsigned array's elements are at least `low` and at most `high`."""
+    """Returns the lanes where an unsigned array's elements are at least `low` and at most `high`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, array, *arguments[:2])
-        low, high = (_repeated(builder, bound, vector.type) for bound in arguments[2:])
+        low, high = (_broadcast(builder, bound, vector.type) for bound in arguments[2:])
         found = builder.icmp_unsigned("<=", builder.sub(vector, low), builder.sub(high, low))
         return builder.bitcast(found, ir.IntType(LANES))
 
@@ -42,15 +42,15 @@ def lanes_between(_typing: Any, array: Any, _start: Any, _low: Any, _high: Any) 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: Any, _mask: Any, _cap: Any) -> Any:
-    """`target = min(source >> shift & mask, cap)`, in bytes. Numba would widen each lane to 64 bits for it."""
+    """Stores `min(source >> shift & mask, cap)` in `target` as bytes. Numba would widen each lane to 64 bits."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, source, arguments[0], arguments[2])
-        shift, mask = (_repeated(builder, argument, vector.type) for argument in arguments[3:5])
+        shift, mask = (_broadcast(builder, argument, vector.type) for argument in arguments[3:5])
         fields = builder.and_(builder.lshr(vector, shift), mask)
         if source.dtype.bitwidth > 8:
             fields = builder.trunc(fields, ir.VectorType(ir.IntType(8), LANES))
-        cap = _repeated(builder, arguments[5], fields.type)
+        cap = _broadcast(builder, arguments[5], fields.type)
         capped = builder.select(builder.icmp_unsigned("<", fields, cap), fields, cap)
         builder.store(capped, _address(context, builder, target, arguments[1], arguments[2], LANES), align=1)
         return context.get_dummy_value()
@@ -60,7 +60,7 @@ def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: An
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lowest_lane(_typing: Any, _lanes: Any) -> Any:
-    """Of a set that is not empty."""
+    """Returns the lowest lane of a set that is not empty."""
     return types.int64(types.int64), lambda _c, builder, _s, arguments: builder.cttz(arguments[0], cgutils.true_bit)
 
 
@@ -79,24 +79,24 @@ def bit_length(_typing: Any, _number: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def count_up_to(_typing: Any, array: Any, _start: Any, _limit: Any) -> Any:
-    """How many of `SYMBOLS` elements are at most `limit`."""
+    """Counts how many of `SYMBOLS` elements are at most `limit`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = builder.load(_address(context, builder, array, arguments[0], arguments[1], SYMBOLS), align=1)
-        found = builder.icmp_signed("<=", vector, _repeated(builder, arguments[2], vector.type))
+        found = builder.icmp_signed("<=", vector, _broadcast(builder, arguments[2], vector.type))
         return builder.ctpop(builder.zext(builder.bitcast(found, ir.IntType(SYMBOLS)), _INT64))
 
     return types.int64(array, types.int64, array.dtype), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def lean_towards(_typing: Any, starts: Any, _symbol: Any, _total: Any, _rate: Any) -> Any:
+def adapt_distribution(_typing: Any, starts: Any, _symbol: Any, _total: Any, _rate: Any) -> Any:
     """Moves a cumulative distribution 2^-`rate` of the way to one that gives `symbol` all but 1 for each other."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS)
         vector = builder.load(address, align=1)
-        symbol, total, rate = (_repeated(builder, argument, vector.type) for argument in arguments[1:])
+        symbol, total, rate = (_broadcast(builder, argument, vector.type) for argument in arguments[1:])
         before, after = (ir.Constant(vector.type, list(range(low, low + SYMBOLS))) for low in (0, -SYMBOLS))
         target = builder.select(builder.icmp_signed("<=", before, symbol), before, builder.add(after, total))
         builder.store(builder.add(vector, builder.ashr(builder.sub(target, vector), rate)), address, align=1)
@@ -118,6 +118,6 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, coun
     return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
 
 
-def _repeated(builder: Any, value: Any, vector: Any) -> Any:
+def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
     first = builder.insert_element(ir.Constant(vector, None), value, _INT64(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None))

@@ -1,4 +1,4 @@
-"""Random bits that can be drawn in any order, and are the same on every device."""
+"""A counter-based random generator: its outputs can be drawn in any order, and are the same on every device."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ _MIX = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31,
 
 
 def splitmix(key: Tensor, counter: Tensor) -> Tensor:
-    """Output number `counter` of the SplitMix64 generator seeded with `key`. Both are int64."""
+    """Returns output number `counter` of the SplitMix64 generator seeded with `key`. Both are int64."""
     state = key + (counter + 1) * _GOLDEN
     for shift, multiplier in _MIX:
         state ^= (state >> shift).bitwise_and_(2 ** (64 - shift) - 1)

@@ -15,7 +15,7 @@ MAX_BATCHES_WAITING = 32
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`work` must release the GIL to gain anything. Results keep the order of `items`."""
+    """Maps `work` over `items` on a thread pool, in order. `work` must release the GIL to gain anything."""
     if len(items) <= 1 or torch.get_num_threads() == 1:
         return [work(item) for item in items]
     results: list[Result] = []
@@ -26,9 +26,10 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
 def parallel_stream(
     work: Callable[[Item], Result], items: Iterable[Item], take: Callable[[Result], object], batch: int = 1
 ) -> None:
-    """Hands each result to `take`, in order and on the caller's thread, and holds only a few at a time.
+    """Maps `work` over `items` on a thread pool, and passes each result to `take`, in order, on the caller's thread.
 
-    A thread gets `batch` items at once. When this returns or raises, no work is running, and Ctrl-C cuts none short.
+    A thread gets `batch` items at once, and only a few batches are held at a time. When this returns or raises, no work
+    is running, and Ctrl-C cuts none short.
     """
     threads = min(torch.get_num_threads(), MAX_BATCHES_WAITING)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="kernel")

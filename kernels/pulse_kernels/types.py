@@ -1,4 +1,4 @@
-"""What the kernels take and return."""
+"""The kernels' argument and result types."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,14 +25,14 @@ class Sparse(NamedTuple):
 
 @dataclass(frozen=True)
 class Gate:
-    """Which entries of a pseudo-gradient are sent, and as what."""
+    """The rule for which entries of a pseudo-gradient are sent, and in which form."""
 
     reach: float
-    """An entry is clamped to one BF16 ulp of its weight plus this."""
+    """The clamp's margin: an entry is limited to one BF16 ulp of its weight plus this."""
     quantum: float | None = None
     """A power of two: entries are sent as int32 multiples of it. Without one they are sent as FP32."""
     visible_only: bool = True
-    """Hold back entries that would not change their BF16 weight."""
+    """Whether entries that would not change their BF16 weight stay in the error buffer."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,6 @@ class Nesterov:
     """The constants of one outer step. Each is rounded to FP32 before use."""
 
     scale: float
-    """Turns a summed entry into a mean pseudo-gradient."""
+    """The factor that turns a summed entry into a mean pseudo-gradient."""
     rate: float
     momentum: float

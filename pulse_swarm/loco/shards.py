@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels import Sparse, classed
+from pulse_kernels import Sparse, entropy_coder
 from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.config.settings import Exchange
@@ -86,9 +86,9 @@ def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange, check: Che
 def _write_packed(indices: Array, values: Array, theta: Tensor) -> bytes:
     def encode(start: int) -> bytes:
         first, last = np.searchsorted(indices, (start, start + BLOCK_ELEMENTS))
-        room = _MAX_ENTRY_BYTES * (int(last - first) + classed.MAX_CLASS)
+        room = _MAX_ENTRY_BYTES * (int(last - first) + entropy_coder.MAX_CLASS)
         classes = _classes(theta, start)
-        block = classed.encode(classes, indices[first:last] - start, values[first:last].astype(np.int64), room)
+        block = entropy_coder.encode(classes, indices[first:last] - start, values[first:last].astype(np.int64), room)
         assert block is not None
         return block
 
@@ -104,7 +104,7 @@ def _read_packed(body: bytes, theta: Tensor) -> Sparse:
 
     def decode(number: int) -> tuple[Array, Array]:
         start = number * BLOCK_ELEMENTS
-        indices, values = classed.decode(_classes(theta, start), body[offsets[number] : offsets[number + 1]])
+        indices, values = entropy_coder.decode(_classes(theta, start), body[offsets[number] : offsets[number + 1]])
         narrow = values.astype(np.int32)
         if (narrow != values).any():
             raise PeerError("a shard holds a value beyond 32 bits")

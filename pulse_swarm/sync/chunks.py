@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels import Sparse, loops
+from pulse_kernels import Sparse, cpu_numba
 from pulse_kernels.jit import Array
 
 Chunk = Array | Tensor
@@ -35,14 +35,14 @@ def on_host(chunk: Chunk) -> Array:
 
 def diff(old: Chunk, new: Chunk) -> Entries:
     if isinstance(old, np.ndarray):
-        return Entries(*loops.unequal(old, on_host(new)))
+        return Entries(*cpu_numba.unequal(old, on_host(new)))
     return Entries(*map(on_host, pulse_kernels.diff(old, torch.as_tensor(new, device=old.device))))
 
 
 def exchange(chunk: Chunk, entries: Entries) -> Entries:
     """Writes the entries, and returns those that undo them."""
     if isinstance(chunk, np.ndarray):
-        return Entries(entries.indices, loops.exchange(chunk, *entries))
+        return Entries(entries.indices, cpu_numba.exchange(chunk, *entries))
     undo = pulse_kernels.apply(chunk, Sparse(*map(torch.from_numpy, entries)).to(chunk.device))
     return Entries(entries.indices, on_host(undo.values))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from pulse_kernels import classed, loops
+from pulse_kernels import cpu_numba, entropy_coder
 from pulse_kernels.jit import Array
 from pulse_swarm.sync.chunks import Entries
 
@@ -20,14 +20,14 @@ _FLOAT_FIELDS = {
 
 def encode(old: Array, dtype: torch.dtype, changes: Entries, max_bytes: int) -> bytes | None:
     """`old` holds the bits of elements of `dtype`. Returns None if the changes take more than `max_bytes`."""
-    return classed.encode(classes_of(old, dtype), changes.indices, loops.distances(old, *changes), max_bytes)
+    return entropy_coder.encode(classes_of(old, dtype), changes.indices, cpu_numba.distances(old, *changes), max_bytes)
 
 
 def decode(old: Array, dtype: torch.dtype, payload: bytes) -> Entries:
     """The entries are in order and in range, whatever `payload` is."""
-    indices, distances = classed.decode(classes_of(old, dtype), payload)
-    return Entries(indices, loops.moved(old, indices, distances))
+    indices, distances = entropy_coder.decode(classes_of(old, dtype), payload)
+    return Entries(indices, cpu_numba.add_distances(old, indices, distances))
 
 
 def classes_of(bits: Array, dtype: torch.dtype) -> Array:
-    return classed.exponents(bits, *_FLOAT_FIELDS.get(dtype, (0, 0)))
+    return entropy_coder.exponents(bits, *_FLOAT_FIELDS.get(dtype, (0, 0)))

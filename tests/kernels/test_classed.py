@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pulse_kernels import classed
+from pulse_kernels import entropy_coder
 from support import plain_decoder
 
 ROOM = 1 << 24
@@ -29,17 +29,17 @@ def blocks(draw):
 
 
 def padded(classes):
-    result = classed.new_classes(len(classes))
+    result = entropy_coder.new_classes(len(classes))
     result[: len(classes)] = classes
     return result
 
 
 def encoded(classes, indices, values, room):
-    return classed.encode(padded(classes), indices, values, room)
+    return entropy_coder.encode(padded(classes), indices, values, room)
 
 
 def decoded(classes, block):
-    indices, values = classed.decode(padded(classes), block)
+    indices, values = entropy_coder.decode(padded(classes), block)
     assert (np.diff(indices) > 0).all()
     assert ((indices >= 0) & (indices < len(classes)) & (values != 0)).all()
     return dict(zip(indices.tolist(), values.tolist(), strict=True))

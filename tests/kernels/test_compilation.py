@@ -10,12 +10,13 @@ from itertools import product
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.xdist_group("triton compilation")  # so that only one worker builds the fixture
 
 ARCHITECTURES = (80, 90)
 
 
 def variants():
-    """Each kernel with its argument types, for every combination that the GPU backend launches."""
+    """Yields each kernel with its argument types, for every combination that the GPU backend launches."""
     for bits, compacting in product(("*u8", "*i16", "*i32", "*i64"), (False, True)):
         yield "diff", [bits, bits, "i64", "*i64", "*i64", bits, compacting]
     for bits in ("*u8", "*i16", "*i32", "*i64"):
@@ -32,10 +33,10 @@ def compile_all():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from pulse_kernels import tiles
+    from pulse_kernels import gpu_triton
 
     def ptx(name, kinds, architecture, options):
-        kernel = getattr(tiles, name)
+        kernel = getattr(gpu_triton, name)
         arguments = dict(zip(kernel.arg_names, kinds, strict=True))
         constants = {argument: kind for argument, kind in arguments.items() if isinstance(kind, bool)}
         source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
@@ -43,13 +44,17 @@ def compile_all():
         assert compiled.asm["cubin"]
         return compiled.asm["ptx"]
 
-    built = [[name, sm, ptx(name, kinds, sm, tiles.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
+    built = [[name, sm, ptx(name, kinds, sm, gpu_triton.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
     return [*built, ["fused", 80, ptx("outer_step", dict(variants())["outer_step"], 80, {})]]
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+def built(pytestconfig):
+    """The PTX of every variant, compiled in a process without Triton's interpreter.
+
+    Triton's cache is kept between runs. Its keys cover the kernels' source and constants, the options and the compiler.
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(pytestconfig.cache.mkdir("triton"))}
     result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
@@ -61,7 +66,7 @@ def float_instructions(ptx):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("kernel", ["diff", "apply", "gate", "outer_step"])
-def test_it_compiles_to_operations_that_each_round_by_themselves(built, kernel, architecture):
+def test_a_kernel_compiles_without_fused_or_approximate_operations(built, kernel, architecture):
     listings = [ptx for name, sm, ptx in built if (name, sm) == (kernel, architecture)]
     assert listings
     for ptx in listings:

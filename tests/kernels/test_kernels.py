@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import pulse_kernels
 from pulse_kernels import Gate, Nesterov, Sparse, cpu, reference
-from pulse_kernels.loops import TILE
+from pulse_kernels.cpu_numba import TILE
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 from support.tensors import random_tensor, same_bits
 

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pulse_kernels
-from pulse_kernels import Gate, Sparse, classed
+from pulse_kernels import Gate, Sparse, entropy_coder
 from pulse_swarm.errors import PeerError
 from pulse_swarm.loco.shards import BLOCK_ELEMENTS, BadShardError, decode_shard, encode_shard, sum_shards
 from support.tensors import random_tensor
@@ -69,7 +69,8 @@ def test_any_body_is_refused_or_in_range(mode, body):
 def test_a_value_beyond_32_bits_is_refused():
     theta = torch.zeros(1)
     header = encode_shard(Sparse(torch.tensor([0]), torch.ones(1, dtype=torch.int32)), theta, "packed")[:HEADER_BYTES]
-    block = classed.encode(classed.exponents(np.zeros(1, np.int32), 23, 8), np.array([0]), np.array([2**31]), 99)
+    classes = entropy_coder.exponents(np.zeros(1, np.int32), 23, 8)
+    block = entropy_coder.encode(classes, np.array([0]), np.array([2**31]), 99)
     with pytest.raises(PeerError, match="32 bits"):
         decode_shard(header + struct.pack("<I", len(block)) + block, theta, "packed")
 

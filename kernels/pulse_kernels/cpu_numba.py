@@ -1,4 +1,4 @@
-"""The Numba loops behind the CPU backend. Each handles one block on one thread and checks no bounds."""
+"""The Numba kernels of the CPU backend. Each handles one block on one thread and checks no bounds."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 
 Float = np.float32
 
-# Loops with a dense and a sparse half alternate between them tile by tile, so the second finds its data in L1.
+# Kernels with a dense and a sparse half alternate between them tile by tile, so the second finds its data in L1.
 TILE = 2048
 
 
@@ -48,7 +48,7 @@ def _find_unequal(old: Array, new: Array, found: Array) -> int:
 
 @compiled
 def unequal(old: Array, new: Array) -> tuple[Array, Array]:
-    """The positions where two integer arrays of one length differ, and what `new` has there."""
+    """Returns the positions where two integer arrays of one length differ, and the values of `new` there."""
     found = np.empty(len(old), np.int64)
     count = _find_unequal(old, new, found)
     indices, values = np.empty(count, np.int64), np.empty(count, new.dtype)
@@ -59,7 +59,7 @@ def unequal(old: Array, new: Array) -> tuple[Array, Array]:
 
 @compiled
 def distances(old: Array, indices: Array, values: Array) -> Array:
-    """From the integers at `indices` to `values`, the short way round."""
+    """Returns `values` minus the integers at `indices`, wrapped to the signed range of their width."""
     result, spare_bits = np.empty(len(indices), np.int64), 64 - 8 * old.itemsize
     for entry in range(len(indices)):
         result[entry] = (np.int64(values[entry]) - np.int64(old[indices[entry]])) << spare_bits >> spare_bits
@@ -67,8 +67,8 @@ def distances(old: Array, indices: Array, values: Array) -> Array:
 
 
 @compiled
-def moved(old: Array, indices: Array, distances: Array) -> Array:
-    """The integers at `indices` plus `distances`, wrapping round."""
+def add_distances(old: Array, indices: Array, distances: Array) -> Array:
+    """Returns the integers at `indices` plus `distances`, with wraparound."""
     values = np.empty(len(indices), old.dtype)
     for entry in range(len(indices)):
         values[entry] = old[indices[entry]] + distances[entry]
@@ -77,7 +77,7 @@ def moved(old: Array, indices: Array, distances: Array) -> Array:
 
 @compiled
 def exchange(target: Array, indices: Array, values: Array) -> Array:
-    """Writes `values`, and returns what was there."""
+    """Writes `values` at `indices`, and returns the previous values."""
     previous = np.empty(len(values), target.dtype)
     for entry in range(len(indices)):
         previous[entry] = target[indices[entry]]
@@ -102,7 +102,7 @@ def gate(
     indices: Array,
     values: Array,
 ) -> int:
-    """Fills `indices` and `values` (FP32; counts of `quantum` unless that is 0), and returns how many."""
+    """Writes the entries to send to `indices` and `values` (FP32; in quanta unless `quantum` is 0), and counts them."""
     before, after = np.empty(TILE, np.uint16), np.empty(TILE, np.uint16)
     candidates = np.arange(TILE)
     per_quantum = np.float32(1) / quantum
@@ -145,7 +145,11 @@ def outer_step(
     gradient = np.zeros(TILE, np.float32)
     entry = 0
     for start in range(0, len(theta), TILE):
-        shared, speed, view = theta[start : start + TILE], momentum[start : start + TILE], weights[start : start + TILE]
+        shared, speed, view = (
+            theta[start : start + TILE],
+            momentum[start : start + TILE],
+            weights[start : start + TILE],
+        )
         while entry < len(indices) and indices[entry] < origin + start + TILE:
             gradient[indices[entry] - origin - start] = _flush(np.float32(values[entry]) * scale)
             entry += 1

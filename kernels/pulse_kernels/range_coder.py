@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
-from pulse_kernels.simd import SYMBOLS, bit_length, count_up_to, lean_towards
+from pulse_kernels.simd import SYMBOLS, adapt_distribution, bit_length, count_up_to
 
 GAP, MAGNITUDE = 0, 1
 """The two kinds of number. Each has a running mean for each class, and distributions that its classes share."""
 
 _WINDOW_BITS, _MIN_RANGE_BITS, _STEP_BYTES = 56, 32, 3
 _WORD_BITS = 32  # plain bits move this many at a time
-_TOTAL_BITS = 20  # of a distribution
+_TOTAL_BITS = 20  # the precision of a distribution's probabilities
 _POINT = 12  # a mean's fractional bits
 _MAX_AVERAGED = 1 << 50
 # How many observations a mean and a distribution average over, and how many a distribution's prior counts for.
@@ -53,7 +53,7 @@ Coder = Any
 
 @compiled
 def start(coder: Coder, data: Array, writing: bool) -> None:
-    """`coder` is a zeroed `CODER` record."""
+    """Initializes `coder`, a zeroed `CODER` record, to write or read `data`."""
     coder.writing, coder.range = writing, 1 << _WINDOW_BITS
     if not writing:
         _read_front(coder, data, _WINDOW_BITS // 8)
@@ -81,15 +81,15 @@ def finish(coder: Coder, data: Array) -> Array:
 
 @inlined
 def code_number(coder: Coder, data: Array, kind: int, own_class: int, number: int) -> int:
-    """A number below 2^63: a symbol, then its place in the symbol's span."""
+    """Codes a number below 2^63 as a symbol and an offset in the symbol's span."""
     means, weights = coder.means[kind], coder.weights[kind]
     if weights[own_class] == 0:
-        _guess_mean(means, weights, kind, own_class)
+        _init_mean(means, weights, kind, own_class)
     mean = means[own_class]
     unit_bits = max(0, bit_length(mean) - _POINT - 3)
     distribution = coder.distributions[kind, bit_length(mean)]
     if distribution[_WEIGHT] == 0:
-        _expect_geometric(distribution, mean, unit_bits)
+        _init_distribution(distribution, mean, unit_bits)
         distribution[_WEIGHT] = _PRIOR_WEIGHTS[kind]
 
     symbol = _code_symbol(coder, data, distribution, _SYMBOL_OF[min(number >> unit_bits, _FIRST[_ESCAPE])])
@@ -110,7 +110,7 @@ def code_number(coder: Coder, data: Array, kind: int, own_class: int, number: in
 
 @inlined
 def code_bits(coder: Coder, data: Array, count: int, bits: int) -> int:
-    """The low `count` bits of `bits`, as they are. `count` is below `_WORD_BITS`."""
+    """Codes the low `count` bits of `bits` as plain bits. `count` is below `_WORD_BITS`."""
     mask = (1 << count) - 1
     if coder.writing:
         coder.bits |= (bits & mask) << coder.bit_count
@@ -139,13 +139,13 @@ def _code_symbol(coder: Coder, data: Array, distribution: Array, symbol: int) ->
         _write_front(coder, data) if coder.writing else _read_front(coder, data, _STEP_BYTES)
 
     weight = distribution[_WEIGHT] = min(distribution[_WEIGHT] + 1, _DISTRIBUTION_MEMORY)
-    lean_towards(distribution, symbol, 1 << _TOTAL_BITS, bit_length(weight) - 1)
+    adapt_distribution(distribution, symbol, 1 << _TOTAL_BITS, bit_length(weight) - 1)
     return symbol
 
 
 @compiled
-def _guess_mean(means: Array, weights: Array, kind: int, own_class: int) -> None:
-    """From one exponent to the next an ulp doubles: changes come half as often, and go half as many ulps."""
+def _init_mean(means: Array, weights: Array, kind: int, own_class: int) -> None:
+    """Sets a class's first mean from the class below. An ulp doubles, so changes are half as frequent and as large."""
     means[own_class], weights[own_class] = _FIRST_MEANS[kind] << _POINT, 1
     if own_class and weights[own_class - 1]:
         below = means[own_class - 1]
@@ -153,8 +153,8 @@ def _guess_mean(means: Array, weights: Array, kind: int, own_class: int) -> None
 
 
 @compiled
-def _expect_geometric(distribution: Array, mean: int, unit_bits: int) -> None:
-    """Starts a distribution near the geometric one of this mean, with a heavier tail. Then it follows the data."""
+def _init_distribution(distribution: Array, mean: int, unit_bits: int) -> None:
+    """Sets a distribution to its prior: near the geometric one of this mean, with a heavier tail."""
     half, whole = 1 << (_POINT - 1), (1 << _TOTAL_BITS) - SYMBOLS
     rest = whole
     for symbol in range(_ESCAPE):
@@ -182,7 +182,7 @@ def _read_back(coder: Coder, data: Array) -> None:
 
 @inlined
 def _write_front(coder: Coder, data: Array) -> None:
-    """Once the two ends have met, bytes are only counted."""
+    """Moves the top bytes of `low` to the front of the message. Once the two ends have met, it only counts them."""
     first = coder.front
     coder.front += _STEP_BYTES
     if coder.front + coder.back <= len(data):

@@ -1,28 +1,34 @@
-"""Codes the non-zero entries of a block, given a class for each element that both sides know. See docs/compact.md.
+"""The entropy coder of compact patches and packed shards, in Numba. docs/compact.md specifies it.
 
-The classes are taken one at a time. A position is coded as a gap among the elements of its class, and each class has
-its own statistics. So the better the classes tell likely entries from unlikely ones, the fewer bits it takes.
+It codes the non-zero entries of a block, given a class for each element that both sides know. A position is coded as a
+gap between ranks among the members of its class, and each class has its own statistics. Rank and select use a table of
+counts and vector compares: one mispredicted branch for each entry would cost as much as decoding it.
 """
 
 import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
-from pulse_kernels.rangecoder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
-from pulse_kernels.ranks import GROUP, group_of, index_of, rank_of, span_of, take_census
-from pulse_kernels.simd import LANES, count_lanes, store_fields
+from pulse_kernels.range_coder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
+from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, store_fields
 
 MAX_CLASS = 254
 _PADDING = 255
 
-# Each class costs a pass over the block. The lowest ones, which hold one in so many entries, share a pass.
+# Each class costs a pass over the block, so the lowest classes share one pass while they hold 1/32 of the entries.
 _MERGED_SHARE = 32
 _SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
+
+_GROUP = 4 * LANES
+_GROUPS_IN_CACHE = 64
+
+Span = tuple[int, int]
+"""A range of classes: its lowest and its highest."""
 
 
 @compiled
 def new_classes(size: int) -> Array:
-    """For the caller to fill the first `size` of. The rest pads them to whole groups, and is in no class."""
-    padded = (size // GROUP + 1) * GROUP
+    """Allocates the classes of `size` elements for the caller to fill, padded to whole groups with no class."""
+    padded = (size // _GROUP + 1) * _GROUP
     classes = np.empty(padded + LANES, np.uint8)
     classes = classes[-np.int64(classes.ctypes.data) % LANES :][:padded]  # so that no load straddles two cache lines
     classes[size:] = _PADDING
@@ -31,7 +37,7 @@ def new_classes(size: int) -> Array:
 
 @compiled
 def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
-    """The exponent of each float as its class, from its bits as an integer. With no exponent bits, all are 0."""
+    """Returns each float's exponent as its class, from its bits as an integer. With no exponent bits, all are 0."""
     classes = new_classes(len(bits))
     whole, mask = len(bits) - len(bits) % LANES, (1 << exponent_bits) - 1
     for first in range(0, whole, LANES):
@@ -42,9 +48,9 @@ def exponents(bits: Array, mantissa_bits: int, exponent_bits: int) -> Array:
 
 
 def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> bytes | None:
-    """`classes` come from `new_classes`, `indices` increase, and `values` are non-zero int64.
+    """Encodes entries as a block, or returns None if that takes more than `max_bytes`.
 
-    Returns None if that takes more than `max_bytes`.
+    `classes` come from `new_classes`, `indices` increase, and `values` are non-zero int64.
     """
     if not len(indices):
         return b""
@@ -53,14 +59,14 @@ def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> byt
 
 
 def decode(classes: Array, payload: bytes) -> tuple[Array, Array]:
-    """Any bytes decode to something: increasing indices within the block, and non-zero int64 values."""
+    """Decodes a block. Any bytes give increasing indices within the block, and non-zero int64 values."""
     if not payload:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     return _decode(_new_state(), np.frombuffer(bytearray(payload), np.uint8), classes)
 
 
 def _new_state() -> Array:
-    """As plain bytes, which Numba dispatches on faster than on a record. Python owns it: a record owns nothing."""
+    """Allocates a zeroed coder as bytes. Numba dispatches faster on those than on a record, which owns no memory."""
     return np.frombuffer(bytearray(CODER.itemsize), np.uint8)
 
 
@@ -73,13 +79,13 @@ def _encode(state: Array, data: Array, classes: Array, indices: Array, values: A
     for entry, index in enumerate(indices):
         ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
     code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
-    census = take_census(classes, lowest, highest)
+    counts = _count_members(classes, lowest, highest)
     done = 0
     for current in range(lowest, highest + 1):
-        span, before, passed = span_of(current, lowest), census[current - lowest], 0
+        span, before, passed = _span_of(current, lowest), counts[current - lowest], 0
         for entry in order[done : ends[current]]:
             index = indices[entry]
-            rank = rank_of(classes, span, before, index)
+            rank = _rank(classes, span, before, index)
             code_number(coder, data, GAP, current, rank - passed)
             _code_value(coder, data, classes[index] if current == lowest else current, ones_from, values[entry])
             passed = rank + 1
@@ -94,17 +100,17 @@ def _decode(state: Array, data: Array, classes: Array) -> tuple[Array, Array]:
     start(coder, data, False)
     header = code_bits(coder, data, 24, 0)
     lowest, highest, ones_from = header & 0xFF, min(header >> 8 & 0xFF, MAX_CLASS), header >> 16
-    census = take_census(classes, lowest, highest)
+    counts = _count_members(classes, lowest, highest)
     indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
     count = 0
     for current in range(lowest, highest + 1):
-        span, before, group, rank = span_of(current, lowest), census[current - lowest], 0, -1
+        span, before, group, rank = _span_of(current, lowest), counts[current - lowest], 0, -1
         while True:
             rank += 1 + min(code_number(coder, data, GAP, current, 0), len(classes))
             if rank >= before[-1]:
                 break
-            group = group_of(before, group, rank)
-            index = indices[count] = index_of(classes, span, before, group, rank)
+            group = _group_of(before, group, rank)
+            index = indices[count] = _select(classes, span, before, group, rank)
             values[count] = _code_value(coder, data, classes[index] if current == lowest else current, ones_from, 0)
             count += 1
     return _in_order(indices[:count], values[:count], len(classes))
@@ -120,7 +126,7 @@ def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value
 
 @compiled
 def _by_class(classes: Array, indices: Array) -> tuple[int, int, Array, Array]:
-    """The lowest and highest pass, and a counting sort of the entries by pass: where each ends, and the order."""
+    """Counting-sorts the entries by pass. Returns the lowest and highest pass, where each ends, and the order."""
     counts = np.zeros(MAX_CLASS + 1, np.int64)
     for index in indices:
         counts[classes[index]] += 1
@@ -156,3 +162,69 @@ def _in_order(indices: Array, values: Array, size: int) -> tuple[Array, Array]:
         place = before[index >> 6] + count_lanes(marks[index >> 6] & (1 << (index & 63)) - 1)
         sorted_indices[place], sorted_values[place] = index, values[entry]
     return sorted_indices, sorted_values
+
+
+@inlined
+def _span_of(current: int, lowest: int) -> Span:
+    """Returns the classes of a pass: only `current`, except that pass `lowest` includes all classes below it."""
+    return current if current > lowest else 0, current
+
+
+@compiled
+def _count_members(classes: Array, lowest: int, highest: int) -> Array:
+    """Builds a row for each pass: how many of its members lie before each group, and then their total, repeated."""
+    groups = len(classes) // _GROUP
+    counts = np.empty((max(highest + 1 - lowest, 0), groups + SYMBOLS), np.int32)
+    counts[:, 0] = 0
+    for first in range(0, groups, _GROUPS_IN_CACHE):
+        for current in range(lowest, highest + 1):
+            span, before = _span_of(current, lowest), counts[current - lowest]
+            total, end = before[first], min(first + _GROUPS_IN_CACHE, groups)
+            for group in range(first, end):
+                total += _count(classes, group * _GROUP, span, _GROUP)
+                before[group + 1] = total
+            before[end : end + SYMBOLS] = total
+    return counts
+
+
+@inlined
+def _rank(classes: Array, span: Span, before: Array, index: int) -> int:
+    """Returns how many members of the span come before `index`. `before` is the span's row of counts."""
+    return int(before[index // _GROUP]) + _count(classes, index - index % _GROUP, span, index % _GROUP)
+
+
+@inlined
+def _group_of(before: Array, earliest: int, rank: int) -> int:
+    """Finds the group that holds the member of this rank, which must exist. It compares many groups at a time."""
+    while True:
+        passed = count_up_to(before, earliest + 1, rank)
+        earliest += passed
+        if passed < SYMBOLS:
+            return earliest
+
+
+@inlined
+def _select(classes: Array, span: Span, before: Array, group: int, rank: int) -> int:
+    """Returns the index of the member of this rank, which lies in `group`."""
+    first, rank = group * _GROUP, rank - before[group]
+    index, skipped, total = first, 0, 0
+    for word in range(0, _GROUP - LANES, LANES):
+        total += count_lanes(lanes_between(classes, first + word, span[0], span[1]))
+        further = (total - rank - 1) >> 63  # all ones if the member comes after these
+        index, skipped = index + (LANES & further), max(skipped, total & further)
+    lanes, rank = lanes_between(classes, index, span[0], span[1]), rank - skipped
+    for width in (32, 16, 8, 4, 2, 1):
+        below = count_lanes(lanes & ((1 << width) - 1))
+        further = (below - rank - 1) >> 63
+        index, lanes, rank = index + (width & further), lanes >> (width & further), rank - (below & further)
+    return index
+
+
+@inlined
+def _count(classes: Array, first: int, span: Span, length: int) -> int:
+    """Counts the span's members among the first `length` elements of the group that starts at `first`."""
+    total = 0
+    for word in range(0, _GROUP, LANES):
+        wanted = -1 if length >= word + LANES else (1 << max(length - word, 0)) - 1
+        total += count_lanes(lanes_between(classes, first + word, span[0], span[1]) & wanted)
+    return total

@@ -1,4 +1,4 @@
-"""The Triton kernels behind the GPU backend. Each program handles one tile, with 64-bit offsets.
+"""The Triton kernels of the GPU backend. Each program handles one tile, with 64-bit offsets.
 
 They give the CPU's bits because they only add and multiply, are compiled without fused multiply-add, and round with
 integer operations or exact additions. Triton's division is approximate, and its interpreter rounds to BF16 wrongly.
@@ -70,7 +70,7 @@ def gate(
 
 @triton.jit
 def outer_step(theta, momentum, weights, size, edges, indices, values, scale, rate, decay):
-    """The entries of the sum that fall in tile `t` are those from `edges[t]` up to `edges[t + 1]`."""
+    """Steps one tile. The entries of the sum that fall in tile `t` are those from `edges[t]` up to `edges[t + 1]`."""
     offsets = _offsets()
     inside = offsets < size
     first, end = tl.load(edges + tl.program_id(0)), tl.load(edges + tl.program_id(0) + 1)
@@ -92,7 +92,7 @@ def _offsets():
 
 @triton.jit
 def _select(offsets, found, chosen, counts, indices, values, compacting: tl.constexpr):
-    """A first launch counts each tile's chosen entries. A second, given the running totals, writes them in order."""
+    """Counts a tile's chosen entries or, when compacting, writes them in order from the running totals in `counts`."""
     ones = chosen.to(tl.int32)
     if compacting:
         places = tl.load(counts + tl.program_id(0)) + (tl.cumsum(ones, 0) - 1)
@@ -104,7 +104,7 @@ def _select(offsets, found, chosen, counts, indices, values, compacting: tl.cons
 
 @triton.jit
 def _last_not_above(indices, first, end, offsets):
-    """A binary search in each lane, so that the sum never has to be made dense."""
+    """Finds each lane's entry by binary search, so that the sum never has to be made dense."""
     entry = tl.zeros_like(offsets) + first
     span = end - first
     while span > 1:
@@ -116,7 +116,7 @@ def _last_not_above(indices, first, end, offsets):
 
 @triton.jit
 def _nearest_quantum(value):
-    """From 2^23 up, FP32 has only whole numbers. So adding that rounds to nearest, ties to even."""
+    """Rounds to nearest, ties to even, by adding 2^23: from there up, FP32 has only whole numbers."""
     size = (tl.minimum(tl.abs(value), _MAX_QUANTA) + 8388608.0) - 8388608.0
     return tl.where(value < 0, -size, size)
 
