@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["PatchError", "Publisher", "Replica", "weights_hash"]
 
-# Loaded on first use, so that the commands can start without importing torch.
-_HOMES = {"Publisher": "publisher", "Replica": "replica", "weights_hash": "hashing"}
+# These are imported on first use, so that the commands can start without importing torch.
+_MODULES = {"Publisher": "publisher", "Replica": "replica", "weights_hash": "hashing"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"pulse_swarm.sync.{_HOMES[name]}"), name)
+    return getattr(import_module(f"pulse_swarm.sync.{_MODULES[name]}"), name)

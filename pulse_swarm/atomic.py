@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes: files and folders that appear whole or not at all."""
 
 import errno
 import os
@@ -47,7 +47,7 @@ def writing_to(target: Path) -> Iterator[None]:
 
 
 def settle(written: Path, target: Path) -> None:
-    """Gives a file its name once its bytes are on the disk."""
+    """Syncs a written file to the disk, and then renames it to `target`."""
     _sync(written)
     written.replace(target)
     _sync(target.parent)
@@ -81,7 +81,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path) -> None:
-    """Clears what a crash in the middle of a write left behind."""
+    """Removes the staged files and folders that a crash during a write left behind."""
     for path in list(folder.rglob(f"{PARTIAL_PREFIX}*")):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 

@@ -145,11 +145,7 @@ def outer_step(
     gradient = np.zeros(TILE, np.float32)
     entry = 0
     for start in range(0, len(theta), TILE):
-        shared, speed, view = (
-            theta[start : start + TILE],
-            momentum[start : start + TILE],
-            weights[start : start + TILE],
-        )
+        shared, speed, view = theta[start : start + TILE], momentum[start : start + TILE], weights[start : start + TILE]
         while entry < len(indices) and indices[entry] < origin + start + TILE:
             gradient[indices[entry] - origin - start] = _flush(np.float32(values[entry]) * scale)
             entry += 1

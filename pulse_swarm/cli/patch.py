@@ -16,8 +16,7 @@ from pulse_swarm.errors import PatchError, UserError
 from pulse_swarm.monitor.events import EventLog
 
 if TYPE_CHECKING:
-    from pulse_swarm.sync.files import Counter
-    from pulse_swarm.sync.patch import Patch
+    from pulse_swarm.sync.files import StartProgress
 
 app = new_app("Make and apply bit-exact patches between checkpoints: safetensors files or model folders.")
 
@@ -25,6 +24,8 @@ Force = Annotated[bool, typer.Option("--force", help="Replace whatever has the o
 
 
 class CodecName(StrEnum):
+    """The choices of --codec, spelled out here so that --help does not import torch."""
+
     compact = "compact"
     fast = "fast"
 
@@ -44,7 +45,7 @@ def make(
     before, after = OnDisk(old), OnDisk(new)
     with _working(f"Cannot make a patch from {old} to {new}") as counter:
         files.make(before, after, out, codec.value, counter, force=force)
-    print(f"Wrote {out}: {_against(out.stat().st_size, after.nbytes)}")
+    print(f"Wrote {out}: {_describe_size(out.stat().st_size, after.nbytes)}")
 
 
 @app.command()
@@ -69,11 +70,16 @@ def apply(
 def info(patch: Annotated[Path, typer.Argument(metavar="PATCH")]) -> None:
     """Check a patch's checksum, and describe it."""
     from pulse_swarm.sync import files
+    from pulse_swarm.sync.patch import VERSION
 
     with _working(f"Cannot read {patch}"), files.open_patch(patch) as opened:
-        facts = _facts(opened)
-    for name, fact in facts.items():
-        print(f"{name + ':':<9}{fact}")
+        directory, weights_bytes = opened.directory, opened.weights_bytes
+    print(f"format:  version {VERSION}, {directory.codec} codec")
+    print(f"base:    {opened.base_hash}")
+    print(f"result:  {opened.result_hash}")
+    print(f"tensors: {sum(group.size for group in directory.tensors)}")
+    print(f"chunks:  {sum(map(bool, directory.blocks))} of {len(directory.blocks)} change")
+    print(f"size:    {_describe_size(opened.size, weights_bytes)}")
 
 
 @app.command("hash")
@@ -89,8 +95,8 @@ def hash_checkpoint(checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOI
 
 
 @contextmanager
-def _working(failure: str) -> Iterator["Counter"]:
-    """Progress goes to stderr, so that stdout can be piped."""
+def _working(failure: str) -> Iterator["StartProgress"]:
+    """Shows progress on stderr, so that stdout can be piped, and turns a `PatchError` into a `UserError`."""
     display, events = Display(stderr=True), EventLog(None)
     events.subscribe(lambda event: display.show_activity("", event))
     try:
@@ -100,20 +106,6 @@ def _working(failure: str) -> Iterator["Counter"]:
         raise UserError(f"{failure}: {error}.") from None
 
 
-def _facts(patch: "Patch") -> dict[str, str]:
-    from pulse_swarm.sync.patch import VERSION
-
-    directory = patch.directory
-    return {
-        "format": f"version {VERSION}, {directory.codec} codec",
-        "base": patch.base_hash,
-        "result": patch.result_hash,
-        "tensors": f"{sum(family.size for family in directory.tensors)}",
-        "chunks": f"{sum(map(bool, directory.blocks))} of {len(directory.blocks)} change",
-        "size": _against(patch.size, patch.weights_bytes),
-    }
-
-
-def _against(patch_bytes: int, weights_bytes: int) -> str:
+def _describe_size(patch_bytes: int, weights_bytes: int) -> str:
     ratio = f" ({weights_bytes / patch_bytes:,.1f}x smaller)" if weights_bytes > patch_bytes else ""
     return f"{patch_bytes:,} bytes for {decimal(weights_bytes)} of weights{ratio}"

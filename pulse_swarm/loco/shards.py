@@ -1,4 +1,4 @@
-"""The bytes of one shard of a contribution or of a sum. See docs/formats.md."""
+"""The shard codec: encodes, decodes and sums the shards of pseudo-gradients in the all-reduce. See docs/formats.md."""
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +14,8 @@ from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.config.settings import Exchange
 from pulse_swarm.errors import PatchError, PeerError
-from pulse_swarm.sync import compact, fast
-from pulse_swarm.sync.chunks import Entries
+from pulse_swarm.sync.chunks import ChunkEntries
+from pulse_swarm.sync.codecs import classes_of, decode_fast, encode_fast
 
 MAGIC = b"PULSESHD"
 VERSION = 1
@@ -23,14 +23,14 @@ BLOCK_ELEMENTS = 1 << 19
 
 _HEADER = struct.Struct("<8sHHQ")  # magic, version, mode, elements in the shard
 _MODES: dict[Exchange, int] = {"packed": 1, "exact": 2, "dense": 3}
-_MAX_ENTRY_BYTES = 16  # above what the coder can spend on an int32 entry, or on a class without any
+_MAX_ENTRY_BYTES = 16  # an upper bound on the coded size of an int32 entry, or of a class without entries
 
 Check = Callable[[Sparse, Tensor], None]
-"""Gets a shard's entries and its span of `theta`, and raises `PeerError` if they are wrong."""
+"""A check of a shard's entries, given its span of `theta`. It raises `PeerError` if they are wrong."""
 
 
 class BadShardError(PeerError):
-    """`position` says which of several shards it was, and so whose."""
+    """A malformed or invalid shard. `position` is its index among the shards given, which identifies its sender."""
 
     def __init__(self, reason: str, position: int) -> None:
         super().__init__(reason)
@@ -38,19 +38,19 @@ class BadShardError(PeerError):
 
 
 def encode_shard(entries: Sparse, theta: Tensor, mode: Exchange) -> bytes:
-    """`theta` is the shard's span of the shared weights. A `packed` shard can only be read with the same."""
+    """Encodes a shard's entries. `theta` is its span of the shared weights, which a `packed` shard is coded against."""
     indices, values = entries.to("cpu")
     if mode == "dense":
         body = torch.zeros(len(theta)).index_put_((indices,), values).numpy().tobytes()
     elif mode == "exact":
-        body = fast.encode(Entries(indices.numpy(), values.numpy()))
+        body = encode_fast(ChunkEntries(indices.numpy(), values.numpy()))
     else:
         body = _write_packed(indices.numpy(), values.numpy(), theta)
     return _HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta)) + body
 
 
 def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
-    """The entries are on the CPU."""
+    """Decodes a shard's entries onto the CPU. Raises `PeerError` if it is malformed."""
     if not data.startswith(_HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta))):
         raise PeerError(f"not a version {VERSION} {mode} shard of {len(theta)} elements")
     body = data[_HEADER.size :]
@@ -65,7 +65,7 @@ def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
 def decode_shards(
     shards: Iterable[bytes], thetas: Iterable[Tensor], mode: Exchange, check: Check | None = None
 ) -> Iterator[Sparse]:
-    """One at a time, since all of them decoded can be larger than the model."""
+    """Decodes and checks shards one at a time, since all of them decoded can be larger than the model."""
     for position, (data, theta) in enumerate(zip(shards, thetas, strict=False)):
         try:
             entries = decode_shard(data, theta, mode)
@@ -77,7 +77,7 @@ def decode_shards(
 
 
 def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange, check: Check | None = None) -> bytes:
-    """FP32 sums depend on order, so `parts` must come sorted by their senders' peer ids."""
+    """Reduces shards to their encoded sum. FP32 sums depend on order, so `parts` must be sorted by sender's peer id."""
     theta = theta.cpu()
     total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(theta), mode, check)), len(theta))
     return encode_shard(total, theta, mode)
@@ -117,7 +117,7 @@ def _read_packed(body: bytes, theta: Tensor) -> Sparse:
 
 def _classes(theta: Tensor, start: int) -> Array:
     bits = theta[start : start + BLOCK_ELEMENTS].cpu().numpy().view(np.int32)
-    return compact.classes_of(np.ascontiguousarray(bits), torch.float32)
+    return classes_of(np.ascontiguousarray(bits), torch.float32)
 
 
 def _read_dense(body: bytes, size: int) -> Sparse:
@@ -129,6 +129,6 @@ def _read_dense(body: bytes, size: int) -> Sparse:
 
 def _read_exact(body: bytes, size: int) -> Sparse:
     try:
-        return Sparse(*map(torch.from_numpy, fast.decode(body, size, np.dtype(np.int32))))
+        return Sparse(*map(torch.from_numpy, decode_fast(body, size, np.dtype(np.int32))))
     except PatchError as error:
         raise PeerError(f"a shard is malformed: {error}") from error

@@ -1,22 +1,22 @@
-"""`theta` and momentum as one patch against where they began: the base model in FP32, and zeros."""
+"""Snapshots of the outer state: `theta` and momentum as one patch against the base model in FP32, and zeros."""
 
 from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from pulse_swarm.sync.blocks import decode_block
 from pulse_swarm.sync.chunks import Chunk, on_host, write
+from pulse_swarm.sync.codecs import decode_block
 from pulse_swarm.sync.hashing import hash_chunks
 from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.publisher import write_patch
-from pulse_swarm.sync.tensors import CHUNK_BYTES, InMemory, Spec
+from pulse_swarm.sync.tensors import CHUNK_BYTES, InMemory, Spec, check_same_specs
 
 _CHUNK_ELEMENTS = CHUNK_BYTES // torch.float32.itemsize
 
 
-class _Beginning:
-    """Made chunk by chunk, since whole it would take 8 bytes a parameter."""
+class _InitialState:
+    """The `Weights` of the initial outer state, made chunk by chunk: whole, it would take 8 bytes a parameter."""
 
     def __init__(self, base: Tensor, names: Iterable[str]) -> None:
         self._base = base
@@ -29,15 +29,16 @@ class _Beginning:
 
 
 def write_state(base: Tensor, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
-    """`base` is the base model's weights, flat and in host memory."""
+    """Writes a snapshot to `put`. `base` is the base model's weights, flat and in host memory."""
     state = _state(theta, momentum)
-    write_patch(_Beginning(base, state.specs), None, state, "compact", put)
+    write_patch(_InitialState(base, state.specs), None, state, "compact", put)
 
 
 def read_state(snapshot: bytes, theta: Tensor, momentum: Tensor) -> None:
-    """Changes the two from where they began, in place. To save memory it keeps no undo, so an error spoils them."""
+    """Applies a snapshot to the initial `theta` and `momentum` in place. To save memory, it has no rollback."""
     patch, state = Patch.from_bytes(snapshot), _state(theta, momentum)
-    read_block = patch.blocks_for(state.specs)
+    check_same_specs(state.specs, patch.directory.members(), "these weights", "the patch")
+    read_block = patch.block_reader(state.specs)
 
     def patched(name: str, number: int) -> Chunk:
         chunk = state.chunk(name, number)

@@ -1,4 +1,4 @@
-"""Finds each tensor of a checkpoint inside a loaded model.
+"""Maps between the tensors of a loaded model and those of its checkpoint, whose names hashes and patches use.
 
 In memory, transformers may rename tensors or fuse several, as it does with the experts of a mixture, and how it does
 so changes between its releases. So its own code for saving is run on meta tensors, to see where each result lies.
@@ -6,8 +6,8 @@ so changes between its releases. So its own code for saving is run on meta tenso
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Set
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -17,13 +17,15 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from pulse_swarm.errors import PatchError, UserError
-from pulse_swarm.sync.modules import state_of, unwrapped, without_ties
-from pulse_swarm.sync.tensors import State, as_integers, contiguous_copy
+from pulse_swarm.sync.modules import Ties, state_of, unwrapped, without_ties
+from pulse_swarm.sync.tensors import State, as_integers, contiguous_copy, first_names, same_bits, validated
+
+TIES_HINT = "If it is a copy of a tied weight, tie it again, as tie_weights() does"
 
 
 @dataclass(frozen=True)
 class Binding:
-    """A checkpoint tensor as a strided window on one tensor of the model."""
+    """A checkpoint tensor as a strided view of `home`, one tensor of the model."""
 
     home: Tensor
     shape: tuple[int, ...]
@@ -31,12 +33,12 @@ class Binding:
     offset: int = 0
 
     def window(self, like_home: Tensor) -> Tensor:
-        """The window on `home`, or on a tensor with the same strides, such as its gradient."""
+        """Returns the view of `home`, or of a tensor with the same strides, such as its gradient."""
         return like_home.as_strided(self.shape, self.strides, like_home.storage_offset() + self.offset)
 
 
 def bind(model: Module, names: Collection[str]) -> dict[str, Binding]:
-    """Finds the named tensors of the checkpoint that the model was loaded from. Raises if one is not a window."""
+    """Finds the named tensors of the checkpoint that the model was loaded from. Raises if one is not a view."""
     state = state_of(model)
     conversion = Conversion(model, state)
     found = {name: _whole(home) for name, home in state.items() if name not in conversion.rearranged_names}
@@ -49,10 +51,7 @@ def bind(model: Module, names: Collection[str]) -> dict[str, Binding]:
 
 
 class Conversion:
-    """How saving turns a model's state into a checkpoint.
-
-    Nearly every saved tensor is a window on the model. The others are rearranged: joined, or permuted for RoPE.
-    """
+    """The conversion that saving applies to a model's state: most results are views, the rest joined or permuted."""
 
     def __init__(self, model: Module, state: State) -> None:
         self._model = unwrapped(model)
@@ -82,7 +81,7 @@ class Conversion:
         self._sources = {name: home for name, home in state.items() if covered[name] < home.numel()}
 
     def rearranged(self) -> dict[str, Tensor]:
-        """Copies of the saved tensors that are not windows, as the model is now."""
+        """Returns copies of the saved tensors that are not views, as the model is now."""
         saved = self._save(self._sources) if self.rearranged_names else {}
         return {name: saved[name] for name in self.rearranged_names}
 
@@ -128,7 +127,7 @@ class Conversion:
 
 
 class _KeepViews(TorchFunctionMode):
-    """Skips the copies that are made only for the sake of contiguous memory."""
+    """A torch function mode that skips the copies that are made only to get contiguous memory."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.contiguous:
@@ -143,6 +142,65 @@ def _whole(home: Tensor) -> Binding:
 
 
 def _is_pretrained_model(module: Module) -> bool:
-    """Asks without importing transformers: if nobody has, this is not one of its models."""
+    """Checks for a transformers model without importing the library: none exists until it has been imported."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+@dataclass(frozen=True)
+class NamedTensors:
+    """A model's current tensors under one set of names: its checkpoint's or its `state_dict`'s."""
+
+    tensors: State
+    conversion: Conversion | None = None
+    """The conversion from the `state_dict`, if the tensors have the checkpoint's names."""
+    untied: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Each tensor that is left out as an equal copy, with the one that it was tied to."""
+
+
+def tensors_of(weights: Module | State) -> State:
+    """Returns a mapping's tensors under its own names, or a module's under those of its checkpoint."""
+    return next(namings(weights, {})).tensors
+
+
+def namings(weights: Module | State, former_ties: Ties) -> Iterator[NamedTensors]:
+    """Yields a module under its checkpoint's names, and then under its `state_dict`'s. A mapping has only its own.
+
+    Loading with `assign=True` can untie weights. While they are still equal, the same follow with `former_ties`.
+    """
+    state = state_of(weights) if isinstance(weights, Module) else validated(weights)
+    yield from _namings(weights, state, [])
+    first = first_names(state)
+    untied = {
+        name: state[source]
+        for name, source in former_ties.items()
+        if {name, source} <= state.keys() and first[name] != first[source] and same_bits(state[name], state[source])
+    }
+    if untied:
+        yield from _namings(weights, state | untied, [(state[name], source) for name, source in untied.items()])
+
+
+def tensors_named(weights: Module | State, names: Set[str], former_ties: Ties) -> State:
+    """Returns the tensors under `names` if that leaves none out, and otherwise under their default names."""
+    if not isinstance(weights, Module) and not former_ties:
+        return validated(weights)
+    tried = []
+    for naming in namings(weights, former_ties):
+        tried.append(tensors := naming.tensors)
+        if tensors.keys() == names:
+            return tensors
+        first = first_names(tensors)
+        if names <= tensors.keys() and {first[name] for name in names} == set(first.values()):
+            return {name: tensors[name] for name in names}
+    for name in sorted(tried[0].keys() - names):
+        if name in former_ties or name in former_ties.values():
+            raise PatchError(f"tensor {name!r} is in the new weights, but not in the old weights. {TIES_HINT}")
+    return tried[0]
+
+
+def _namings(weights: Module | State, state: State, untied: list[tuple[Tensor, Tensor]]) -> Iterator[NamedTensors]:
+    if isinstance(weights, Module):
+        conversion = Conversion(weights, state)
+        views = {name: binding.window(binding.home.detach()) for name, binding in conversion.bindings.items()}
+        yield NamedTensors(views | validated(conversion.rearranged()), conversion, untied)
+    yield NamedTensors(state, None, untied)

@@ -1,4 +1,4 @@
-"""Matching a patch's tensors with those at hand, where one side has a tied tensor under more names than the other.
+"""Matching a patch's tensors with the local ones, where one side has a tied tensor under more names than the other.
 
 A `state_dict` has every name of a tied tensor, and a checkpoint only one. Both of the patch's hashes are checked under
 the patch's own names, so a wrong match is refused like a wrong base.
@@ -12,9 +12,8 @@ from itertools import islice, product
 from blake3 import blake3
 
 from pulse_swarm.errors import PatchError
-from pulse_swarm.sync.catalog import members_of
+from pulse_swarm.sync.binding import TIES_HINT
 from pulse_swarm.sync.hashing import HashTree
-from pulse_swarm.sync.naming import TIES_HINT
 from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.tensors import Spec, Weights, distinct_names
 
@@ -29,15 +28,15 @@ _NAMES_HINT = (
 _DOWNLOAD_HINT = "A downloaded checkpoint may have tensors that save_pretrained leaves out: load it, and save it again"
 
 
-class Match:
-    """Which tensor at hand each of a patch's names stands for. Raises `PatchError` if a tensor has no counterpart."""
+class TensorMatch:
+    """The local tensor for each of a patch's names. Raises `PatchError` if a tensor has no counterpart."""
 
     def __init__(self, patch: Patch, weights: Weights) -> None:
         self._patch, self._weights = patch, weights
         self._specs = _declared_specs(patch, weights.specs)
         self._is_exact = self._specs.keys() == weights.specs.keys()
         self._names: dict[str, str] = {}
-        """For each tensor at hand, by its first name, a name in the patch."""
+        """Maps each local tensor's first name to one of its names in the patch."""
         for name in self._specs:
             if name in weights.first:
                 self._names.setdefault(weights.first[name], name)
@@ -48,7 +47,7 @@ class Match:
         self._aliases: dict[str, str] = {}
 
     def block(self, name: str, number: int) -> bytes:
-        """Reads the block for a chunk of a tensor at hand."""
+        """Reads the block for a chunk of a local tensor."""
         return self._read_block(self._names[name], number)
 
     def is_base(self, tree: HashTree) -> bool:
@@ -94,7 +93,7 @@ class Match:
         return tree.root_as({name: self._aliases.get(name, name) for name in self._specs})
 
     def _candidates_for_extra_names(self) -> dict[str, list[str]]:
-        """For each name that only the patch has: its twin, or else the tensors at hand with the very same blocks.
+        """Maps each name that only the patch has to its tied tensor, or else to the local ones with the same blocks.
 
         A publisher that is given a cast copy of a `state_dict` sees no tie, and sends the blocks twice.
         """
@@ -119,7 +118,7 @@ class Match:
             origin = origins[name]
             sources = [twins[origin]] if origin in twins else by_blocks(self._specs[name]).get(digest(origin))
             if not sources:
-                raise _not_at_hand(name)
+                raise _not_local(name)
             candidates[name] = sources
         return candidates
 
@@ -139,22 +138,22 @@ class Match:
 
 
 def _declared_specs(patch: Patch, ours: Mapping[str, Spec]) -> Mapping[str, Spec]:
-    """The patch's tensors, sorted by name. Stops at the first that cannot be one of ours, however many it claims."""
+    """Returns the patch's tensors by name. Raises at the first that cannot be local, however many are declared."""
     theirs: dict[str, Spec] = {}
     kinds, extra = set(ours.values()), 0
-    for name, spec in members_of(patch.directory.tensors):
+    for name, spec in patch.directory.members():
         if name in theirs:
             raise PatchError(f"the patch has tensor {name!r} twice")
         if name not in ours:
             extra += 1
             if spec not in kinds or extra > MAX_EXTRA_NAMES or len(name) > MAX_EXTRA_NAME_CHARACTERS:
-                raise _not_at_hand(name)
+                raise _not_local(name)
         elif spec != ours[name]:
             raise PatchError(f"tensor {name!r} is {ours[name]} in these weights, but {spec} in the patch")
         theirs[name] = spec
     return {name: theirs[name] for name in sorted(theirs)}
 
 
-def _not_at_hand(name: str) -> PatchError:
+def _not_local(name: str) -> PatchError:
     shown = name[:MAX_EXTRA_NAME_CHARACTERS]
     return PatchError(f"tensor {shown!r} is in the patch, but not in these weights, nor tied to one. {_NAMES_HINT}")

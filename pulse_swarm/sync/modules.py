@@ -9,22 +9,21 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from pulse_swarm.errors import PatchError
-from pulse_swarm.sync.tensors import State, first_names
-from pulse_swarm.sync.validation import validated
+from pulse_swarm.sync.tensors import State, first_names, validated
 
 Ties = Mapping[str, str]
-"""For each name of a tied tensor but the first, that first name."""
+"""Maps each further name of a tied tensor to its first name."""
 
 
 def unwrapped(module: Module) -> Module:
-    """The module inside `torch.compile` and data-parallel wrappers."""
+    """Returns the module inside `torch.compile` and data-parallel wrappers."""
     while inner := _wrapped_name(module):
         module = module.get_submodule(inner)
     return module
 
 
 def state_of(module: Module) -> dict[str, Tensor]:
-    """The module's `state_dict`, with the parameters themselves, and without the names that wrappers add."""
+    """Returns the module's `state_dict`, with the parameters themselves, and without the names that wrappers add."""
     module = unwrapped(module)
     state = module.state_dict(keep_vars=True)
     if wrappers := _wrapper_paths(module):
@@ -36,7 +35,7 @@ def state_of(module: Module) -> dict[str, Tensor]:
 
 
 def own_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers that are attributes of this very module."""
+    """Yields the module's own parameters and buffers, without those of its submodules."""
     for slots in (module._parameters, module._buffers):
         yield from ((name, tensor) for name, tensor in list(slots.items()) if tensor is not None)
 
@@ -60,14 +59,14 @@ def without_ties(module: Module, state: State) -> dict[str, Tensor]:
 
 
 def tie(module: Module, tensor: Tensor, source: Tensor) -> None:
-    """Puts `source` wherever the module has `tensor`."""
+    """Replaces `tensor` by `source` wherever the module has it."""
     for part in module.modules():
         for name in [name for name, held in own_tensors(part) if held is tensor]:
             setattr(part, name, source)
 
 
 def _declared_ties(module: Module) -> list[str]:
-    """The patterns of names that a transformers model leaves out of its checkpoint while they are tied."""
+    """Returns the patterns of names that a transformers model leaves out of its checkpoint while they are tied."""
     wrappers = _wrapper_paths(module)
     return [
         _without(wrappers, f"{path}.{pattern}" if path else pattern)

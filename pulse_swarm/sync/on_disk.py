@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import torch
 from pydantic import Field, TypeAdapter
@@ -44,37 +44,35 @@ _DTYPES = {
 }
 
 
-class Extent(NamedTuple):
-    file: Path
-    offset: int
-
-
-class _Entry(Frozen):
+class _HeaderEntry(Frozen):
     dtype: str
     shape: Annotated[tuple[Count, ...], Field(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[Count, Count]
 
 
-class _Index(Frozen):
+class _ShardIndex(Frozen):
     weight_map: dict[str, Annotated[str, Field(pattern=r"^[^/]+\.safetensors$")]]
 
 
 class OnDisk:
+    """The `Weights` of a safetensors file or a model folder. Raises `UserError` if a header is damaged."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.data_starts: dict[Path, int] = {}
         """Each file of weights, and where its header ends."""
-        self.extents: dict[str, Extent] = {}
+        self.extents: dict[str, tuple[Path, int]] = {}
+        """Each tensor's file, and its offset there."""
         specs: dict[str, Spec] = {}
         for file in _files_of(path):
             self.data_starts[file], entries = _read_header(file)
             for name, (spec, offset) in entries.items():
                 if name in specs:
                     raise UserError(
-                        f"Tensor {name!r} is in both {self.extents[name].file} and {file}. Name one file, or move the "
+                        f"Tensor {name!r} is in both {self.extents[name][0]} and {file}. Name one file, or move the "
                         "files of other models out of the folder."
                     )
-                specs[name], self.extents[name] = spec, Extent(file, self.data_starts[file] + offset)
+                specs[name], self.extents[name] = spec, (file, self.data_starts[file] + offset)
         self.specs: Mapping[str, Spec] = dict(sorted(specs.items()))
         self.first: Mapping[str, str] = {name: name for name in self.specs}
         self.nbytes = sum(spec.nbytes for spec in specs.values())
@@ -90,14 +88,14 @@ class OnDisk:
 
 
 def _files_of(path: Path) -> list[Path]:
-    """In a folder: what `from_pretrained` would load, or else all the safetensors files."""
+    """Lists the files of weights: in a folder, those that `from_pretrained` would load, or else all safetensors."""
     if not path.is_dir():
         return [path]
     if (path / _WEIGHTS).exists():
         return [path / _WEIGHTS]
     if (path / _INDEX).exists():
         try:
-            names = _Index.model_validate_json((path / _INDEX).read_bytes()).weight_map.values()
+            names = _ShardIndex.model_validate_json((path / _INDEX).read_bytes()).weight_map.values()
         except ValueError:
             raise UserError(f"{path / _INDEX} does not map tensors to safetensors files beside it.") from None
         return sorted({path / name for name in names})
@@ -112,7 +110,7 @@ def _read_header(file: Path) -> tuple[int, dict[str, tuple[Spec, int]]]:
         length = int.from_bytes(content.read(8), "little")
         try:
             header = json.loads(content.read(length if length <= MAX_HEADER_BYTES else 0))
-            entries = TypeAdapter(dict[str, _Entry]).validate_python(
+            entries = TypeAdapter(dict[str, _HeaderEntry]).validate_python(
                 {name: entry for name, entry in header.items() if name != "__metadata__"}
             )
         except (ValueError, AttributeError, RecursionError):
@@ -130,7 +128,7 @@ def _read_header(file: Path) -> tuple[int, dict[str, tuple[Spec, int]]]:
     return 8 + length, tensors
 
 
-def _spec_of(entry: _Entry, subject: str) -> Spec:
+def _spec_of(entry: _HeaderEntry, subject: str) -> Spec:
     if entry.dtype not in _DTYPES:
         raise UserError(f"{subject} has dtype {entry.dtype[:40]!r}, which PyTorch has no type for.")
     if entry.dtype == "F4" and entry.shape:  # torch counts pairs

@@ -1,7 +1,9 @@
-"""Noticing that a mapping's tensors are no longer those of the model that they came from.
+"""Detects that a mapping's tensors no longer belong to their model, so that no patch goes to unused memory.
 
 A `state_dict` shares a model's memory, but has no reference to the model. A move or cast gives the model new memory
-and leaves the old in the `state_dict`. So the model is looked up once, among the objects that Python's collector knows.
+and leaves the old in the `state_dict`. So the model is looked up once, among the garbage collector's objects.
+A storage's use count is simpler, but only a fallback: it drops as well when the model or another holder is deleted,
+which is harmless, and it cannot say which tensor the model has now, which `Replica.hash` needs.
 """
 
 import gc
@@ -17,13 +19,12 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from pulse_swarm.sync.modules import own_tensors
-from pulse_swarm.sync.tensors import State
-from pulse_swarm.sync.validation import problem_with
+from pulse_swarm.sync.tensors import State, problem_with
 
 MIN_FROZEN_OBJECTS = 10_000  # Python freezes a few hundred itself. More mean that the program has called gc.freeze()
 
 
-Route = tuple[weakref.ref[Module], tuple[str, ...]]
+_Path = tuple[weakref.ref[Module], tuple[str, ...]]
 """A module, and the attributes that lead from it to a tensor."""
 
 
@@ -31,12 +32,12 @@ class _Slot(NamedTuple):
     """A parameter or buffer that had the memory of one entry of the mapping."""
 
     name: str
-    routes: list[Route]
-    """From each module that contains it, the outermost first."""
+    paths: list[_Path]
+    """The paths to it from each module that contains it, the outermost first."""
     is_whole: bool
 
 
-class Owners:
+class OwningModules:
     """The modules that have a mapping's tensors as parameters or buffers. It keeps none of them alive."""
 
     def __init__(self, state: State, *, is_state_dict: bool) -> None:
@@ -50,16 +51,16 @@ class Owners:
         return bool(self._slots or self._users)
 
     def count_users(self) -> None:
-        """Notes how many tensors use each memory, for a model that `gc.freeze()` hides. Call it after making views."""
+        """Records each storage's use count, for a model that `gc.freeze()` hides. Call it after making views."""
         self._users = {name: _users(self._state[name]) for name in self._users}
 
     def replaced(self) -> dict[str, Tensor | None]:
-        """The entries that their model has let go of, each with what it has instead, if that can be told."""
+        """Returns the entries that their model no longer uses, each with its replacement if that is known."""
         found: dict[str, Tensor | None] = {
             name: None for name, users in self._users.items() if _users(self._state[name]) < users
         }
-        for name, routes, is_whole in self._slots:
-            for reference, path in routes:
+        for name, paths, is_whole in self._slots:
+            for reference, path in paths:
                 if (module := reference()) is not None:
                     held = _at(module, path)
                     if _storage(held) is not self._state[name].untyped_storage():
@@ -69,7 +70,7 @@ class Owners:
 
 
 def _shared_names(state: State) -> list[str]:
-    """The entries whose memory may be a module's: parameters, and those that a tensor outside the mapping uses."""
+    """Lists the entries whose memory may be a module's: parameters, and those that an outside tensor also uses."""
     inside = {id(each): each for tensor in state.values() for each in (tensor, tensor._base) if each is not None}
     if any(isinstance(tensor, Parameter) for tensor in inside.values()):
         return list(state)
@@ -92,14 +93,14 @@ def _find_slots(state: State) -> list[_Slot]:
     for module in modules:
         for attribute, held in own_tensors(module):
             if (storage := _storage(held)) in names and not problem_with(held):
-                routes = _routes(module, attribute, parents)
+                paths = _paths_to(module, attribute, parents)
                 sharers = names[storage].get(held.data_ptr()) or next(iter(names[storage].values()))
                 for name in [name for name in sharers if state[name] is held] or sharers:
-                    slots.append(_Slot(name, routes, held.is_set_to(state[name]) and held.dtype == state[name].dtype))
+                    slots.append(_Slot(name, paths, held.is_set_to(state[name]) and held.dtype == state[name].dtype))
     return slots
 
 
-def _routes(module: Module, attribute: str, parents: Mapping[int, list[tuple[Module, str]]]) -> list[Route]:
+def _paths_to(module: Module, attribute: str, parents: Mapping[int, list[tuple[Module, str]]]) -> list[_Path]:
     found: list[tuple[Module, tuple[str, ...]]] = [(module, (attribute,))]
     seen = {id(module)}
     for child, path in found:
@@ -111,7 +112,7 @@ def _routes(module: Module, attribute: str, parents: Mapping[int, list[tuple[Mod
 
 
 def _at(module: Any, path: tuple[str, ...]) -> Any:
-    """What is at the end of the path now, or None."""
+    """Returns the attribute that is at the end of the path now, or None."""
     try:
         part = module
         for step in path[:-1]:
@@ -122,9 +123,9 @@ def _at(module: Any, path: tuple[str, ...]) -> Any:
 
 
 def _all_modules() -> list[Module]:
-    """Every module that has been initialized, and that `gc.freeze()` does not hide."""
-    # A thread fails if it finishes a tuple that is on this list. So the three steps are lazy, and all run inside one
-    # call of C code, which lets no other thread in.
+    """Lists every module that has been initialized, and that `gc.freeze()` does not hide."""
+    # Another thread gets a SystemError if this list refers to a tuple that it is still building. So the three steps
+    # are lazy, and all run inside one call of C code, which holds the GIL throughout.
     objects: list[Any] = []
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
     select = compress(objects, map(Module.__subclasscheck__, map(type, objects)))
@@ -141,7 +142,7 @@ def _storage(value: object) -> torch.UntypedStorage | None:
 
 
 def _users(tensor: Tensor) -> int:
-    """How many tensors use this one's storage. Its Python object counts as a user too."""
+    """Counts the tensors that use this one's storage, without the reference of the storage's Python object."""
     storage = tensor.untyped_storage()
     count: int = torch._C._storage_Use_Count(storage._cdata)
     return count - 1

@@ -1,20 +1,22 @@
-"""The patch container: a block for each chunk, then a directory. It is written in one pass. See docs/formats.md."""
+"""The patch format: a block for each chunk, then a directory of the tensors. See docs/formats.md."""
 
+import re
 import struct
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 import msgpack
+import torch
 from blake3 import blake3
 from pydantic import Field, ValidationError
 
 from pulse_swarm.errors import PatchError
 from pulse_swarm.safe_msgpack import unpack
 from pulse_swarm.schema import Count, Frozen, Many, first_problem
-from pulse_swarm.sync.blocks import Codec
-from pulse_swarm.sync.catalog import Family, families_of, members_of
-from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec, check_same_specs
+from pulse_swarm.sync.codecs import Codec
+from pulse_swarm.sync.tensors import CHUNK_BYTES, MAX_DIMENSIONS, Spec, dtype_name
 
 MAGIC = b"PULSEPAT"
 VERSION = 1
@@ -23,23 +25,71 @@ MAX_DIRECTORY_BYTES = 32 << 20  # enough for a checkpoint of 5 TB
 _HEADER = struct.Struct("<8sH")
 _DIRECTORY_LENGTH = struct.Struct("<I")
 _CHECKSUM_BYTES = 32
-_MIN_BYTES_PER_LIST = 4  # that a directory of very many small tensors can come down to
+_MIN_BYTES_PER_LIST = 4  # a directory of very many small tensors has this few bytes for each list
+_NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]{0,8})(.*)", re.DOTALL)
+_DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 RawHash = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
-class Directory(Frozen):
+class TensorGroup(NamedTuple):
+    """Tensors of one dtype and shape whose names differ in one number, as layers' do, or one tensor named `prefix`."""
+
+    prefix: str
+    numbers: Many[Count]
+    suffix: str
+    dtype: str
+    shape: Annotated[Many[Count], Field(max_length=MAX_DIMENSIONS)]
+
+    @property
+    def size(self) -> int:
+        return len(self.numbers) or 1
+
+    @property
+    def spec(self) -> Spec:
+        if self.dtype not in _DTYPES:
+            raise PatchError(f"the patch has tensors of dtype {self.dtype[:40]!r}, which this PyTorch lacks")
+        return Spec(_DTYPES[self.dtype], self.shape)
+
+
+def _groups_of(specs: Mapping[str, Spec]) -> tuple[TensorGroup, ...]:
+    numbers: dict[tuple[str, str, Spec], list[int]] = defaultdict(list)
+    alone = []
+    for name, spec in specs.items():
+        if match := _NUMBERED.fullmatch(name):
+            numbers[match[1], match[3], spec].append(int(match[2]))
+        else:
+            alone.append(TensorGroup(name, (), "", dtype_name(spec.dtype), spec.shape))
+    numbered = (
+        TensorGroup(prefix, tuple(found), suffix, dtype_name(spec.dtype), spec.shape)
+        for (prefix, suffix, spec), found in numbers.items()
+    )
+    return (*alone, *numbered)
+
+
+class PatchDirectory(Frozen):
+    """The end of a patch: its codec, the weights hashes before and after, its tensors and its blocks' lengths."""
+
     codec: Codec
     base: RawHash
     result: RawHash
-    tensors: Many[Family]
+    tensors: Many[TensorGroup]
     twins: Many[tuple[Count, Count]]
-    """Tensors that take the blocks of an earlier one, by their places among the sorted names: tied weights."""
+    """Tied weights, as pairs of indices into the sorted names: a tensor, and the earlier one whose blocks it shares."""
     blocks: Many[Annotated[int, Field(ge=0, le=CHUNK_BYTES)]]
-    """The length of each."""
+    """The length of each block, in bytes."""
+
+    def members(self) -> Iterator[tuple[str, Spec]]:
+        """Yields each tensor's name and spec lazily, because a hostile patch may declare very many."""
+        for group in self.tensors:
+            spec = group.spec
+            for number in group.numbers or [""]:
+                yield f"{group.prefix}{number}{group.suffix}", spec
 
 
 class PatchWriter:
+    """Writes a patch in one pass: `add` each block in order, then `finish`."""
+
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self._checksum = blake3()
@@ -52,11 +102,11 @@ class PatchWriter:
 
     def finish(self, codec: Codec, base: str, result: str, specs: Mapping[str, Spec], twins: Mapping[str, str]) -> None:
         numbers = {name: number for number, name in enumerate(specs)}
-        directory = Directory(
+        directory = PatchDirectory(
             codec=codec,
             base=bytes.fromhex(base),
             result=bytes.fromhex(result),
-            tensors=families_of(specs),
+            tensors=_groups_of(specs),
             twins=tuple((numbers[twin], numbers[source]) for twin, source in twins.items()),
             blocks=tuple(self._lengths),
         )
@@ -70,7 +120,7 @@ class PatchWriter:
 
 
 class Patch:
-    """A patch whose checksum is right. It stays where it is: `read(offset, length)` fetches a piece, on any thread."""
+    """A patch with a verified checksum. Its blocks are fetched on demand by `read(offset, length)`, on any thread."""
 
     def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
         self.size = size
@@ -96,16 +146,11 @@ class Patch:
 
     @property
     def weights_bytes(self) -> int:
-        """The size of the tensors that it is for."""
-        total = sum(family.size * family.spec.nbytes for family in self.directory.tensors)
+        """The size in bytes of the tensors that the patch is for."""
+        total = sum(group.size * group.spec.nbytes for group in self.directory.tensors)
         if total > len(self.directory.blocks) * CHUNK_BYTES * (1 + len(self.directory.twins)):
             raise PatchError("the patch declares larger tensors than its blocks cover")
         return total
-
-    def blocks_for(self, specs: Mapping[str, Spec]) -> Callable[[str, int], bytes]:
-        """Checks that the patch is for such tensors, and returns a function that reads the block of a chunk."""
-        check_same_specs(specs, members_of(self.directory.tensors), "these weights", "the patch")
-        return self.block_reader(specs)
 
     def block_reader(self, specs: Mapping[str, Spec]) -> Callable[[str, int], bytes]:
         """Returns a function that reads the block of a chunk. `specs` are the patch's own tensors, sorted by name."""
@@ -156,9 +201,9 @@ class Patch:
             raise PatchError("the patch is damaged or cut short: its checksum does not match")
 
 
-def _parse(packed: bytes) -> Directory:
+def _parse(packed: bytes) -> PatchDirectory:
     try:
-        return Directory.model_validate(unpack(packed, _MIN_BYTES_PER_LIST))
+        return PatchDirectory.model_validate(unpack(packed, _MIN_BYTES_PER_LIST))
     except ValidationError as error:
         raise PatchError(f"the patch is malformed, or from a later release: {first_problem(error)}") from None
     except ValueError as error:

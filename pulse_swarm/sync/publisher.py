@@ -1,4 +1,4 @@
-"""Making patches."""
+"""The sending side of PULSESync: compares two versions of the weights, and writes the patch."""
 
 from collections.abc import Callable
 from io import BytesIO
@@ -6,25 +6,13 @@ from typing import get_args
 
 from torch.nn import Module
 
-from pulse_kernels.threads import parallel_stream
-from pulse_swarm.sync.blocks import Codec, encode_block
-from pulse_swarm.sync.chunks import diff, on_host
+from pulse_swarm.sync.binding import tensors_named, tensors_of
+from pulse_swarm.sync.chunks import ChunkId, UndoLog, diff, on_host
+from pulse_swarm.sync.codecs import Codec, encode_block
 from pulse_swarm.sync.hashing import HashTree, Progress, digest, hash_chunks
-from pulse_swarm.sync.journal import Journal
 from pulse_swarm.sync.modules import state_of, ties_in
-from pulse_swarm.sync.naming import tensors_named, tensors_of
 from pulse_swarm.sync.patch import PatchWriter
-from pulse_swarm.sync.tensors import (
-    CHUNKS_PER_BATCH,
-    InMemory,
-    State,
-    TreeRequest,
-    Weights,
-    check_same_specs,
-    contiguous_copy,
-    first_names,
-    places,
-)
+from pulse_swarm.sync.tensors import InMemory, State, Weights, check_same_specs, copy_of, map_chunks
 
 
 class Publisher:
@@ -38,7 +26,7 @@ class Publisher:
         if codec not in get_args(Codec):
             raise ValueError(f"there is no codec {codec!r}; use {' or '.join(get_args(Codec))}")
         self._codec = codec
-        self._copy = _copy_of(tensors_of(state))
+        self._copy = copy_of(tensors_of(state))
         self._ties = ties_in(state_of(state)) if isinstance(state, Module) else {}
         self._hash = hash_chunks(self._copy)
 
@@ -55,9 +43,10 @@ class Publisher:
         tensors = tensors_named(new_state, self._copy.specs.keys(), self._ties)
         new, patch = InMemory(tensors), BytesIO()
         tied_alike = new.first == self._copy.first
-        with Journal() as journal:
-            result = write_patch(self._copy, self._hash, new, self._codec, patch.write, journal if tied_alike else None)
-            self._copy, self._hash = self._copy if tied_alike else _copy_of(tensors), result
+        with UndoLog() as undo_log:
+            in_place = undo_log if tied_alike else None
+            result = write_patch(self._copy, self._hash, new, self._codec, patch.write, in_place)
+            self._copy, self._hash = self._copy if tied_alike else copy_of(tensors), result
         return patch.getvalue()
 
 
@@ -67,27 +56,27 @@ def write_patch(
     new: Weights,
     codec: Codec,
     write: Callable[[bytes], object],
-    journal: Journal | None = None,
+    undo_log: UndoLog | None = None,
     advance: Progress | None = None,
 ) -> str:
-    """Reads each chunk once, and returns the new weights hash. With a `journal`, `old` is brought up to date."""
+    """Writes the patch in one pass, and returns the new weights hash. With an `undo_log`, it also updates `old`."""
     check_same_specs(old.specs, new.specs.items(), "the old weights", "the new weights")
     twins = {name: first for name, first in old.first.items() if name != first == new.first[name]}
     writer = PatchWriter(write)
-    old_leaves: dict[TreeRequest, bytes] = {}
-    new_leaves: dict[TreeRequest, bytes] = {}
+    old_leaves: dict[ChunkId, bytes] = {}
+    new_leaves: dict[ChunkId, bytes] = {}
 
-    def work(place: TreeRequest) -> tuple[bytes, int]:
-        before, after = old.chunk(*place), new.chunk(*place)
+    def work(chunk_id: ChunkId) -> tuple[bytes, int]:
+        before, after = old.chunk(*chunk_id), new.chunk(*chunk_id)
         changes, after = diff(before, after), on_host(after)
-        new_leaves[place] = digest(after)
+        new_leaves[chunk_id] = digest(after)
         if old_hash is None:
-            old_leaves[place] = digest(before)
+            old_leaves[chunk_id] = digest(before)
         if not len(changes.indices):
             return b"", after.nbytes
-        block = encode_block(codec, old.specs[place[0]].dtype, on_host(before), after, changes)
-        if journal:
-            journal.write(before, changes)
+        block = encode_block(codec, old.specs[chunk_id[0]].dtype, on_host(before), after, changes)
+        if undo_log:
+            undo_log.write(before, changes)
         return block, after.nbytes
 
     def take(result: tuple[bytes, int]) -> None:
@@ -95,15 +84,7 @@ def write_patch(
         if advance:
             advance(result[1])
 
-    coded = (name for name in old.specs if name not in twins)
-    parallel_stream(work, places(old.specs, coded), take, CHUNKS_PER_BATCH)
+    map_chunks(work, old, (name for name in old.specs if name not in twins), take)
     new_hash = HashTree(new, new_leaves).root
     writer.finish(codec, old_hash or HashTree(old, old_leaves).root, new_hash, old.specs, twins)
     return new_hash
-
-
-def _copy_of(state: State) -> InMemory:
-    """Tied as `state` is tied."""
-    first = first_names(state)
-    copies = {name: contiguous_copy(state[name]) for name in set(first.values())}
-    return InMemory({name: copies[first[name]] for name in first})
