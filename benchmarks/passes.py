@@ -1,4 +1,4 @@
-"""The kernels beside their PyTorch reference, on a GPU if there is one. It needs only torch, numba and triton."""
+"""Times the kernels against their PyTorch reference, on a GPU if there is one. Needs only torch, numba and triton."""
 
 import threading
 from collections.abc import Callable
@@ -18,18 +18,18 @@ SAMPLE_SECONDS = 0.001
 
 
 def passes(device: str) -> dict[str, Callable[[ModuleType], object]]:
-    """Weights and updates of the sizes that real rounds have, so that about 1% of the entries pass the gate."""
+    """Returns each pass as a call, on weights and pseudo-gradients sized so that about 1% of entries pass the gate."""
     theta = torch.randn(ELEMENTS, device=device).mul_(0.15).bfloat16().float()
     local = torch.randn_like(theta).mul_(5e-6).add_(theta)
-    feedback, momentum, weights = torch.zeros_like(theta), torch.zeros_like(theta), theta.bfloat16()
+    error_buffer, momentum, weights = torch.zeros_like(theta), torch.zeros_like(theta), theta.bfloat16()
     moving = theta.clone()
-    total = pulse_kernels.gate(theta, local, feedback, GATE)
+    total = pulse_kernels.gate(theta, local, error_buffer, GATE)
     old, new = (tensor.bfloat16().view(torch.int16) for tensor in (theta, local))
     changes, target = pulse_kernels.diff(old, new), old.clone()
     print(f"{ELEMENTS:,} weights, of which {len(total.indices) / ELEMENTS:.2%} pass the gate\n")
     return {
-        "clearing": lambda _: feedback.zero_(),
-        "gate": lambda kernels: kernels.gate(theta, local, feedback, GATE),
+        "clearing": lambda _: error_buffer.zero_(),
+        "gate": lambda kernels: kernels.gate(theta, local, error_buffer, GATE),
         "outer step": lambda kernels: kernels.outer_step(moving, momentum, weights, total, OUTER),
         "diff": lambda kernels: kernels.diff(old, new),
         "apply": lambda kernels: kernels.apply(target, changes),
@@ -37,7 +37,7 @@ def passes(device: str) -> dict[str, Callable[[ModuleType], object]]:
 
 
 def extra_bytes(work: Callable[[], object]) -> int:
-    """The most memory that `work` holds at once, its result included."""
+    """Measures the peak memory that `work` allocates, its result included."""
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

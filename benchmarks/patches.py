@@ -22,8 +22,8 @@ from timing import print_machine, print_table, race
 TURNS = 7
 
 
-class Ours:
-    """Each call is one patch: from old to new, and next time back again. Both ways cost the same."""
+class PulseSync:
+    """PULSESync under test. Each call is one patch, alternately from old to new and back, which cost the same."""
 
     def __init__(self, old: State, new: State, codec: str) -> None:
         self._versions = [new, old]
@@ -39,23 +39,23 @@ class Ours:
 
 
 class Fireworks:
-    """Tensor by tensor, with its Adler-32 checks. Its size leaves out the file that would hold the pieces."""
+    """Fireworks' codec under test, tensor by tensor with its Adler-32 checks. Its size leaves out any container."""
 
-    def __init__(self, old: State, new: State, name: str, spread: Callable) -> None:
-        self._old, self._new, self._format, self._spread = old, new, name, spread
+    def __init__(self, old: State, new: State, name: str, map_tensors: Callable) -> None:
+        self._old, self._new, self._format, self._map = old, new, name, map_tensors
 
     def encode(self) -> None:
         def compress(name: str) -> tuple:
             return delta_compress(src=self._old[name], dst=self._new[name], compression_format=self._format)
 
-        self._deltas = list(self._spread(compress, self._old))
+        self._deltas = list(self._map(compress, self._old))
         self.size = sum(delta.nbytes for delta, _ in self._deltas)
 
     def decode(self) -> None:
         def decompress(old: torch.Tensor, delta: tuple) -> None:
             delta_decompress(src=old, compressed_diff=delta[0], checksum=delta[1], compression_format=self._format)
 
-        list(self._spread(decompress, self._old.values(), self._deltas))
+        list(self._map(decompress, self._old.values(), self._deltas))
 
 
 def copy_of(state: State) -> State:
@@ -63,7 +63,7 @@ def copy_of(state: State) -> State:
 
 
 def entropy(old: State, new: State) -> tuple[int, float]:
-    """The changes, and the bytes that they take with free, ideal statistics for each BF16 tensor and exponent.
+    """Returns the number of changes, and their size in bytes given ideal statistics for each tensor and exponent.
 
     Whether a weight changes, the sign of its distance in ulps, and that distance's bit length are coded at their
     empirical entropy. The distance's lower bits count in full.
@@ -86,7 +86,7 @@ def main() -> None:
     old, new = (copy_of(load_file(path)) for path in sys.argv[1:] or grpo.checkpoints())
     print_machine()
     pool, spare = ThreadPoolExecutor(torch.get_num_threads()), copy_of(old)
-    codecs = {codec: Ours(old, new, codec) for codec in ("compact", "fast")}
+    codecs = {codec: PulseSync(old, new, codec) for codec in ("compact", "fast")}
     for name in ("arc_v2", "arc_v3"):
         codecs[f"{name}, serial"] = Fireworks(old, new, name, map)
         codecs[f"{name}, thread pool"] = Fireworks(old, new, name, pool.map)

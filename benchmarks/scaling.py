@@ -1,4 +1,4 @@
-"""Synthetic weights at two sizes: the library's time per weight, and the memory of the `patch` commands.
+"""Measures the library's time per weight at two model sizes, and the memory of the `patch` commands.
 
 It needs 9 GB of memory, and 14 GB of disk.
 """
@@ -24,8 +24,8 @@ TURNS = 7
 SAMPLE_SECONDS = 0.02
 
 
-class Trainer:
-    """Its weights go back and forth between two versions that are one RL-sized step apart."""
+class SyntheticWeights:
+    """Weights that go back and forth between two versions that are one RL-sized step apart."""
 
     def __init__(self, elements: int) -> None:
         self.state, self._steps = {}, {}
@@ -42,18 +42,18 @@ class Trainer:
             self.state[name].view(torch.int16)[changed] ^= flips
 
 
-def library_work(trainer: Trainer) -> dict:
-    publisher, replica = Publisher(trainer.state), Replica({name: t.clone() for name, t in trainer.state.items()})
+def library_work(weights: SyntheticWeights) -> dict:
+    publisher, replica = Publisher(weights.state), Replica({name: t.clone() for name, t in weights.state.items()})
     patches = []
     return {
-        "step": trainer.step,
-        "publish": lambda: patches.append(publisher.publish(trainer.state)),
+        "step": weights.step,
+        "publish": lambda: patches.append(publisher.publish(weights.state)),
         "apply": lambda: replica.apply(patches.pop()),
     }
 
 
-def time_library(trainers: dict[int, Trainer]) -> None:
-    work = {f"{size} {name}": run for size, trainer in trainers.items() for name, run in library_work(trainer).items()}
+def time_library(by_size: dict[int, SyntheticWeights]) -> None:
+    work = {f"{size} {name}": run for size, weights in by_size.items() for name, run in library_work(weights).items()}
     seconds, rows = race(work, TURNS), []
     for name in ("publish", "apply"):
         small, large = (1e9 * seconds[f"{size} {name}"] / size for size in (SMALL, LARGE))
@@ -62,7 +62,7 @@ def time_library(trainers: dict[int, Trainer]) -> None:
 
 
 def save_as_one_tensor(state: State, path: Path) -> None:
-    """The worst case for a reader that takes a tensor at a time."""
+    """Saves all weights as one tensor, the worst case for a reader that takes a tensor at a time."""
     save_file({"weights": torch.cat(list(state.values()))}, path)
 
 
@@ -78,14 +78,14 @@ def measure_command(arguments: str, folder: str) -> list[str]:
     return [f"`{arguments}`", f"{time.monotonic() - began:.1f}", f"{peak / 1e6:.0f}"]
 
 
-def measure_commands(trainer: Trainer) -> None:
+def measure_commands(weights: SyntheticWeights) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        save_as_one_tensor(trainer.state, Path(folder, "old"))
-        trainer.step()
-        save_as_one_tensor(trainer.state, Path(folder, "new"))
-        for tensor in trainer.state.values():
+        save_as_one_tensor(weights.state, Path(folder, "old"))
+        weights.step()
+        save_as_one_tensor(weights.state, Path(folder, "new"))
+        for tensor in weights.state.values():
             tensor.view(torch.int16).random_(-(2**15), 2**15)
-        save_as_one_tensor(trainer.state, Path(folder, "noise"))
+        save_as_one_tensor(weights.state, Path(folder, "noise"))
         commands = ["hash old", "make old new -o step", "apply old step -o out"]
         commands += ["make old noise -o dense", "apply old dense -o noise"]
         print_table(["On 2.7 GB", "Seconds", "Peak MB"], [measure_command(command, folder) for command in commands])
@@ -94,9 +94,9 @@ def measure_commands(trainer: Trainer) -> None:
 def main() -> None:
     print_machine()
     torch.manual_seed(0)
-    trainers = {size: Trainer(size) for size in (SMALL, LARGE)}
-    time_library(trainers)
-    measure_commands(trainers[LARGE])
+    by_size = {size: SyntheticWeights(size) for size in (SMALL, LARGE)}
+    time_library(by_size)
+    measure_commands(by_size[LARGE])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from support.tensors import DTYPES, next_version, random_tensor, same_state
 
 @pytest.fixture
 def pair(tmp_path, monkeypatch):
-    """Every dtype that the format has, as `old` and `new` in the working directory."""
+    """Saves `old` and `new`, with every dtype of safetensors, in the working directory."""
     monkeypatch.chdir(tmp_path)
     dtypes = {*DTYPES, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu} - {torch.complex128}
     old = {str(dtype): random_tensor([5, 8], dtype) for dtype in dtypes}
@@ -34,7 +34,7 @@ def pair(tmp_path, monkeypatch):
 
 @pytest.fixture
 def folder(pair, tmp_path):
-    """`old` as a model folder."""
+    """Copies `old` into a model folder."""
     (tmp_path / "folder").mkdir()
     shutil.copy("old", "folder/model.safetensors")
     (tmp_path / "folder/config.json").write_text("{}")
@@ -57,16 +57,19 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_the_installed_commands_make_describe_and_apply_a_patch(pair, tmp_path):
+def test_the_commands_make_describe_and_apply_a_patch(pair, patch, tmp_path):
     hashes = [weights_hash(state) for state in pair]
-    assert "x smaller" in run("pulse-swarm", "patch", "make", "old", "new", "-o", "step").stdout
-    described = run("pulse-swarm", "patch", "info", "step").stdout
-    assert all(fact in described for fact in [*hashes, "compact"])
-    assert hashes[1] in run("pulse-swarm", "patch", "apply", "old", "step", "-o", "out").stdout
+    assert "x smaller" in patch("make", "old", "new", "-o", "step")
+    described = patch("info", "step")
+    assert described.startswith(f"format:  version 1, compact codec\nbase:    {hashes[0]}\nresult:  {hashes[1]}\n")
+    assert hashes[1] in patch("apply", "old", "step", "-o", "out")
     assert (tmp_path / "out").read_bytes() == (tmp_path / "new").read_bytes()
-    assert run("pulse-swarm", "patch", "hash", "out").stdout == hashes[1] + "\n"
+    assert patch("hash", "out") == hashes[1] + "\n"
 
-    refused = run("pulse-swarm", "patch", "apply", "out", "step", "-o", "again")
+
+def test_the_installed_command_fails_with_one_line_on_stderr(pair, patch):
+    patch("make", "old", "new", "-o", "step")
+    refused = run("pulse-swarm", "patch", "apply", "new", "step", "-o", "out")
     assert (refused.returncode, len(refused.stderr.splitlines())) == (1, 1)
     assert "applied already" in refused.stderr
 
@@ -142,7 +145,7 @@ def test_a_wrong_result_leaves_no_output(folder, patch, tmp_path, monkeypatch, b
         ("hash escaping", "does not map tensors"),
     ],
 )
-def test_a_mistake_is_named_and_nothing_is_written(pair, patch, tmp_path, command, cause):
+def test_a_mistake_is_explained_and_nothing_is_written(pair, patch, tmp_path, command, cause):
     patch("make", "old", "new", "-o", "step")
     save_file(pair[0] | {"long": torch.zeros(1)}, "other")
     huge = json.dumps({"w": {"dtype": "F32", "shape": [2**60], "data_offsets": [0, 4]}}).encode()

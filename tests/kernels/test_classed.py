@@ -1,4 +1,4 @@
-"""The entropy coder under the compact codec. `make fuzz` runs these for longer, with Numba's bounds checks on."""
+"""The entropy coder, checked against a plain decoder. `make fuzz` runs these longer, with Numba's bounds checks."""
 
 import os
 import subprocess
@@ -50,7 +50,7 @@ def wrapped(entries):
 
 
 @given(blocks())
-def test_a_block_decodes_to_its_entries_here_and_as_the_docs_say(block):
+def test_both_decoders_return_a_blocks_entries(block):
     classes, indices, values = block
     coded, entries = encoded(*block, ROOM), dict(zip(indices.tolist(), values.tolist(), strict=True))
     assert decoded(classes, coded) == entries
@@ -66,7 +66,7 @@ def test_a_block_fits_its_room_or_is_refused(block, share):
 
 
 @given(blocks(), seeds, st.binary(max_size=40))
-def test_any_bytes_decode_in_range_and_as_the_docs_say(block, seed, noise):
+def test_any_bytes_decode_in_range_and_alike_in_both_decoders(block, seed, noise):
     random, classes = np.random.default_rng(seed), block[0]
     damaged = bytearray(encoded(*block, ROOM) or b"\0")
     damaged[random.integers(len(damaged))] ^= random.integers(1, 256)
@@ -75,7 +75,7 @@ def test_any_bytes_decode_in_range_and_as_the_docs_say(block, seed, noise):
         assert decoded(classes, bytes(data)) == wrapped(plain_decoder.decode(classes.tolist(), data))
 
 
-def test_the_extremes_of_64_bits_survive():
+def test_the_extremes_of_64_bits_round_trip():
     values = np.array([-(2**63), 2**63 - 1, 1, -1] * 200)
     classes, indices = np.zeros(len(values), np.uint8), np.arange(len(values))
     assert decoded(classes, encoded(classes, indices, values, ROOM)) == dict(enumerate(values.tolist()))
@@ -95,7 +95,7 @@ def test_the_size_is_close_to_the_entropy_whatever_the_classes_mean(rate, slope)
 
 @pytest.mark.slow
 def test_no_access_is_out_of_bounds(tmp_path):
-    """Numba's cache does not know of the setting, so the checked build gets one of its own."""
+    """Reruns these tests with bounds checks, in a cache of their own: Numba's cache key ignores the setting."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "decode or room or extremes or checks_are_on"]
     result = subprocess.run(command, env=checked, capture_output=True, text=True)

@@ -22,7 +22,7 @@ gates = st.builds(Gate, st.sampled_from([1e-5, 1e-2]), st.sampled_from([None, 2.
 
 
 class Backend:
-    """Takes CPU tensors, and runs a backend's kernels on copies of them on its device."""
+    """A backend under test: it takes CPU tensors, and runs the kernels on copies of them on its device."""
 
     def __init__(self, module, device, max_size=SEVERAL_BLOCKS):
         self._module, self._device, self.max_size = module, device, max_size
@@ -49,14 +49,16 @@ def backend(request):
     return Backend(gpu, "cuda") if GPU else Backend(gpu, "cpu", max_size=20_077)
 
 
-def spread(size, low, high):
-    """Floats of either sign between two powers of ten, with some zeros of either sign."""
+def log_uniform(size, low, high):
+    """Returns floats of either sign between two powers of ten, with some zeros of either sign."""
     return torch.randn(size) * 10 ** torch.empty(size).uniform_(low, high) * (torch.rand(size) > 0.05)
 
 
 def entries(size, density, dtype):
     indices = (torch.rand(size) < density).nonzero().flatten()
-    values = torch.randint(-9, 9, indices.shape, dtype=dtype) if dtype == torch.int32 else spread(len(indices), -40, 0)
+    values = (
+        torch.randint(-9, 9, indices.shape, dtype=dtype) if dtype == torch.int32 else log_uniform(len(indices), -40, 0)
+    )
     return Sparse(indices, values)
 
 
@@ -87,8 +89,8 @@ def test_diff_and_apply(backend, size, density, dtype, seed):
 def test_gate(backend, size, rule, seed):
     torch.manual_seed(seed)
     size = min(size, backend.max_size)
-    theta, residual = spread(size, -6, 2), spread(size, -9, -3)
-    local = theta - spread(size, -9, -1)
+    theta, residual = log_uniform(size, -6, 2), log_uniform(size, -9, -3)
+    local = theta - log_uniform(size, -9, -1)
     ours, theirs = residual.clone(), residual.clone()
     assert_same([*backend.gate(theta, local, ours, rule), ours], [*reference.gate(theta, local, theirs, rule), theirs])
 
@@ -106,7 +108,7 @@ def test_sparse_sum(size, density, dtype, count, seed):
 def test_outer_step(backend, size, density, dtype, momentum, seed):
     torch.manual_seed(seed)
     size = min(size, backend.max_size)
-    ours = [spread(size, -6, 2), spread(size, -33, -3), torch.empty(size, dtype=torch.bfloat16)]
+    ours = [log_uniform(size, -6, 2), log_uniform(size, -33, -3), torch.empty(size, dtype=torch.bfloat16)]
     theirs = [tensor.clone() for tensor in ours]
     for _ in range(2):
         total, rule = entries(size, density, dtype), Nesterov(2.0**-20 / 3, 0.7, momentum)
@@ -132,14 +134,14 @@ def test_momentum_becomes_zero_without_passing_through_denormals():
     assert momentum.item() == 0
 
 
-def test_the_gate_holds_back_the_invisible_and_clamps_the_huge(backend):
+def test_the_gate_keeps_invisible_entries_in_the_error_buffer_and_clamps_large_ones(backend):
     theta, residual = torch.ones(3), torch.zeros(3)
     sent = backend.gate(theta, theta - torch.tensor([2.0**-12, 2.0**-8, 0.5]), residual, Gate(reach=2.0**-7))
     assert (sent.indices.tolist(), sent.values.tolist()) == ([1, 2], [2.0**-8, 2.0**-6])
     assert residual.tolist() == [2.0**-12, 0, 0.5 - 2.0**-6]
 
 
-def test_quanta_stay_small_enough_to_add_up(backend):
+def test_quanta_are_clamped_so_that_sums_fit_in_int32(backend):
     sent = backend.gate(torch.ones(1), torch.zeros(1), torch.zeros(1), Gate(reach=1, quantum=2.0**-40))
     assert sent.values.tolist() == [MAX_QUANTA]
 

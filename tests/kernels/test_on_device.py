@@ -13,7 +13,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def on_triton(monkeypatch):
-    """Returns the set that will hold the names of the kernels launched. Without a GPU, CPU tensors go to Triton."""
+    """Sends kernels to Triton, CPU tensors too without a GPU. Returns a set that collects the launched names."""
     from pulse_kernels import gpu
 
     launched, launch = set(), gpu._launch
@@ -65,19 +65,19 @@ def test_rounds(mode, local_momentum, monkeypatch):
     settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": swarm})
     base, steps = {"w": (torch.randn(3001) * 0.05).bfloat16()}, torch.randn(3, 3001) * 2e-5
 
-    def play(device):
+    def run_rounds(device):
         shared = SharedState(base, settings, device)
-        feedback = ErrorFeedback(shared.layout, settings, device)
+        error_buffer = ErrorFeedback(shared.layout, settings, device)
         for step in steps:
-            sent = list(feedback.compress(shared.theta, shared.theta - step.to(device)))
+            sent = list(error_buffer.compress(shared.theta, shared.theta - step.to(device)))
             spans = zip(sent, shared.layout.shards, strict=True)
             sums = [sum_shards([shard], shared.theta[span], mode) for (shard, _), span in spans]
             yield sent, shared.preview(sums, 8, shared.weights_hash())
             shared.apply(sums, 8)
-        feedback.add_back([local_copy for _, local_copy in sent], 1)
-        yield shared.state_hash(), feedback.values.tolist()
+        error_buffer.add_back([local_copy for _, local_copy in sent], 1)
+        yield shared.state_hash(), error_buffer.values.tolist()
 
-    expected = list(play("cpu"))
+    expected = list(run_rounds("cpu"))
     launched = on_triton(monkeypatch)
-    assert list(play(DEVICE)) == expected
+    assert list(run_rounds(DEVICE)) == expected
     assert launched == {"gate", "outer_step", "diff"}

@@ -1,3 +1,5 @@
+"""The thread pool that runs the kernels."""
+
 import threading
 
 import pytest
@@ -11,7 +13,7 @@ def three_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
-def test_results_come_in_order_and_work_stays_close_to_them():
+def test_results_come_in_order_and_few_are_in_flight():
     begun, taken = [], []
 
     def take(result):

@@ -1,4 +1,4 @@
-"""The bytes of contributions and sums."""
+"""The shard codec: round trips, sizes and malformed shards."""
 
 import struct
 
@@ -20,7 +20,7 @@ HEADER_BYTES = 20
 
 @given(st.integers(0, 3000), st.sampled_from([0, 0.01, 1]), st.integers(0, 31), st.integers(0, 2**32))
 @example(2 * BLOCK_ELEMENTS + 7, 0.01, 28, 0)
-def test_packed_entries_survive(size, density, shift, seed):
+def test_packed_entries_round_trip(size, density, shift, seed):
     torch.manual_seed(seed)
     theta, indices = random_tensor([size], torch.float32), (torch.rand(size) < density).nonzero().flatten()
     values = random_tensor(indices.shape, torch.int32) >> shift | 1

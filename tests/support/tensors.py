@@ -1,3 +1,5 @@
+"""Making random tensors, and comparing tensors bit for bit."""
+
 import torch
 
 DTYPES = [
@@ -26,7 +28,7 @@ def dense(entries, size):
 
 
 def random_tensor(shape, dtype):
-    """Random bits, so NaN payloads, infinities, denormals and -0.0 all turn up."""
+    """Returns a tensor of random bits, so NaN payloads, infinities, denormals and -0.0 all occur."""
     count = torch.Size(shape).numel()
     return torch.randint(0, 256, (count + 1, dtype.itemsize), dtype=torch.uint8).view(dtype)[:count].reshape(shape)
 

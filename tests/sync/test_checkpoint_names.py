@@ -45,15 +45,15 @@ def saved(model, folder):
     return load_file(folder / "model.safetensors")
 
 
-def applied(patch, home):
-    """The tensors of the folder `old`, after `patch apply`."""
-    (home / "step").write_bytes(patch)
-    files.apply(OnDisk(home / "old"), home / "step", home / "out", lambda *_: None)
-    return load_file(home / "out" / "model.safetensors")
+def applied(patch, folder):
+    """Applies a patch to the folder `old`, as `patch apply` does, and returns the output's tensors."""
+    (folder / "step").write_bytes(patch)
+    files.apply(OnDisk(folder / "old"), folder / "step", folder / "out", lambda *_: None)
+    return load_file(folder / "out" / "model.safetensors")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe", "gemma3_vision", "rearranged"])
-def test_a_module_and_its_saved_folder_are_the_same_weights(family, tmp_path):
+def test_a_module_and_its_saved_folder_have_the_same_hash_and_patches(family, tmp_path):
     trainer = model_of(family)
     sampler, old = copy.deepcopy(trainer), saved(trainer, tmp_path / "old")
     publisher, replica = Publisher(trainer), Replica(sampler)
@@ -96,7 +96,7 @@ def test_a_folders_patch_applies_to_a_tied_state_dict():
     assert replica.hash == weights_hash(sampler.state_dict()) == weights_hash(trainer.state_dict())
 
 
-def test_a_state_dict_with_other_names_than_its_folder_is_told_to_pass_the_module(tmp_path):
+def test_mismatched_state_dict_names_raise_an_error_that_suggests_the_module(tmp_path):
     model = model_of("mixtral")
     model.save_pretrained(tmp_path / "old")
     with pytest.raises(PatchError, match="the module itself"):
@@ -105,7 +105,7 @@ def test_a_state_dict_with_other_names_than_its_folder_is_told_to_pass_the_modul
         Replica(model.state_dict()).apply(Publisher(model).publish(model))
 
 
-def test_bindings_are_windows_on_the_model_and_on_its_gradients(tmp_path):
+def test_bindings_are_views_of_the_model_and_of_its_gradients(tmp_path):
     model = model_of("mixtral")
     stored = saved(model, tmp_path / "fused")
     sum(parameter.square().sum() for parameter in model.parameters()).backward()

@@ -62,7 +62,7 @@ moves = pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 
 
 @moves
-def test_both_ends_follow_a_modules_live_tensors(trainer, sampler, move):
+def test_publisher_and_replica_follow_a_module_to_new_memory(trainer, sampler, move):
     publisher, replica = Publisher(trainer), Replica(sampler)
     for _ in range(2):
         move(sampler)
@@ -108,7 +108,7 @@ def test_a_cast_module_is_refused_and_has_its_true_hash(trainer, sampler):
 
 
 @pytest.mark.parametrize("form", [lambda model: model, nn.Module.state_dict], ids=["module", "state_dict"])
-def test_a_change_behind_the_replicas_back_is_named_and_can_be_undone(trainer, sampler, form):
+def test_an_outside_write_is_reported_and_the_patch_applies_once_it_is_undone(trainer, sampler, form):
     trainer.frozen, sampler.frozen = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4))
     publisher, replica, reader = Publisher(form(trainer)), Replica(form(sampler)), Replica(form(sampler))
     step(trainer.body)
@@ -124,7 +124,7 @@ def test_a_change_behind_the_replicas_back_is_named_and_can_be_undone(trainer, s
     assert replica.hash == reader.hash == publisher.hash
 
 
-def test_a_replica_does_not_keep_the_memory_that_its_module_has_left(trainer, sampler):
+def test_a_replica_does_not_keep_a_cast_modules_old_memory_alive(trainer, sampler):
     replica, memory = Replica(sampler), weakref.ref(sampler.embed.weight.untyped_storage())
     replica.apply(Publisher(trainer).publish(step(trainer)))
     sampler.float()
@@ -207,7 +207,7 @@ def test_a_state_dict_outlives_its_model_and_other_holders(trainer):
     assert replica.hash == publisher.hash == weights_hash(held)
 
 
-def test_a_model_that_is_hidden_from_the_collector_is_seen_to_move(trainer, sampler):
+def test_a_cast_is_detected_after_gc_freeze(trainer, sampler):
     gc.freeze()
     try:
         publisher, replica = Publisher(trainer.state_dict()), Replica(sampler.state_dict())

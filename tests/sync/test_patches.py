@@ -33,7 +33,7 @@ def test_a_replica_follows_its_publisher_bit_for_bit(layout, density, codec, see
 
 
 def rl_step(size, steps=1):
-    """BF16 weights before and after updates of about 1e-6."""
+    """Returns BF16 weights before and after updates of about 1e-6."""
     master = torch.randn(size) * 0.02
     return {"w": master.bfloat16()}, {"w": (master + torch.randn(size) * 1e-6 * steps).bfloat16()}
 

@@ -14,7 +14,7 @@ from support.tensors import cloned, next_version, same_state
 
 
 def example(codec="compact"):
-    """Its blocks are coded, raw, empty and shared."""
+    """Returns old weights, new weights and their patch, which has a coded, a raw, an empty and a shared block."""
     torch.manual_seed(0)
     old = {"a": torch.randn(20, 30).bfloat16(), "b.0": torch.randn(7), "b.1": torch.randn(7)}
     new = next_version(old) | {"b.0": torch.randn(7), "b.1": old["b.1"].clone()}
@@ -46,7 +46,7 @@ def assert_refused_or_right(old, new, patch):
         assert same_state(held, new)
 
 
-def resealed(body):
+def with_checksum(body):
     return bytes(body) + blake3(bytes(body)).digest()
 
 
@@ -58,7 +58,7 @@ def parts(patch):
 def edited(patch, front=None, **changes):
     start, directory = parts(patch)
     packed = msgpack.packb(directory | changes)
-    return resealed((front or start) + packed + struct.pack("<I", len(packed)))
+    return with_checksum((front or start) + packed + struct.pack("<I", len(packed)))
 
 
 @pytest.mark.parametrize("other", [{"c": torch.zeros(1)}, {"b.1": torch.zeros(8)}, {"b.1": torch.zeros(7).half()}])
@@ -88,16 +88,16 @@ def test_every_cut_and_every_flipped_byte_is_refused(case):
 
 def test_a_later_format_asks_for_an_upgrade(case):
     old, _, patch = case
-    assert_refused(old, resealed(patch[:8] + b"\x02" + patch[9:-32]), "version 2.*upgrade")
+    assert_refused(old, with_checksum(patch[:8] + b"\x02" + patch[9:-32]), "version 2.*upgrade")
     assert_refused(old, edited(patch, codec="newer"), "later release")
 
 
-def test_the_result_is_hashed_and_rolled_back(case):
+def test_a_wrong_result_hash_rolls_the_patch_back(case):
     old, _, patch = case
     assert_refused(old, edited(patch, result=bytes(32)), "promises")
 
 
-def test_weights_changed_behind_the_replicas_back_are_noticed(case):
+def test_an_outside_write_to_the_weights_is_detected(case):
     old, _, patch = case
     replica = Replica(old)
     old["b.1"][0] += 1
@@ -119,10 +119,10 @@ def test_weights_changed_behind_the_replicas_back_are_noticed(case):
     ],
     ids=range(8),
 )
-def test_absurd_declarations_are_refused(case, changes):
+def test_an_invalid_directory_is_refused(case, changes):
     old, _, patch = case
     assert_refused(old, edited(patch, **changes))
-    assert_refused(old, resealed(patch[:-36] + b"\xff" * 4), "directory")
+    assert_refused(old, with_checksum(patch[:-36] + b"\xff" * 4), "directory")
 
 
 def test_a_block_longer_than_its_chunk_is_refused(case):
@@ -135,7 +135,7 @@ def test_every_corrupt_byte_under_a_valid_checksum_is_refused_or_harmless(case):
     for place in range(len(patch) - 32):
         body = bytearray(patch[:-32])
         body[place] ^= int(torch.randint(1, 256, ()))
-        assert_refused_or_right(old, new, resealed(body))
+        assert_refused_or_right(old, new, with_checksum(body))
 
 
 anything = st.recursive(
@@ -144,7 +144,7 @@ anything = st.recursive(
 
 
 @given(st.sampled_from(["compact", "fast"]), st.binary(max_size=1200), st.integers(0, 700), st.data())
-def test_made_up_blocks_and_directories_are_refused_or_harmless(codec, noise, count, data):
+def test_random_blocks_and_directories_are_refused_or_harmless(codec, noise, count, data):
     old, new, patch = example(codec)
     front, directory = parts(patch)
     first, *others = directory["blocks"]
@@ -165,7 +165,7 @@ def test_a_tensor_that_only_looks_tied_is_refused():
 
 
 @pytest.mark.parametrize("prefix", ["x", "x" * 10**6], ids=["many", "long"])
-def test_absurd_numbers_of_tied_names_are_refused(case, prefix):
+def test_too_many_or_too_long_tied_names_are_refused(case, prefix):
     old, _, patch = case
     tensors = [*parts(patch)[1]["tensors"], [prefix, list(range(10**5)), "", "float32", [7]]]
     assert_refused(old, edited(patch, tensors=tensors), "not in these weights")

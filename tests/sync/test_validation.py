@@ -52,23 +52,23 @@ def assert_refused(weights, reason):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("reason", BAD_VALUES)
-def test_a_bad_value_is_named(reason):
+def test_the_error_for_a_bad_value_names_its_entry(reason):
     assert_refused({"w": torch.zeros(4), "bad": BAD_VALUES[reason]()}, f"'bad' .*{reason}")
 
 
 @pytest.mark.parametrize(
     ("name", "shown"), [(7, "7"), (b"w", "b'w'"), (None, "None"), ("\udc80", "udc80")], ids=range(4)
 )
-def test_a_bad_name_is_shown(name, shown):
+def test_the_error_for_a_bad_name_shows_it(name, shown):
     assert_refused({"w": torch.zeros(4), name: torch.zeros(4)}, f"the name .*{shown}")
 
 
 @pytest.mark.parametrize("weights", [None, "model.safetensors", torch.ones(2), [("w", torch.ones(2))]], ids=range(4))
-def test_what_is_neither_module_nor_mapping_is_refused(weights):
+def test_weights_must_be_a_module_or_a_mapping(weights):
     assert_refused(weights, "Module or a mapping")
 
 
-def test_a_modules_bad_entry_is_named():
+def test_the_error_for_a_bad_parameter_names_it():
     assert_refused(torch.nn.Linear(2, 2, device="meta"), "'weight' is on the meta device")
     assert_refused(torch.nn.LazyLinear(2), "'weight' is not initialized")
     model = torch.nn.Linear(2, 2)
