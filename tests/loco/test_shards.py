@@ -1,4 +1,4 @@
-"""The bytes of contributions and sums."""
+"""The shard codec: round trips, sizes and malformed shards."""
 
 import struct
 
@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pulse_kernels
-from pulse_kernels import Gate, Sparse, classed
+from pulse_kernels import Gate, Sparse, entropy_coder
 from pulse_swarm.errors import PeerError
 from pulse_swarm.loco.shards import BLOCK_ELEMENTS, BadShardError, decode_shard, encode_shard, sum_shards
 from support.tensors import random_tensor
@@ -20,7 +20,7 @@ HEADER_BYTES = 20
 
 @given(st.integers(0, 3000), st.sampled_from([0, 0.01, 1]), st.integers(0, 31), st.integers(0, 2**32))
 @example(2 * BLOCK_ELEMENTS + 7, 0.01, 28, 0)
-def test_packed_entries_survive(size, density, shift, seed):
+def test_packed_entries_round_trip(size, density, shift, seed):
     torch.manual_seed(seed)
     theta, indices = random_tensor([size], torch.float32), (torch.rand(size) < density).nonzero().flatten()
     values = random_tensor(indices.shape, torch.int32) >> shift | 1
@@ -69,7 +69,8 @@ def test_any_body_is_refused_or_in_range(mode, body):
 def test_a_value_beyond_32_bits_is_refused():
     theta = torch.zeros(1)
     header = encode_shard(Sparse(torch.tensor([0]), torch.ones(1, dtype=torch.int32)), theta, "packed")[:HEADER_BYTES]
-    block = classed.encode(classed.exponents(np.zeros(1, np.int32), 23, 8), np.array([0]), np.array([2**31]), 99)
+    classes = entropy_coder.exponents(np.zeros(1, np.int32), 23, 8)
+    block = entropy_coder.encode(classes, np.array([0]), np.array([2**31]), 99)
     with pytest.raises(PeerError, match="32 bits"):
         decode_shard(header + struct.pack("<I", len(block)) + block, theta, "packed")
 
