@@ -1,6 +1,6 @@
-"""The page with 1,000 peers and 10,000 rounds of generated state: how soon it is usable, and what updates take.
+"""Measures the page with 1,000 peers and 10,000 generated rounds: how soon it is usable, and what updates take.
 
-Then a real bootstrap on loopback, with clients that never read: its memory, and how long a reader waits.
+Then measures a real bootstrap on loopback with clients that never read: its memory, and how long a reader waits.
 """
 
 import gzip
@@ -20,8 +20,8 @@ site.addsitedir(str(Path(__file__).parents[1] / "tests"))
 
 from pulse_swarm.model.tiny import write_tiny_model
 from support.browser import chromium, open_page
+from support.fake_run import FakeRun, serving
 from support.processes import Swarm, fetch
-from support.scenes import MadeUp, serving
 from timing import print_machine, print_table
 
 TURNS = 9
@@ -32,11 +32,11 @@ FLOOD_SECONDS = 30
 
 
 def measure_page() -> None:
-    run = MadeUp(trainers=63, rollouts=936)
+    run = FakeRun(trainers=63, rollouts=936)
     run.commit(10_000)
-    run.greet()
+    run.heartbeat()
     loads, sorts, delays = [], [], []
-    with serving(run.scene) as url, chromium() as browser:
+    with serving(run.view) as url, chromium() as browser:
         for turn in range(TURNS):
             page, _ = open_page(browser, url)  # with a cache of its own, and the first time a cold server too
             page.locator("#peers td").first.wait_for()
@@ -55,7 +55,7 @@ def measure_page() -> None:
         update = f"{url}/sections?have={json.loads(whole)['have']}"
         sizes["An update when nothing has changed"] = fetch(update)
         run.commit()
-        run.greet()
+        run.heartbeat()
         sizes["After a new round and news from every peer"] = fetch(update)
         sizes["`/api/v1/state`, for comparison"] = fetch(f"{url}/api/v1/state")
 

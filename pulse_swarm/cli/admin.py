@@ -24,7 +24,9 @@ from pulse_swarm.swarm.admin import Organiser
 
 POLL_SECONDS = 0.1
 QUIET_SECONDS = 5.0
-WAIT_GRACES = 6  # longer than a bootstrap takes to catch up, or waits for its trainers to agree
+WAIT_GRACE_PERIODS = 6  # longer than a bootstrap takes to catch up, or waits for its trainers to agree
+
+_STILL_WAITING = "Waiting for the bootstrap to hear from its trainers. Ctrl-C leaves the order in place."
 
 app = new_app()
 
@@ -37,36 +39,36 @@ StateDir = Annotated[
 @app.command()
 def admit(peer: Peer, state_dir: StateDir = None) -> None:
     """Let a peer train, or join a private run. This also lifts a ban."""
-    peer, desk = _peer_id(peer), _Desk(state_dir)
-    if peer in desk.chain.orders.admitted and not desk.folder.is_restored:
+    peer, admin = _peer_id(peer), _AdminClient(state_dir)
+    if peer in admin.chain.orders.admitted and not admin.folder.is_restored:
         print(f"{peer} is admitted already.")
         return
-    desk.send(desk.organiser.post(desk.chain.orders, "admit", peer))
-    desk.report(f"Admitted {peer}.")
+    admin.send(admin.organiser.post(admin.chain.orders, "admit", peer))
+    admin.report(f"Admitted {peer}.")
 
 
 @app.command()
 def ban(peer: Peer, state_dir: StateDir = None) -> None:
     """Shut a peer out. What it has contributed so far stays, unless you roll back."""
-    peer, desk = _peer_id(peer), _Desk(state_dir)
-    orders = desk.chain.orders
-    if peer == desk.folder.key().peer_id:
+    peer, admin = _peer_id(peer), _AdminClient(state_dir)
+    orders = admin.chain.orders
+    if peer == admin.folder.key().peer_id:
         raise UserError(f"{peer} is this run's own bootstrap. Give the id of the node to ban.")
-    if peer in orders.banned and not desk.folder.is_restored:
+    if peer in orders.banned and not admin.folder.is_restored:
         print(f"{peer} is banned already.")
         return
-    desk.send(desk.organiser.post(orders, "ban", peer, desk.head))
+    admin.send(admin.organiser.post(orders, "ban", peer, admin.head))
     lines = [f"Banned {peer}."]
-    if desk.is_sent and (anchor := desk.chain.orders.anchor or "") in desk.chain:
-        lines[0] += f" Any round after round {desk.chain[anchor].round} that it has a part in is undone."
+    if admin.is_sent and (anchor := admin.chain.orders.anchor or "") in admin.chain:
+        lines[0] += f" Any round after round {admin.chain[anchor].round} that it has a part in is undone."
     if orders.is_open:
         lines.append("The run is open, so it can come back under a new identity.")
-    elif desk.folder.is_restored:
+    elif admin.folder.is_restored:
         lines.append("The bootstrap then prints the invite that holds.")
     elif peer in orders.admitted:
-        invite = desk.organiser.invite(desk.chain.orders)
+        invite = admin.organiser.invite(admin.chain.orders)
         lines.append(f"The old invite no longer works. The new one is: --invite {invite}")
-    desk.report("\n".join(lines))
+    admin.report("\n".join(lines))
 
 
 @app.command()
@@ -90,10 +92,10 @@ def stop(state_dir: StateDir = None) -> None:
 @app.command()
 def rollback(round_number: Annotated[int, typer.Argument(metavar="ROUND", min=0)], state_dir: StateDir = None) -> None:
     """Undo the rounds after ROUND, and go on from there."""
-    desk = _Desk(state_dir)
-    head = desk.head
-    desk.send(desk.organiser.roll_back(desk.chain, head, round_number))
-    desk.report(f"The run goes back from round {head.round} to round {round_number}.")
+    admin = _AdminClient(state_dir)
+    head = admin.head
+    admin.send(admin.organiser.roll_back(admin.chain, head, round_number))
+    admin.report(f"The run goes back from round {head.round} to round {round_number}.")
 
 
 @app.command()
@@ -101,11 +103,11 @@ def backup(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")], state_dir: StateDir = None
 ) -> None:
     """Copy all that the run needs, its keys included. The bootstrap may be running."""
-    desk = _Desk(state_dir)
+    admin = _AdminClient(state_dir)
     require_vacant(out, "Pass another --out.")
     with cleaning_up_on_stop():
-        copy = back_up(desk.folder, out)
-    head = copy.load_head(Chain(desk.organiser.run))
+        copy = back_up(admin.folder, out)
+    head = copy.load_head(Chain(admin.organiser.run))
     print(f"Backed up round {head.round} to {out}. Keep it private: its keys command the run.")
     print(f"To restore, with your usual --listen: {shlex.join(['pulse-bootstrap', '--state-dir', str(out)])}")
 
@@ -113,19 +115,19 @@ def backup(
 @app.command()
 def recover(state_dir: StateDir = None) -> None:
     """Go on from a backup although the run's trainers are gone. Later rounds are undone, and the invite changes."""
-    desk = _Desk(state_dir)
-    if not desk.folder.is_restored:
+    admin = _AdminClient(state_dir)
+    if not admin.folder.is_restored:
         print("There is nothing to recover: the bootstrap is not waiting to catch up from a backup.")
         return
-    desk.send(desk.organiser.post(desk.chain.orders, "recover", anchor=desk.head))
-    desk.report(
-        f"The run goes on from round {desk.head.round}, with a new invite that the bootstrap prints. "
+    admin.send(admin.organiser.post(admin.chain.orders, "recover", anchor=admin.head))
+    admin.report(
+        f"The run goes on from round {admin.head.round}, with a new invite that the bootstrap prints. "
         "Give again any ban that came after the backup."
     )
 
 
-class _Desk:
-    """The organiser's folder, as its orders leave it."""
+class _AdminClient:
+    """Gives orders to the organiser's bootstrap through its state folder, and reads back what they led to."""
 
     def __init__(self, state_dir: Path | None) -> None:
         self._path = state_dir or Path("bootstrap")
@@ -161,26 +163,24 @@ class _Desk:
         began, grace = time.monotonic(), self.organiser.run.body.settings.swarm.grace_seconds
         has_said = False
         while not condition():
-            if not self.folder.is_in_use() or (waited := time.monotonic() - began) > WAIT_GRACES * grace:
+            if not self.folder.is_in_use() or (waited := time.monotonic() - began) > WAIT_GRACE_PERIODS * grace:
                 return False
             if waited > QUIET_SECONDS and not has_said:
                 has_said = True
-                print(
-                    "Waiting for the bootstrap to hear from its trainers. Ctrl-C leaves the order in place.", flush=True
-                )
+                print(_STILL_WAITING, flush=True)
             time.sleep(POLL_SECONDS)
         return True
 
 
 def _set_state(state_dir: Path | None, action: Action, state: State, done: str) -> None:
-    desk = _Desk(state_dir)
-    if desk.chain.orders.state == state and not desk.folder.is_restored:
+    admin = _AdminClient(state_dir)
+    if admin.chain.orders.state == state and not admin.folder.is_restored:
         print(f"The run is {state} already.")
         return
-    desk.send(desk.organiser.post(desk.chain.orders, action))
-    final = desk.chain.final
-    where = f" at round {final.round}, with weights hash {final.weights_hash}" if desk.chain.has_halted else ""
-    desk.report(done.format(where=where))
+    admin.send(admin.organiser.post(admin.chain.orders, action))
+    final = admin.chain.final
+    where = f" at round {final.round}, with weights hash {final.weights_hash}" if admin.chain.has_halted else ""
+    admin.report(done.format(where=where))
 
 
 def _peer_id(text: str) -> str:

@@ -5,16 +5,17 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import get_args
 
 from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli.console import Display, showing
 from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
-from pulse_swarm.cli.summary import disagreements, summary
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.config.machine import available_memory
 from pulse_swarm.config.new_run import copy_run, create_run
@@ -22,7 +23,7 @@ from pulse_swarm.config.presets import DEMO_PARAMETERS, sums
 from pulse_swarm.config.resources import PROCESS_BYTES, MemoryEstimate, NodeRole
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import Event, EventLog, EventReader
-from pulse_swarm.monitor.format import counted, describe
+from pulse_swarm.monitor.format import CHANNEL_NAMES, counted, describe, saving
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.store.folder import StateFolder
@@ -34,9 +35,13 @@ SHOWN_ERROR_LINES = 20
 # A whole swarm on one machine is short of memory first. With this, glibc returns each freed tensor at once.
 FRUGAL_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
 
+Logs = Mapping[str, Sequence[Event]]
+
 
 @dataclass(frozen=True)
 class Swarm:
+    """The run and the numbers of nodes that a demo starts."""
+
     tiny: bool
     trainers: int
     rollouts: int
@@ -67,15 +72,14 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     require_vacant(out, "Pass another --out.")
     began = time.monotonic()
     display = Display()
-    display.log(
-        f"starting a bootstrap, {counted(swarm.trainers, 'trainer')} and {counted(swarm.rollouts, 'rollout node')}"
-    )
+    nodes = f"{counted(swarm.trainers, 'trainer')} and {counted(swarm.rollouts, 'rollout node')}"
+    display.log(f"starting a bootstrap, {nodes}")
     if draft:
         run_file = copy_run(draft, out, rounds=rounds, min_trainers=swarm.trainers)
     else:
         run_file = create_run(out, tiny=swarm.tiny, is_open=True, rounds=rounds, min_trainers=swarm.trainers).path
     with display.live():
-        logs = run_interruptibly(_Stage(swarm, run_file, display).play())
+        logs = run_interruptibly(_Supervisor(swarm, run_file, display).run())
     display.say(summary(logs, time.monotonic() - began))
     if rounds_in_doubt := disagreements(logs):
         raise UserError(f"The nodes did not all hold the same weights in rounds {rounds_in_doubt}. See {out}.")
@@ -84,6 +88,7 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
 
 
 def check_memory(swarm: Swarm, available: float, manifest: Manifest | None = None) -> None:
+    """Refuses a swarm that does not fit in memory, and offers the command for a smaller one."""
     if (needed := swarm.memory_bytes(manifest)) <= available:
         return
     smaller = [
@@ -100,7 +105,7 @@ def check_memory(swarm: Swarm, available: float, manifest: Manifest | None = Non
 
 
 @dataclass
-class _Child:
+class _DemoProcess:
     process: asyncio.subprocess.Process
     reader: EventReader
     errors: Path
@@ -110,27 +115,27 @@ class _Child:
         return next((event for event in self.events if event["event"] == kind), None)
 
 
-class _Stage:
+class _Supervisor:
     """Starts the processes, follows their event logs, and stops them whatever happens."""
 
     def __init__(self, swarm: Swarm, run_file: Path, display: Display) -> None:
         self._swarm = swarm
         self._run_file = run_file
         self._display = display
-        self._children: dict[str, _Child] = {}
+        self._children: dict[str, _DemoProcess] = {}
         self._reported: set[tuple[str, int]] = set()
         self._rounds = 0
         # Flags from the environment are meant for this command, and would have all the processes collide.
         self._variables = {name: value for name, value in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
         self._variables |= FRUGAL_MALLOC
 
-    async def play(self) -> dict[str, list[Event]]:
-        """Returns the events of each node."""
+    async def run(self) -> dict[str, list[Event]]:
+        """Runs the swarm to its end, and returns each node's events."""
         try:
             bootstrap = await self._start("bootstrap", "pulse_bootstrap", "--run", str(self._run_file))
             await self._follow_until(lambda: bootstrap.first("inviting"))
             address = (bootstrap.first("inviting") or {})["address"]
-            self._vouch_for_nodes()
+            self._authorise_nodes()
             # Rollout nodes go first, or the trainers of a tiny run would be done before any was ready.
             rollouts = await self._start_nodes("rollout", self._swarm.rollouts, address)
             await self._follow_until(lambda: all(node.first("synced") for node in rollouts))
@@ -140,22 +145,22 @@ class _Stage:
             await self._stop_all()
         return {name: child.events for name, child in self._children.items() if child is not bootstrap}
 
-    def _vouch_for_nodes(self) -> None:
-        """Whoever rehearses a run is its organiser, and its code is their own."""
+    def _authorise_nodes(self) -> None:
+        """Gives the nodes the invite, and consent to the reward code: whoever rehearses a run is its organiser."""
         organiser = Organiser(StateFolder(self._run_file.parent / "bootstrap"))
         if self._swarm.run:
             check_memory(self._swarm, available_memory() + PROCESS_BYTES, organiser.run.body)
         self._variables[f"{VARIABLE_PREFIX}INVITE"] = organiser.invite(OrderLog(organiser.run))
         self._variables[f"{VARIABLE_PREFIX}TRUST_CODE"] = organiser.run.body.code_hash or ""
 
-    async def _start_nodes(self, role: str, count: int, address: str) -> list[_Child]:
+    async def _start_nodes(self, role: str, count: int, address: str) -> list[_DemoProcess]:
         threads = max(1, _cores() // (self._swarm.trainers + self._swarm.rollouts))
         flags = ["--role", role, "--bootstrap", address, "--threads", str(threads), "--skip-checks"]
         flags += (f"--reward-env={name}" for name in self._swarm.reward_variables)
         names = [f"{role}-{number + 1}" for number in range(count)]
         return [await self._start(name, "pulse_node", "--name", name, *flags) for name in names]
 
-    async def _start(self, name: str, module: str, *flags: str) -> _Child:
+    async def _start(self, name: str, module: str, *flags: str) -> _DemoProcess:
         folder = self._run_file.parent / name
         with StateFolder.claim(folder):  # or the log in it would make it look like somebody else's
             (folder / "stderr.log").touch()
@@ -167,7 +172,7 @@ class _Stage:
                 stderr=errors,
                 env=self._variables,
             )
-        self._children[name] = _Child(process, EventReader(folder / "events.jsonl"), folder / "stderr.log")
+        self._children[name] = _DemoProcess(process, EventReader(folder / "events.jsonl"), folder / "stderr.log")
         return self._children[name]
 
     async def _follow_until(self, condition: Callable[[], object]) -> None:
@@ -187,10 +192,10 @@ class _Stage:
             for event in child.reader.new_events():
                 child.events.append(event)
                 self._display.show_activity(name, event)
-                self._narrate(name, event)
+                self._log_event(name, event)
 
-    def _narrate(self, name: str, event: Event) -> None:
-        """Says each thing once, though several nodes report it."""
+    def _log_event(self, name: str, event: Event) -> None:
+        """Prints every problem, and each other event of interest once, though several nodes report it."""
         kind, key = event["event"], (event["event"], event.get("round", 0))
         if kind in ("rejected", "fork", "warning", "damaged", "corrupt", "unscored") or event.get("skipped"):
             self._display.log(f"{name}: {describe(event)}", "red")
@@ -203,10 +208,8 @@ class _Stage:
                 self._display.log(self._round_line(event))
 
     def _round_line(self, commit: Event) -> str:
-        events = (event for child in self._children.values() for event in child.events)
-        rewards = [
-            event["reward"] for event in events if event["event"] == "step" and event["round"] == commit["round"]
-        ]
+        steps = (event for child in self._children.values() for event in child.events if event["event"] == "step")
+        rewards = [step["reward"] for step in steps if step["round"] == commit["round"]]
         reward = f"reward {sum(rewards) / len(rewards):.2f}, " if rewards else ""
         trainers = counted(len(commit["contributors"]), "trainer")
         return f"round {commit['round']} of {self._rounds}: {reward}{trainers}, weights {commit['weights_hash'][:12]}"
@@ -230,3 +233,52 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def summary(logs: Logs, seconds: float) -> str:
+    """Describes what a demo achieved, from its nodes' events."""
+    evaluations, steps = sorted(_of_kind(logs, "eval"), key=itemgetter("round")), _of_kind(logs, "step")
+    last_sync = [max(_of_kind({name: events}, "synced"), key=itemgetter("time")) for name, events in logs.items()]
+    received, dense = Counter[str](), Counter[str]()
+    for event in last_sync:
+        received.update(event["received_bytes"])
+        dense.update(event["dense_bytes"])
+
+    lines = ["", f"{counted(last_sync[0]['round'], 'round')} in {seconds // 60:.0f} min {seconds % 60:02.0f} s"]
+    if evaluations:
+        lines += _before_and_after(evaluations[0], evaluations[-1])
+    lines += ["", "Bytes received by all nodes:"]
+    for channel, name in CHANNEL_NAMES.items():
+        lines.append(f"  {name + ':':<18}{saving(received[channel], dense[channel])}")
+    if audited := sum(step["audited"] for step in steps):
+        share = sum(step["audit_seconds"] for step in steps) / sum(step["seconds"] for step in steps)
+        lines += ["", f"Trainers audited {counted(audited, 'group')} of samples, in {share:.1%} of their steps' time."]
+    if not disagreements(logs):
+        lines += ["", f"Every node held the same weights in every round. The last: {last_sync[0]['weights_hash']}"]
+    return "\n".join(lines)
+
+
+def disagreements(logs: Logs) -> list[int]:
+    """Returns the rounds for which nodes ended up with different weights. A node may skip any round but the last."""
+    held = [{e["round"]: e["weights_hash"] for e in events if e["event"] == "synced"} for events in logs.values()]
+    rounds = sorted(set().union(*held))
+    return [n for n in rounds if len({node.get(n) for node in held if n in node or n == rounds[-1]}) > 1]
+
+
+def _before_and_after(before: Event, after: Event) -> list[str]:
+    lines = ["", f"Held-out score: {before['score']:.2f} before, {after['score']:.2f} after"]
+    lines.append(f"  (the mean reward of sampled answers to {after['prompts']} prompts that no trainer trained on)")
+    lines += ["", "Sample answers:"]
+    earlier = {example["prompt"]: example for example in before["examples"]}
+    for new in after["examples"]:
+        if old := earlier.get(new["prompt"]):
+            lines += [f"  {old['prompt']}", f"    before: {_answer(old)}", f"    after:  {_answer(new)}"]
+    return lines
+
+
+def _of_kind(logs: Logs, kind: str) -> list[Event]:
+    return [event for events in logs.values() for event in events if event["event"] == kind]
+
+
+def _answer(example: Event) -> str:
+    return f"{example['completion']!r} (reward {example['reward']:g})"

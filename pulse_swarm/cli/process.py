@@ -26,6 +26,8 @@ _EXPLAINABLE = (UserError, DamageError, OSError)  # the last: a full disk, a mis
 
 
 class StopRequested(BaseException):
+    """A signal has asked the command to stop. `status` is the exit status that a shell expects for it."""
+
     def __init__(self, signal_number: int) -> None:
         self.status = 128 + signal_number
 
@@ -41,7 +43,7 @@ def run_command(module: str, *, takes_invite: bool = False) -> None:
         _restart_without_invite()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have letters that the locale lacks
-    gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch's world
+    gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch
     try:
         command_of(module)()
     except ExceptionGroup as group:  # from a task group
@@ -55,7 +57,7 @@ def run_command(module: str, *, takes_invite: bool = False) -> None:
 
 
 def command_of(module: str) -> Any:
-    """Every flag gets an environment variable, which is the same for all commands: --max-disk has PULSE_MAX_DISK."""
+    """Returns the module's command, with --version and a variable for each flag: --max-disk has PULSE_MAX_DISK."""
     import typer
     from typer.main import get_command
 
@@ -75,7 +77,7 @@ def command_of(module: str) -> Any:
 
     @(holder := typer.Typer(add_completion=False)).command()
     def versioned(version: bool = option) -> None:
-        """Only lends its flag, which must come before the required ones and has no variable."""
+        """Exists only to have Typer build the flag, which is handled before the required ones and has no variable."""
 
     bind(command := get_command(import_module(module).app))
     flag = get_command(holder).params[0]
@@ -85,9 +87,9 @@ def command_of(module: str) -> Any:
 
 
 def start_collecting_garbage() -> None:
-    """Turns the collector on after the imports, whose objects it need never look at.
+    """Turns the garbage collector on after the imports, and freezes their objects so that it skips them.
 
-    They are handed back at exit, or extensions such as Triton's would report each of theirs as leaked.
+    They are unfrozen at exit, or extensions such as Triton's would report each of theirs as leaked.
     """
     gc.freeze()
     gc.enable()
@@ -96,7 +98,7 @@ def start_collecting_garbage() -> None:
 
 @contextmanager
 def cleaning_up_on_stop() -> Iterator[None]:
-    """Inside, a signal raises `StopRequested`, so that `finally` blocks run."""
+    """Makes a stop signal raise `StopRequested` inside the block, so that `finally` blocks run."""
 
     def raise_stop(number: int, _frame: FrameType | None) -> None:
         _on_stop_signals(_exit_now)
@@ -110,7 +112,7 @@ def cleaning_up_on_stop() -> Iterator[None]:
 
 
 def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
-    """A signal cancels `work`, waits for it to clean up, and raises `StopRequested`. A second Ctrl-C does not wait."""
+    """Runs `work`. A stop signal cancels it and then raises `StopRequested`. A second Ctrl-C exits at once."""
     start_collecting_garbage()
     received: list[int] = []
     outer_handler = signal.getsignal(signal.SIGINT)
@@ -139,13 +141,13 @@ def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
-    """For a service, being told to stop is success."""
+    """Runs a service, for which a stop signal is a normal end."""
     with suppress(StopRequested):
         run_interruptibly(work)
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Text from a peer or a model must not be able to steer the terminal."""
+    """Escapes control characters, so that text from a peer or a model cannot steer the terminal."""
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 

@@ -16,7 +16,7 @@ from pulse_swarm.cli.process import printable, run_interruptibly, run_until_stop
 from pulse_swarm.monitor.format import CHANNEL_NAMES, saving
 from pulse_swarm.net.address import PeerAddress
 
-State = dict[str, Any]
+Json = dict[str, Any]
 
 TREND_ROUNDS = 40
 
@@ -40,57 +40,57 @@ def status(
 
     if watch:
         with Live(console=console, auto_refresh=False) as live:
-            run_until_stopped(watch_state(address, TREND_ROUNDS, _Watcher(live, as_json).show))
+            run_until_stopped(watch_state(address, TREND_ROUNDS, _StatusPrinter(live, as_json).show))
     else:
         state = json.loads(run_interruptibly(read_state(address)))
         print(json.dumps(state, indent=2)) if as_json else console.print(_report(state))
 
 
-class _Watcher:
-    """It redraws a terminal. Anything else gets the state again when the round, the health or the peers change."""
+class _StatusPrinter:
+    """Shows `status --watch`. It redraws a terminal, and prints to a pipe when the round, health or peers change."""
 
     def __init__(self, live: Live, as_json: bool) -> None:
         self._live = live
         self._as_json = as_json
-        self._state: State | None = None
+        self._state: Json | None = None
         self._heard = 0.0
-        self._gist: object = None
+        self._last_key: object = None
 
     def show(self, reply: bytes | None) -> bool:
-        """Returns whether there is more to come."""
+        """Shows a reply, or that none came. Returns whether to go on watching."""
         if reply:
             self._state, self._heard = json.loads(reply), time.monotonic()
         if (state := self._state) is None:
             return True
         silence = f"The bootstrap has not answered for {time.monotonic() - self._heard:.0f} s. Trying again."
         online = [peer["online"] for peer in state["peers"]]
-        gist = reply and (state["commit"], state.get("health"), state.get("sync"), online)
+        key = reply and (state["commit"], state["health"], state["sync"], online)
         if self._live.console.is_terminal and not self._as_json:
             shown = state if reply else state | dict.fromkeys(_ONLY_WHILE_LIVE)
             report = _report(shown | {"peers": state["peers"][: self._live.console.height]})
             self._live.update(report if reply else Group(Text(silence, "bold red"), report), refresh=True)
-        elif gist != self._gist and not reply:
+        elif key != self._last_key and not reply:
             Console(stderr=True).print(silence)
-        elif gist != self._gist:
+        elif key != self._last_key:
             self._live.console.out(json.dumps(state)) if self._as_json else self._live.console.print(_report(state), "")
-        self._gist = gist
-        return not state.get("ending") or any(peer["online"] and peer["role"] == "trainer" for peer in state["peers"])
+        self._last_key = key
+        return not state["ending"] or any(peer["online"] and peer["role"] == "trainer" for peer in state["peers"])
 
 
-def _report(state: State) -> RenderableType:
-    left = f", {_duration(seconds)} to go" if (seconds := state.get("seconds_left")) else ""
+def _report(state: Json) -> RenderableType:
+    left = f", {_duration(seconds)} to go" if (seconds := state["seconds_left"]) else ""
     lines = [(f"{state['name']} ({state['model']}): round {state['round']} of {state['rounds']}{left}", "bold")]
-    if health := state.get("health"):
+    if health := state["health"]:
         lines += [(each["text"], _COLOURS.get(each["level"], "")) for each in (health, *health["also"])]
     lines += [(line, "") for line in _facts(state)]
     return Group(*(Text(printable(line), style) for line, style in lines), "", _peers(state["peers"]))
 
 
-def _facts(state: State) -> list[str]:
+def _facts(state: Json) -> list[str]:
     lines = [f"weights hash: {state['weights_hash']}"]
     if state["final_round"] is not None:
         lines.append(f"final up to round {state['final_round']}")
-    if (nodes := state.get("sync")) and any(nodes.values()):
+    if (nodes := state["sync"]) and any(nodes.values()):
         lines.append(f"same weights: {_same_weights(nodes)}")
     if rewards := [entry["reward"] for entry in state["history"][-TREND_ROUNDS:]]:
         lines.append(f"training reward: {rewards[-1]:.2f} {_trend(rewards)}")
@@ -121,7 +121,7 @@ def _trend(values: Sequence[float]) -> str:
     return "".join(_BARS[round((len(_BARS) - 1) * (value - low) / (high - low or 1))] for value in values)
 
 
-def _peers(peers: Sequence[State]) -> Table:
+def _peers(peers: Sequence[Json]) -> Table:
     fates = "accepted", "stale", "rejected"
     fixed = (Column(name, no_wrap=True) for name in ("role", "round", "weights"))
     counts = (Column(name, justify="right", no_wrap=True) for name in fates)

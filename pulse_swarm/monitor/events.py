@@ -17,13 +17,13 @@ Event = dict[str, Any]
 MIN_PROGRESS_SECONDS = 0.25
 MAX_LOG_BYTES = 16 << 20
 MAX_REASON_CHARACTERS = 300
-# All rejections are counted. Beyond these many a second, of one peer and of all, they get no event.
+# The most `rejected` events a second, for one peer and for all. Rejections beyond these are only counted.
 PEER_REJECTIONS, ALL_REJECTIONS = 2, 20
 REMEMBERED_OFFENDERS = 4096
 
 
 class EventLog:
-    """Used from one thread: the event loop's, once there is one. Without a path, only listeners hear."""
+    """Appends events to a file, if it has one, and passes them to listeners. Use it from the event loop's thread."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -32,7 +32,7 @@ class EventLog:
         self._rates = Rates()
         self.rejections = 0
         self.refusals = FIFOCache[str, tuple[int, str]](REMEMBERED_OFFENDERS)
-        """For each peer, how many of the rejections were its, and the last reason."""
+        """Each peer's count of rejections, and the last reason."""
         self.activity = "starting"
         """What the process is doing or waiting for, in a few words."""
         if path and path.exists() and path.stat().st_size:
@@ -44,7 +44,7 @@ class EventLog:
         self._listeners.append(listener)
 
     def emit(self, event: str, secrets: Event | None = None, /, **fields: object) -> None:
-        """`secrets` are fields that only listeners get."""
+        """Logs an event. `secrets` are fields that listeners get, and the file does not."""
         record = {"event": event, "time": time.time(), **fields}
         if self._path:
             with self._path.open("a") as file:
@@ -65,7 +65,7 @@ class EventLog:
             self.emit("rejected", peer_id=peer, reason=reason, total=self.rejections)
 
     def waiting(self, reason: str) -> None:
-        """`reason` completes "waiting for"."""
+        """Sets the activity to "waiting for `reason`", and logs it if it is new."""
         if self.activity != f"waiting for {reason}":
             self.activity = f"waiting for {reason}"
             self.emit("waiting", reason=reason)
@@ -77,7 +77,7 @@ class EventLog:
             self.emit("working", task=task, done=done, total=total)
 
     def counter(self, task: str, total: int) -> Callable[[int], None]:
-        """Returns a function that reports so much more of `task` done."""
+        """Returns a function that adds an amount to the reported progress of `task`."""
         done = 0
 
         def advance(amount: int) -> None:
@@ -112,7 +112,7 @@ class EventReader:
             try:
                 yield json.loads(line)
             except json.JSONDecodeError:
-                continue  # the stump that a crash left
+                continue  # a line that a crash cut short
 
 
 def _as_json(record: Event) -> str:
@@ -121,5 +121,5 @@ def _as_json(record: Event) -> str:
 
 
 def _older(log: Path) -> Path:
-    """Where a full log goes, in place of the one before."""
+    """Returns the path that a full log is moved to, in place of the one before."""
     return log.with_suffix(f".1{log.suffix}")

@@ -1,4 +1,4 @@
-"""Events and figures in words."""
+"""Formats events, sizes and counts for people to read."""
 
 import shlex
 
@@ -43,6 +43,7 @@ def activity_of(event: Event) -> str | None:
 
 
 def describe(event: Event) -> str | None:
+    """Returns an event's line for the terminal, or None if it has none."""
     match event:
         case {"event": "listening", "peer_id": peer, "name": name}:
             return f"online as {peer}, and listed as {name}"
@@ -113,7 +114,7 @@ def saving(sent: int, dense: int) -> str:
 
 
 def work_counted(work: Event) -> str:
-    """Of the `work` in a `synced` event."""
+    """Describes the `work` of a `synced` event: how many samples were accepted, and why others were not."""
     losses = (f", {work[fate]:,} {fate} ({reason})" for fate, reason in work["reasons"].items())
     return f"{counted(work['accepted'], 'sample')} accepted{''.join(losses)}"
 
@@ -143,9 +144,7 @@ def invitation(event: Event) -> str:
 
 
 def parameters(count: int) -> str:
-    scale, unit = next(
-        pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if count >= pair[0] or not pair[1]
-    )
+    scale, unit = next((pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if count >= pair[0]), (1, ""))
     return f"{count / scale:.3g}{unit} parameters"
 
 
@@ -158,9 +157,8 @@ def _unsaved(saved_round: int | None) -> str:
 
 
 def _briefing(event: Event) -> str:
-    download = (
-        f"{size(event['download_bytes'])} and the rounds so far" if event["download_bytes"] else "what it has missed"
-    )
+    missing = event["download_bytes"]
+    download = f"{size(missing)} and the rounds so far" if missing else "what it has missed"
     return (
         f"{event['name']!r} trains {event['model']} ({parameters(event['parameters'])}) "
         f"for {counted(event['rounds'], 'round')}, rewarding {', '.join(event['rewards'])}. "

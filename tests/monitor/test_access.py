@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from pulse_swarm.protocol.messages import Example
-from support.scenes import MadeUp, serving
+from support.fake_run import FakeRun, serving
 
 EXAMPLES = [Example(prompt="secret", completion="5", reward=1)]
 
@@ -21,7 +21,7 @@ def get(url, path, **headers):
 
 @pytest.mark.parametrize("access", [{}, {"open": True}, {"private": True}])
 def test_every_run_answers_only_at_addresses_and_given_names(access):
-    with serving(MadeUp(**access).scene, host_names=["Swarm.example.org"]) as url:
+    with serving(FakeRun(**access).view, host_names=["Swarm.example.org"]) as url:
         for path in ("/", "/api/v1/state", "/metrics", "/sections", "/static/app.js"):
             refused = ["other.example", "localhost.example:80", "127.0.0.1.example", "swarm.example.org.example"]
             assert {get(url, path, Host=host)[0] for host in refused} == {403}
@@ -31,9 +31,9 @@ def test_every_run_answers_only_at_addresses_and_given_names(access):
 
 @pytest.mark.parametrize("headers", [{"Host": "192.0.2.1"}, {"Host": "swarm.example.org"}, {"Forwarded": "for=a"}])
 def test_held_out_examples_are_shown_on_this_machine_only(headers):
-    run = MadeUp()
+    run = FakeRun()
     run.chain.orders.is_open = False
-    with serving(lambda: run.scene(examples=EXAMPLES), host_names=["swarm.example.org"]) as url:
+    with serving(lambda: run.view(examples=EXAMPLES), host_names=["swarm.example.org"]) as url:
         assert json.loads(get(url, "/api/v1/state")[1])["examples"][0]["prompt"] == "secret"
         for path in ("/api/v1/state", "/sections"):
             status, text = get(url, path, **headers)

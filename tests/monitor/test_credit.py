@@ -3,6 +3,8 @@
 from collections import Counter
 
 from pulse_node.rollout_scheduler import STALE
+from pulse_swarm.monitor.dashboard.collector import Collector, PeerTablePoller
+from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.protocol.credit import LATE
 from simulator.world import World
 
@@ -22,6 +24,34 @@ def test_every_sample_is_credited_once_to_its_trainer_and_its_sampler():
             work = host.synced[-1][1]["work"]
             assert work == credits.of(host.peer_id).summary
             assert work["accepted"] == done[host.peer_id] > 0
+
+
+def test_a_restarted_node_shows_the_stored_credit_and_leaves_its_own_state_alone(tmp_path):
+    with World() as world:
+        world.start(world.bootstrap)
+        (trainer,), (rollout,) = world.add("trainer"), world.add("rollout")
+        world.reach(5)
+        earned = rollout.synced[-1][1]["work"]
+        world.kill(rollout)
+        world.job_seconds["load_rollout"] = 1000.0
+        world.start(rollout)
+        assert world.run_until(lambda: rollout.process.member, 60)
+        node = rollout.process.member
+        node.folder.events_file = tmp_path / "events.jsonl"
+
+        async def collect():
+            poller = PeerTablePoller(node.chain, node.membership, node.transport)
+            parts = node.chain_sync, node.membership, poller, node.admission, node.examples, node.folder, node.events
+            collector, status = Collector(*parts, None), node.membership.own
+            collector.update_series()
+            assert node.membership.own is status
+            return swarm_state(await collector.collect())
+
+        state = world.loop.run_until_complete(collect())
+        shown = {peer["peer_id"]: peer["work"] for peer in state["peers"]}
+        assert (state["round"], shown[rollout.peer_id], shown[trainer.peer_id]["rounds"]) == (5, earned, 5)
+        assert earned["accepted"] > 0
+        assert (node.chain_sync.head.round, node.chain_sync.credits.by_peer) == (0, {})
 
 
 def test_slow_nodes_are_told_why_their_work_is_stale():

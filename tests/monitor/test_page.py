@@ -1,4 +1,4 @@
-"""The page in a real browser, on made-up runs."""
+"""The page in a real browser, on generated runs."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from pulse_swarm.protocol.messages import Evaluation, Example
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.reports import Credit
 from support.browser import chromium, open_page
+from support.fake_run import FakeRun, serving
 from support.processes import fetch
-from support.scenes import MadeUp, serving
 
 HOSTILE = "<img src=x onerror=alert(1)>\x1b[2J\u202e" + "w" * 40
 AS_TEXT = "<img src=x onerror=alert(1)>\\x1b[2J\\u202e"
@@ -30,14 +30,14 @@ def browser():
 
 
 def test_a_thousand_peers_and_ten_thousand_rounds(browser):
-    run = MadeUp(trainers=63, rollouts=936)
+    run = FakeRun(trainers=63, rollouts=936)
     run.commit(10_000)
-    run.greet()
-    with serving(run.scene) as url:
+    run.heartbeat()
+    with serving(run.view) as url:
         first = json.loads(whole := fetch(f"{url}/sections"))
         assert json.loads(fetch(f"{url}/sections?have={first['have']}"))["sections"] == {}
         run.commit()
-        run.greet()
+        run.heartbeat()
         assert len(fetch(f"{url}/sections?have={first['have']}")) < len(whole) < 40_000
         with pytest.raises(urllib.error.HTTPError, match="400"):
             fetch(f"{url}/api/v1/state?last=many")
@@ -67,12 +67,12 @@ def test_a_thousand_peers_and_ten_thousand_rounds(browser):
 
 
 def test_from_empty_to_stale_to_finished(browser):
-    run = MadeUp()
+    run = FakeRun()
     for name in ("trainer-1", "trainer-2"):
         run.change(name, online=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with serving(run.scene, port) as url:
+    with serving(run.view, port) as url:
         page, problems = open_page(browser, url, color_scheme="dark", permissions=["clipboard-read", "clipboard-write"])
         expect(page.locator("#health")).to_contain_text("No trainer is online")
         expect(page.locator("#timeline")).to_have_text("No round has begun.")
@@ -81,7 +81,7 @@ def test_from_empty_to_stale_to_finished(browser):
         page.get_by_role("button", name="Copy").first.press("Enter")
         expect(page.locator("#join")).to_contain_text("Copied")
         copied = page.evaluate("navigator.clipboard.readText()")
-        assert copied == f"pulse-node --role rollout --bootstrap {run.scene().entry_point}"
+        assert copied == f"pulse-node --role rollout --bootstrap {run.view().entry_point}"
 
         expect(page.locator("body")).to_have_css("background-color", "rgb(12, 17, 22)")
         page.locator("#theme").press("Enter")
@@ -89,7 +89,7 @@ def test_from_empty_to_stale_to_finished(browser):
         expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 247)")
         expect(page.locator("#connection")).to_have_text("live")
         run.commit(3)
-        run.greet()
+        run.heartbeat()
         expect(page.locator("#round")).to_contain_text("to go")
         assert all(claim in page.inner_text("body") for claim in CLAIMS_OF_A_LIVE_RUN)
         assert problems == []
@@ -97,7 +97,7 @@ def test_from_empty_to_stale_to_finished(browser):
     expect(page.locator("#stale")).to_contain_text(re.compile(r"does not answer\. What you see is \d+ s old"))
     assert [claim for claim in CLAIMS_OF_A_LIVE_RUN if claim in page.inner_text("body")] == []
     assert "no answer" in page.title()
-    with serving(lambda: run.scene(ending="its rounds are done"), port):
+    with serving(lambda: run.view(ending="its rounds are done"), port):
         expect(page.locator("#connection")).to_have_text("finished")
         expect(page.locator("#timeline li")).to_have_count(3)
         expect(page.locator("#stale")).to_be_hidden()
@@ -109,16 +109,16 @@ def test_from_empty_to_stale_to_finished(browser):
     page.close()
 
 
-def test_a_phone_shows_every_peers_standing_and_whole_name(browser):
-    run = MadeUp(trainers=3)
+def test_a_phone_shows_every_peers_sync_state_and_whole_name(browser):
+    run = FakeRun(trainers=3)
     run.commit(9)
-    run.greet()
+    run.heartbeat()
     for number, name in enumerate(run.ids):
         run.change(name, name=f"university-gpu-cluster-node-{number}-of-the-second-floor-lab")
     run.change("trainer-2", head=run.chain.root.position)
     run.change("trainer-3", head=None)
     run.order("ban", "rollout-2")
-    with serving(run.scene) as url:
+    with serving(run.view) as url:
         page, problems = open_page(browser, url, viewport={"width": 390, "height": 844})
         expect(page.locator("#agreement")).to_contain_text(re.compile(r"2\s*of 4\s*2 catching up"))
         expect(page.locator(f"[data-peer='{run.ids['rollout-2']}'] .name")).to_contain_text("banned")
@@ -131,20 +131,20 @@ def test_a_phone_shows_every_peers_standing_and_whole_name(browser):
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(browser):
-    run = MadeUp(name=HOSTILE)
+    run = FakeRun(name=HOSTILE)
     run.commit(credits=[Credit(peer=run.ids["rollout-1"], fate="rejected", samples=1, reason=HOSTILE)])
     for name in run.ids:
         run.change(name, **dict.fromkeys(("name", "device", "version", "activity"), HOSTILE))
     examples = [Example(prompt=HOSTILE, completion=HOSTILE, reward=-1e99)]
     score = Evaluation(round=1, commit=run.head.id, score=-1e99, prompts=1)
-    run.scene().chronicle.follow(run.head, [score])
+    run.view().series.follow(run.head, [score])
     more = {
         "me": run.ids["rollout-1"],
         "examples": examples,
         "applicants": [Applicant(peer=run.me, role="trainer", name=HOSTILE)],
-        "news": [{"time": 0, "level": "note", "text": HOSTILE}],
+        "events": [{"time": 0, "level": "note", "text": HOSTILE}],
     }
-    with serving(lambda: run.scene(**more)) as url:
+    with serving(lambda: run.view(**more)) as url:
         page, problems = open_page(browser, url, viewport={"width": 360, "height": 740})
         for part in ("name", "own", "map", "timeline", "applicants", "peers .reasons", "examples", "events"):
             expect(page.locator(f"#{part}")).to_contain_text(AS_TEXT)

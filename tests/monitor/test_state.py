@@ -1,30 +1,30 @@
-"""What is served of a made-up run."""
+"""The JSON, curves and metrics of a generated run."""
 
 import json
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pulse_swarm.monitor.dashboard.curves import MAX_POINTS, curves
+from pulse_swarm.monitor.dashboard.collector import EventFeed
 from pulse_swarm.monitor.dashboard.health import findings
 from pulse_swarm.monitor.dashboard.metrics import render_metrics
-from pulse_swarm.monitor.dashboard.news import News
 from pulse_swarm.monitor.dashboard.state import swarm_state
+from pulse_swarm.monitor.dashboard.timeseries import MAX_POINTS, curves
 from pulse_swarm.protocol.messages import Evaluation, Position
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.reports import MAX_CREDITS, WITHOUT_SIGNAL, Credit, Report, crediting, mean_metrics
 from pulse_swarm.protocol.vitals import Vitals
+from support.fake_run import PARAMETERS, SAMPLES, FakeRun
 from support.runs import digest, identity
-from support.scenes import PARAMETERS, SAMPLES, MadeUp
 
 
 @pytest.fixture
 def run():
-    return MadeUp()
+    return FakeRun()
 
 
-def health_of(scene):
-    return findings(scene)[0]
+def health_of(view):
+    return findings(view)[0]
 
 
 @pytest.mark.parametrize(
@@ -40,30 +40,30 @@ def health_of(scene):
 )
 def test_health_names_the_bottleneck(run, round_, sentence):
     run.commit(5, **round_)
-    run.greet()
-    assert sentence in health_of(run.scene()).text
+    run.heartbeat()
+    assert sentence in health_of(run.view()).text
 
 
 def test_health_names_what_is_wrong(run):
-    assert health_of(run.scene()) == ("good", "Round 1 is under way.")
-    assert "needs 3 trainers and has 2" in health_of(MadeUp(min_trainers=3).scene()).text
+    assert health_of(run.view()) == ("good", "Round 1 is under way.")
+    assert "needs 3 trainers and has 2" in health_of(FakeRun(min_trainers=3).view()).text
     run.commit(3, seconds=(12, 4, 0))
-    run.greet()
+    run.heartbeat()
     run.change("trainer-1", vitals=Vitals(announced=run.head.id))
-    assert health_of(run.scene(head_seconds=500)) == ("warning", "Round 4 is overdue: it is waiting for trainer-2.")
+    assert health_of(run.view(head_seconds=500)) == ("warning", "Round 4 is overdue: it is waiting for trainer-2.")
     for name in ("rollout-1", "rollout-2"):
         run.change(name, online=False)
-    assert "sampling for themselves" in health_of(run.scene()).text
+    assert "sampling for themselves" in health_of(run.view()).text
     for name in ("trainer-1", "trainer-2"):
         run.change(name, head=Position(round=9, commit=digest(), weights_hash=digest()))
-    assert "catching up" in health_of(run.scene()).text
+    assert "catching up" in health_of(run.view()).text
     run.change("trainer-2", head=Position(round=2, commit=digest(), weights_hash=digest()))
-    assert health_of(run.scene()).text.startswith("trainer-2 holds other weights")
+    assert health_of(run.view()).text.startswith("trainer-2 holds other weights")
     for name in ("trainer-1", "trainer-2"):
         run.change(name, online=False)
     waiting = [Applicant(peer=run.me, role="trainer", name="")]
-    assert health_of(run.scene(applicants=waiting)).text.endswith("being learned: admit the one waiting.")
-    assert health_of(run.scene(ending="its rounds are done")) == (
+    assert health_of(run.view(applicants=waiting)).text.endswith("being learned: admit the one waiting.")
+    assert health_of(run.view(ending="its rounds are done")) == (
         "good",
         "The run ended at round 3: its rounds are done.",
     )
@@ -71,39 +71,39 @@ def test_health_names_what_is_wrong(run):
 
 def test_health_says_that_rewards_keep_failing(run):
     run.change("trainer-1", reward_failures=0.25)
-    level, text = health_of(run.scene())
+    level, text = health_of(run.view())
     assert (level, "keep failing: on 25% of the latest completions of trainer-1." in text) == ("warning", True)
     run.change("trainer-1", online=False)
-    assert health_of(run.scene()).level == "good"
+    assert health_of(run.view()).level == "good"
     run.change("trainer-2", online=False)
-    assert "keep failing" in health_of(run.scene()).text
+    assert "keep failing" in health_of(run.view()).text
 
 
 def test_a_fork_takes_back_work_bytes_and_scores(run):
     fork = run.commit(5)
-    before = swarm_state(run.scene())
+    before = swarm_state(run.view())
     cheat = run.ids["rollout-1"]
     run.commit(10, credits=[Credit(peer=cheat, fate="rejected", samples=3, reason="false")], late_samples=4)
-    work = {peer["name"]: peer["work"] for peer in swarm_state(run.scene())["peers"]}
+    work = {peer["name"]: peer["work"] for peer in swarm_state(run.view())["peers"]}
     assert (work["rollout-1"]["rejected"], work["rollout-1"]["reasons"]) == (2 * 10 * 3, {"rejected": "false"})
     assert (work["trainer-1"]["accepted"], work["trainer-1"]["stale"]) == (15 * SAMPLES - 40, 40)
-    assert [score["round"] for score in swarm_state(run.scene())["evaluations"]] == [0, 10]
+    assert [score["round"] for score in swarm_state(run.view())["evaluations"]] == [0, 10]
     run.head = fork
-    assert swarm_state(run.scene()) == before
+    assert swarm_state(run.view()) == before
     assert before["bytes"]["patches"]["dense"] == 5 * 2 * PARAMETERS
 
 
 def test_a_score_counts_only_if_it_is_of_this_history(run):
     run.commit(2)
-    chronicle = run.scene().chronicle
+    series = run.view().series
     claims = [(1, run.head.id), (2, digest()), (7, run.head.id), (0, run.chain.root.id), (2, run.head.id)]
-    chronicle.follow(run.head, [Evaluation(round=n, commit=c, score=9, prompts=1, examples=()) for n, c in claims])
-    assert {number: score.score == 9 for number, score in chronicle.scores.items()} == {0: False, 2: True}
+    series.follow(run.head, [Evaluation(round=n, commit=c, score=9, prompts=1, examples=()) for n, c in claims])
+    assert {number: score.score == 9 for number, score in series.scores.items()} == {0: False, 2: True}
 
 
 def test_the_last_rounds_come_with_the_base_models_score(run):
     run.commit(45)
-    state = swarm_state(run.scene(), last=2)
+    state = swarm_state(run.view(), last=2)
     assert [[entry["round"] for entry in state[key]] for key in ("history", "evaluations")] == [[44, 45], [0, 30, 40]]
     latest = state["history"][-1]
     assert sum(latest["rewards"].values()) == pytest.approx(latest["reward"])
@@ -112,19 +112,19 @@ def test_the_last_rounds_come_with_the_base_models_score(run):
 
 def test_curves_are_means_that_cover_every_round_once(run):
     run.commit(MAX_POINTS * 2 + 3)
-    chronicle = run.scene().chronicle
-    found, rewards = curves(chronicle, None), [header.figures.reward for header in chronicle.headers]
+    series = run.view().series
+    found, rewards = curves(series, None), [header.figures.reward for header in series.headers]
     assert (found["width"], found["rounds"][:2], found["rounds"][-2:]) == (4, [0, 4], [400, 403])
     means = [sum(rewards[start : start + 4]) / len(rewards[start : start + 4]) for start in range(1, 404, 4)]
     assert found["rewards"][0]["training"] == [None, *(pytest.approx(mean, rel=1e-3) for mean in means)]
-    assert curves(chronicle, 100)["rounds"] == list(range(303, 404))
+    assert curves(series, 100)["rounds"] == list(range(303, 404))
 
 
-def test_a_peer_that_is_gone_and_forgotten_keeps_its_credit(run):
+def test_a_peer_that_is_in_no_peer_table_keeps_its_credit(run):
     run.commit(2)
     gone = run.ids["rollout-2"]
-    del run.seen[gone]
-    (peer,) = (peer for peer in swarm_state(run.scene(old_names={gone: "old"}))["peers"] if peer["peer_id"] == gone)
+    del run.peers[gone]
+    (peer,) = (peer for peer in swarm_state(run.view(past_names={gone: "old"}))["peers"] if peer["peer_id"] == gone)
     assert (peer["name"], peer["role"], peer["activity"], peer["work"]["accepted"]) == (
         "old",
         "rollout",
@@ -134,15 +134,13 @@ def test_a_peer_that_is_gone_and_forgotten_keeps_its_credit(run):
 
 
 def test_no_address_or_path_is_shown(run):
-    address, news = "/ip4/198.51.100.9/tcp/31337", News()
+    address, feed = "/ip4/198.51.100.9/tcp/31337", EventFeed()
     run.change("rollout-1", addresses=[address], activity=f"waiting for the bootstrap: {address} …")
-    news.note({"event": "rejected", "time": 1, "peer_id": run.me, "reason": f"from {address}"})
-    news.note(
-        {"event": "applied", "time": 2, "peer_id": run.me, "name": "x", "role": "trainer", "state_dir": "/secret"}
-    )
-    news.note({"event": "warning", "time": 3, "text": "/secret is full"})
-    scene = run.scene(news=news.items(run.scene().name_of), refusals={run.me: (1, address)})
-    shown = json.dumps(swarm_state(scene))
+    feed.add({"event": "rejected", "time": 1, "peer_id": run.me, "reason": f"from {address}"})
+    feed.add({"event": "applied", "time": 2, "peer_id": run.me, "name": "x", "role": "trainer", "state_dir": "/secret"})
+    feed.add({"event": "warning", "time": 3, "text": "/secret is full"})
+    view = run.view(events=feed.rows(run.view().name_of), refusals={run.me: (1, address)})
+    shown = json.dumps(swarm_state(view))
     assert ("198.51.100.9" in shown, "/secret" in shown, shown.count("an address")) == (False, False, 3)
 
 
@@ -150,7 +148,7 @@ def test_a_name_stays_one_label_in_the_metrics(run):
     name = 'a"} 1\npulse_round 99\n\\'
     run.commit(2)
     run.change("rollout-1", name=name)
-    text = render_metrics(swarm_state(run.scene(), last=1)).decode()
+    text = render_metrics(swarm_state(run.view(), last=1)).decode()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     assert [sample.value for sample in samples if sample.name == "pulse_round"] == [2]
     assert [s.value for s in samples if (s.labels.get("name"), s.labels.get("fate")) == (name, "accepted")] == [

@@ -1,4 +1,4 @@
-"""A tracker's own process, fed from a made-up run."""
+"""Logging a generated run to a tracker's real child process."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -10,27 +10,23 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.trackers import tracking
 from pulse_swarm.store.folder import StateFolder
+from support.fake_run import FakeRun
 from support.peers import eventually
-from support.scenes import MadeUp
 
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking, "LOOK_SECONDS", 0.01)
-    run, events, warnings = MadeUp(), EventLog(None), []
+    monkeypatch.setattr(tracking, "POLL_SECONDS", 0.01)
+    run, events, warnings = FakeRun(), EventLog(None), []
     events.subscribe(lambda event: warnings.append(event["text"]))
     with StateFolder.claim(tmp_path / "node") as folder:
-        manifest, membership = run.chain.run, SimpleNamespace(me=run.me)
-        member = SimpleNamespace(
-            run=manifest, settings=manifest.body.settings, folder=folder, events=events, membership=membership
-        )
-        yield SimpleNamespace(run=run, member=member, warnings=warnings)
+        yield SimpleNamespace(run=run, folder=folder, events=events, warnings=warnings)
 
 
 @asynccontextmanager
 async def tracked(node, tracker="tensorboard"):
-    lookout = SimpleNamespace(chronicle=lambda: node.run.scene().chronicle)
-    task = asyncio.create_task(tracking.Tracking(tracker, node.member, lookout).keep_logging())
+    logger = tracking.TrackerLogger(tracker, node.run.series, node.run.view, node.run.me, node.folder, node.events)
+    task = asyncio.create_task(logger.keep_logging())
     yield
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
@@ -38,19 +34,19 @@ async def tracked(node, tracker="tensorboard"):
 
 async def caught_up(node):
     def logged():
-        return node.member.folder.record("logged-tensorboard", tracking.Logged)
+        return node.folder.record("logged-tensorboard", tracking.Logged)
 
     await eventually(lambda: logged() and logged().commit == node.run.head.id)
 
 
 def rounds_logged(node, tag):
-    files = sorted((node.member.folder.path / "tensorboard").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+    files = sorted((node.folder.path / "tensorboard").iterdir(), key=lambda file: file.stat().st_mtime_ns)
     events = (event for file in files for event in EventFileLoader(str(file)).Load())
-    steps = node.member.settings.swarm.inner_steps
+    steps = node.run.series.settings.swarm.inner_steps
     return [event.step // steps for event in events for value in event.summary.value if value.tag == tag]
 
 
-async def test_it_resumes_where_it_left_off_and_logs_a_forks_rounds_again(node):
+async def test_a_tracker_resumes_where_it_left_off_and_logs_a_forks_rounds_again(node):
     fork = node.run.commit(9)
     node.run.commit(3)
     async with tracked(node):
@@ -64,7 +60,7 @@ async def test_it_resumes_where_it_left_off_and_logs_a_forks_rounds_again(node):
     assert node.warnings == []
 
 
-async def test_one_that_hangs_is_ended_and_gets_everything_once_it_works(node, tmp_path, monkeypatch):
+async def test_a_tracker_that_hangs_is_ended_and_gets_everything_once_it_works(node, tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("import time; time.sleep(600)")
     monkeypatch.setattr(tracking, "RETRY_SECONDS", 0.1)
     node.run.commit(2)
@@ -79,7 +75,7 @@ async def test_one_that_hangs_is_ended_and_gets_everything_once_it_works(node, t
     assert rounds_logged(node, "train/reward") == [1, 2]
 
 
-async def test_one_that_is_not_installed_is_named(node):
+async def test_a_tracker_that_is_not_installed_is_named(node):
     async with tracked(node, "absent"):
         await eventually(lambda: node.warnings)
     assert "pip install absent" in node.warnings[0]

@@ -22,7 +22,7 @@ def chromium():
 
 
 def open_page(browser, url, **options):
-    """Returns the page, and a list that gets whatever its console is told."""
+    """Opens a URL. Returns the page, and a list that collects its console messages and errors."""
     page, problems = browser.new_page(**options), []
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", problems.append)

@@ -1,1 +1,1 @@
-"""What a run reports: the live page, /api/v1/state, /metrics, and experiment trackers."""
+"""The dashboard. `collector` builds a `SwarmView`, and `server` serves it as a page, as JSON and as metrics."""

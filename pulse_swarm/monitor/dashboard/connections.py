@@ -7,12 +7,11 @@ that clients who hold connections open cannot lock a reader out.
 import asyncio
 import socket
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NoReturn, cast
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from pulse_swarm.condition import Condition, now
 
@@ -24,49 +23,47 @@ REST_SHARE, MAX_REST_SECONDS = 0.5, 0.5
 
 
 @dataclass(frozen=True)
-class Limits:
+class ConnectionLimits:
+    """How many connections, bytes and seconds the dashboard's clients may take."""
+
     connections: int = 128
     request_bytes: int = 32 << 10
     unsent_bytes: int = 16 << 20
-    """Of all answers together. The newest is sent even if it is larger."""
+    """The unread bytes of all answers together. The newest answer is sent even if it is larger."""
     stall_seconds: float = 10.0
-    """For a client to send its whole request, and from then on to read some more of the answer."""
+    """The time that a client has to send its whole request, and then to read each next part of the answer."""
     connection_seconds: float = 300.0
-    """For a client that keeps reading, however slowly."""
+    """The longest life of a connection, even if its client keeps reading."""
 
 
 class Connections:
     """The open connections of one server, kept within its limits."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: ConnectionLimits) -> None:
         self.limits = limits
         self._open: dict[_Connection, None] = {}
         self._waiting: dict[_Connection, str] = {}  # the route that each asks for
         self._is_answering = False
         self._changes = Condition()
 
-    @asynccontextmanager
-    async def serving(self, app: web.Application, listening: socket.socket) -> AsyncIterator[None]:
-        """Serves `app` on a socket that is listening, and closes that at the end."""
+    async def serve(self, app: web.Application, listening: socket.socket) -> NoReturn:
+        """Serves `app` on a listening socket until it is cancelled, and then closes the socket."""
         app.on_response_prepare.append(_close_afterwards)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
         await runner.setup()
         http = runner.server
         assert http is not None
         server = await asyncio.get_running_loop().create_server(lambda: _Connection(self, http()), sock=listening)
-        checking = asyncio.create_task(self._keep_checking())
         try:
-            yield
+            await self._keep_closing_stalled()
         finally:
-            checking.cancel()
             server.close()
             await runner.cleanup()
             for connection in list(self._open):
                 connection.abort()
 
-    @asynccontextmanager
-    async def turn(self, request: web.Request) -> AsyncIterator[None]:
-        """Lets one request at a time build its answer, so that a flood cannot hold up the node's other work.
+    async def in_turn(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        """Runs `handler` for one request at a time, so that a flood cannot hold up the node's other work.
 
         The address with the fewest connections goes first, then the route with the shortest queue, then the newest.
         """
@@ -81,7 +78,7 @@ class Connections:
             self._changes.notify()
         self._is_answering, began = True, now()
         try:
-            yield
+            return await handler(request)
         finally:
             asyncio.get_running_loop().call_later(min(MAX_REST_SECONDS, REST_SHARE * (now() - began)), self._end_turn)
 
@@ -94,16 +91,16 @@ class Connections:
         self._open.pop(connection, None)
 
     def make_room_for(self, writer: "_Connection") -> None:
-        """Closes others that have answers to read, until what is unsent fits the limit."""
+        """Closes other connections that have unread answers, until the unsent bytes fit the limit."""
         while sum(each.unsent_bytes for each in self._open) > self.limits.unsent_bytes:
             if not (others := [each for each in self._open if each.unsent_bytes and each is not writer]):
                 return
             self._most_expendable(others).abort()
 
     def _most_expendable(self, candidates: "list[_Connection]") -> "_Connection":
-        """Returns, of the address with the most connections, the one that has gone longest without reading."""
+        """Returns the connection that has gone longest without reading, of the address that has the most."""
         counts = self._by_address()
-        return min(candidates, key=lambda each: (-counts[each.address], each.last_progress()))
+        return min(candidates, key=lambda each: (-counts[each.address], each.poll_progress()))
 
     def _end_turn(self) -> None:
         self._is_answering = False
@@ -116,12 +113,12 @@ class Connections:
     def _by_address(self) -> Counter[str]:
         return Counter(each.address for each in self._open)
 
-    async def _keep_checking(self) -> NoReturn:
+    async def _keep_closing_stalled(self) -> NoReturn:
         limits = self.limits
         while True:
             await asyncio.sleep(min(limits.stall_seconds, limits.connection_seconds) / CHECKS_PER_TIMEOUT)
             for each in list(self._open):
-                if now() > min(each.last_progress() + limits.stall_seconds, each.opened + limits.connection_seconds):
+                if now() > min(each.poll_progress() + limits.stall_seconds, each.opened + limits.connection_seconds):
                     each.abort()
 
 
@@ -141,8 +138,8 @@ class _Connection(asyncio.Protocol):
     def unsent_bytes(self) -> int:
         return self._transport.get_write_buffer_size()
 
-    def last_progress(self) -> float:
-        """Returns when the answer was last seen to move. What a client sends does not count, or it could trickle."""
+    def poll_progress(self) -> float:
+        """Measures the unsent bytes, and returns when they last changed. Sending is no progress: it could trickle."""
         if self.unsent_bytes != self._last_unsent_bytes:
             self._last_unsent_bytes, self._progressed = self.unsent_bytes, now()
         return self._progressed
@@ -173,7 +170,7 @@ class _Connection(asyncio.Protocol):
         return self._http.eof_received()
 
     def pause_writing(self) -> None:
-        self.last_progress()
+        self.poll_progress()
         self._connections.make_room_for(self)
         self._http.pause_writing()
 

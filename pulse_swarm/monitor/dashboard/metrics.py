@@ -1,4 +1,4 @@
-"""The state in Prometheus's text format."""
+"""The run's state in Prometheus's text format."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,14 +7,14 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Gauge, disable_created_metrics, generate_latest
 from prometheus_client import Counter as Total
 
-from pulse_swarm.monitor.dashboard.progress import Progress
-from pulse_swarm.monitor.dashboard.scene import Json
+from pulse_swarm.monitor.dashboard.timeseries import Json
+from pulse_swarm.monitor.dashboard.view import Progress
 from pulse_swarm.protocol.messages import Role
 from pulse_swarm.protocol.reports import Fate
 
 
 def render_metrics(state: Json) -> bytes:
-    """What the chain says is a gauge, since a fork can take it back down."""
+    """Returns the body of /metrics. Totals from the chain are gauges, since a fork can lower them."""
     disable_created_metrics()  # type: ignore[no-untyped-call]  # each scrape would look like a restart
     registry = CollectorRegistry()
 
@@ -32,6 +32,7 @@ def render_metrics(state: Json) -> bytes:
         return {(label,): value for label, value in (values or {}).items()}
 
     latest: Json = state["history"][-1] if state["history"] else {}
+    evaluation: Json = state["evaluations"][-1] if state["evaluations"] else {}
     gauge("round", "The latest committed round.", state["round"])
     gauge("final_round", "The latest round that only a rollback can undo.", state["final_round"])
     gauge("healthy", "0 if the health sentence is a warning or worse.", state["health"]["level"] in ("good", "note"))
@@ -41,11 +42,7 @@ def render_metrics(state: Json) -> bytes:
     gauges("nodes", "Trainers and rollout nodes, by how their weights stand.", "sync", keyed(state["sync"]))
     gauge("reward", "Mean training reward in the latest round.", latest.get("reward"))
     gauges("function_reward", "The same, for each reward function.", "function", keyed(latest.get("rewards")))
-    gauge(
-        "held_out_score",
-        "The latest held-out score.",
-        state["evaluations"][-1]["score"] if state["evaluations"] else None,
-    )
+    gauge("held_out_score", "The latest held-out score.", evaluation.get("score"))
     gauge("weights_changed_ratio", "The share of weights that the latest round changed.", latest.get("changed"))
     gauges("round_seconds", "What the latest round spent its time on.", "phase", keyed(latest.get("seconds")))
     sizes = {(channel, kind): size for channel, totals in state["bytes"].items() for kind, size in totals.items()}

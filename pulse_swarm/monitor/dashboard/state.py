@@ -2,75 +2,80 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from heapq import nlargest
 from typing import get_args
 
-from pulse_swarm.monitor.dashboard.chronicle import Chronicle
 from pulse_swarm.monitor.dashboard.health import findings
-from pulse_swarm.monitor.dashboard.peers import link_rows, peer_rows
-from pulse_swarm.monitor.dashboard.progress import pace
-from pulse_swarm.monitor.dashboard.scene import Json, Scene
-from pulse_swarm.monitor.dashboard.sync import Sync
+from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries, phases_of
+from pulse_swarm.monitor.dashboard.view import PeerView, SwarmView, Sync, name_sort_key, without_addresses
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import Evaluation
+from pulse_swarm.protocol.messages import Evaluation, Role, Status
+from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.protocol.reports import reward_metric
+from pulse_swarm.protocol.vitals import Vitals
+
+ROLE_RANK = {"trainer": 0, "rollout": 1, "bootstrap": 2}
 
 
-def swarm_state(scene: Scene, last: int | None = None) -> Json:
-    """With `last`, it has only so many rounds and so many scores, besides the first score."""
-    chronicle = scene.chronicle
-    scores = [chronicle.scores[number] for number in sorted(chronicle.scores)]
+def swarm_state(view: SwarmView, last: int | None = None) -> Json:
+    """Returns the run's state. With `last`, it has only that many rounds and scores, besides the first score."""
+    series = view.series
+    scores = [series.scores[number] for number in sorted(series.scores)]
     shown = scores if last is None else scores[:1] + scores[max(1, len(scores) - last) :]
     return {
-        **run_facts(chronicle),
-        **standing(scene),
-        "next_round": scene.under_way._asdict(),
-        "peers": peer_rows(scene),
-        "applicants": applicant_rows(scene),
-        "links": link_rows(scene),
-        "history": [round_row(chronicle, header) for header in chronicle.latest(last)],
-        "evaluations": [score_row(chronicle, score) for score in shown],
-        "examples": [example.model_dump() for example in scene.examples or ()],
-        "events": scene.news,
+        **run_facts(series),
+        **run_status(view),
+        "next_round": view.next_round._asdict(),
+        "peers": peer_rows(view),
+        "applicants": applicant_rows(view),
+        "links": link_rows(view),
+        "history": [round_row(series, header) for header in series.latest(last)],
+        "evaluations": [score_row(series, score) for score in shown],
+        "examples": [example.model_dump() for example in view.examples or ()],
+        "events": view.events,
     }
 
 
-def run_facts(chronicle: Chronicle) -> Json:
-    manifest = chronicle.manifest
+def run_facts(series: Timeseries) -> Json:
+    manifest = series.manifest
     return {
-        "run": chronicle.chain.root.id,
+        "run": series.chain.root.id,
         "name": manifest.settings.name,
         "model": manifest.model_name,
         "parameters": manifest.parameters,
         "exchange": manifest.settings.swarm.exchange,
         "rounds": manifest.settings.rounds,
-        "reward_funcs": chronicle.functions,
+        "reward_funcs": series.functions,
     }
 
 
-def standing(scene: Scene) -> Json:
-    chronicle, head = scene.chronicle, scene.chronicle.head
-    (worst, *others), nodes = findings(scene), Counter(scene.sync.values())
+def run_status(view: SwarmView) -> Json:
+    series, head = view.series, view.series.head
+    (worst, *others), nodes = findings(view), Counter(view.sync.values())
+    pace = series.round_seconds if view.progress == "training" else None
     return {
         "round": head.round,
         "commit": head.id,
         "weights_hash": head.weights_hash,
-        "final_round": scene.final_round,
-        "state": chronicle.chain.orders.state,
-        "ending": scene.ending,
-        **pace(scene),
+        "final_round": view.final_round,
+        "state": series.chain.orders.state,
+        "ending": view.ending,
+        "progress": view.progress,
+        "round_seconds": pace and round(pace, 3),
+        "seconds_left": pace and round(pace * max(0, series.settings.rounds - head.round), 1),
         "health": worst._asdict() | {"also": [health._asdict() for health in others]},
         "sync": {sync: nodes[sync] for sync in get_args(Sync)},
-        "served_by": scene.me,
-        "rejected": scene.rejected,
-        "bytes": {channel: dict(sizes) for channel, sizes in chronicle.totals.items()},
+        "served_by": view.me,
+        "rejected": view.rejected,
+        "bytes": {channel: dict(sizes) for channel, sizes in series.totals.items()},
     }
 
 
-def applicant_rows(scene: Scene) -> list[Json]:
-    return [{"peer_id": each.peer, "name": each.name, "role": each.role} for each in scene.applicants]
+def applicant_rows(view: SwarmView) -> list[Json]:
+    return [{"peer_id": each.peer, "name": each.name, "role": each.role} for each in view.applicants]
 
 
-def round_row(chronicle: Chronicle, header: CommitHeader) -> Json:
+def round_row(series: Timeseries, header: CommitHeader) -> Json:
     figures = header.figures
     return {
         "round": header.round,
@@ -80,25 +85,81 @@ def round_row(chronicle: Chronicle, header: CommitHeader) -> Json:
         "steps": figures.steps,
         "samples": figures.samples,
         "reward": figures.reward,
-        "rewards": by_function(chronicle, figures.metrics),
-        "changed": changed_share(chronicle, header),
-        "seconds": figures.phases and {phase: round(spent, 3) for phase, spent in figures.phases._asdict().items()},
-        "bytes": chronicle.sizes_of(header),
+        "rewards": _by_function(series, figures.metrics),
+        "changed": series.changed_share(header),
+        "seconds": {phase: round(spent, 3) for phase, spent in phases_of(header)._asdict().items()},
+        "bytes": series.sizes_of(header),
     }
 
 
-def score_row(chronicle: Chronicle, score: Evaluation) -> Json:
+def score_row(series: Timeseries, score: Evaluation) -> Json:
     return {
         **score.model_dump(include={"round", "commit", "score", "prompts"}),
-        "samples": score.prompts * chronicle.manifest.settings.task.num_generations_eval,
-        "rewards": by_function(chronicle, score.metrics),
+        "samples": score.prompts * series.settings.task.num_generations_eval,
+        "rewards": _by_function(series, score.metrics),
     }
 
 
-def by_function(chronicle: Chronicle, metrics: Mapping[str, float]) -> dict[str, float]:
-    return {name: metrics[metric] for name in chronicle.functions if (metric := reward_metric(name)) in metrics}
+def _by_function(series: Timeseries, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: metrics[metric] for name in series.functions if (metric := reward_metric(name)) in metrics}
 
 
-def changed_share(chronicle: Chronicle, header: CommitHeader) -> float | None:
-    changed = header.figures.changed
-    return None if changed is None else changed / max(1, chronicle.manifest.parameters)
+def peer_rows(view: SwarmView) -> list[Json]:
+    rows = [_peer_row(view, peer, seen) for peer, seen in (_credited_only(view) | dict(view.peers)).items()]
+    return sorted(rows, key=lambda row: (ROLE_RANK[row["role"]], name_sort_key(row["name"]), row["peer_id"]))
+
+
+def link_rows(view: SwarmView) -> list[Json]:
+    """Returns a row for each direction of each network link. If both ends report it, the receiver's rate counts."""
+    online = {peer: seen for peer, seen in view.peers.items() if seen.online}
+    ends = [(peer, c) for peer, seen in online.items() if seen.vitals for c in seen.vitals.traffic.connections]
+    flows = {(peer, c.peer): (c.relayed, c.sent_per_second) for peer, c in ends}
+    flows |= {(c.peer, peer): (c.relayed, c.received_per_second) for peer, c in ends}
+    return [
+        {"from": source, "to": target, "relayed": relayed, "bytes_per_second": rate}
+        for (source, target), (relayed, rate) in flows.items()
+        if source != target and source in online and target in online
+    ]
+
+
+def _credited_only(view: SwarmView) -> dict[str, PeerView]:
+    """Returns the peers whose work is in the chain, but that are in no peer table that this node has."""
+    credits, run = view.series.credits.by_peer, view.series.chain.root.id
+    unknown = (peer for peer, credit in credits.items() if peer not in view.peers and any(credit.samples.values()))
+    found = {}
+    for peer in nlargest(MAX_PEERS, unknown, key=lambda peer: credits[peer].samples["accepted"]):
+        role: Role = "trainer" if credits[peer].rounds else "rollout"
+        status = Status(run=run, serial=0, role=role, name=view.name_of(peer), device="", head=None, activity="")
+        found[peer] = PeerView(status, online=False)
+    return found
+
+
+def _peer_row(view: SwarmView, peer: str, seen: PeerView) -> Json:
+    status, at, vitals = seen.status, seen.status.head, seen.vitals or Vitals()
+    refused, reason = view.refusals.get(peer, (0, ""))
+    is_working = seen.online and view.progress == "training"
+    reported = {
+        "samples": vitals.samples,
+        "samples_per_second": round(vitals.samples_per_second, 2) if is_working else 0.0,
+        "sent_bytes": vitals.traffic.sent,
+        "received_bytes": vitals.traffic.received,
+        "relayed": any(connection.relayed for connection in vitals.traffic.connections),
+    }
+    return {
+        "peer_id": peer,
+        "name": status.name,
+        "role": status.role,
+        "device": status.device,
+        "version": status.version,
+        "online": seen.online,
+        "banned": peer in view.series.chain.orders.banned,
+        "activity": without_addresses(status.activity) if seen.online or seen.has_finished else "gone",
+        "round": at and at.round,
+        "lag": at and max(0, view.series.head.round - at.round),
+        "weights_hash": at and at.weights_hash,
+        "agrees": view.agrees(at) if at and status.role != "bootstrap" else None,
+        "sync": view.sync.get(peer),
+        **(reported if seen.vitals else dict.fromkeys(reported)),
+        "work": view.series.credits.of(peer).summary,
+        "refused": {"count": refused, "reason": without_addresses(reason)},
+    }

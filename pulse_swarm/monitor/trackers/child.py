@@ -14,7 +14,8 @@ from typing import Any
 
 STEP = "train/global_step"
 
-Log = Callable[[list[dict[str, float]]], None]
+Scalars = dict[str, float]
+Log = Callable[[list[Scalars]], None]
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def tensorboard(folder: Path, _run: dict[str, Any]) -> Iterator[Log]:
 
     writer = Writer(str(folder))
 
-    def log(entries: list[dict[str, float]]) -> None:
+    def log(entries: list[Scalars]) -> None:
         for entry in entries:
             step = int(entry.pop(STEP))
             for name, value in entry.items():
@@ -46,7 +47,7 @@ def wandb(folder: Path, run: dict[str, Any]) -> Iterator[Log]:
     with wandb.init(dir=folder.parent, config=run["settings"], resume="allow", settings=settings) as tracked:
         tracked.define_metric("*", step_metric=STEP)
 
-        def log(entries: list[dict[str, float]]) -> None:
+        def log(entries: list[Scalars]) -> None:
             for entry in entries:
                 tracked.log(entry)
 

@@ -1,55 +1,62 @@
-"""Keeping a tracker up to date with the run, from where it left off. Whatever goes wrong is only a warning."""
+"""Sends a run's rounds and scores to a tracker, from where it left off. A failure is only a warning."""
 
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 from pulse_swarm.condition import run_uncancelled
-from pulse_swarm.monitor.dashboard.collector import Collector
-from pulse_swarm.monitor.trackers.entries import round_entry, score_entry
+from pulse_swarm.monitor.dashboard.timeseries import Timeseries, phases_of
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.monitor.trackers.child import STEP, Scalars
+from pulse_swarm.protocol.header import CommitHeader
+from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, reward_metric
 from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.schema import Count, Hash
-from pulse_swarm.swarm.member import Member
+from pulse_swarm.store.folder import StateFolder
 
-LOOK_SECONDS = 5.0
+POLL_SECONDS = 5.0
 ANSWER_SECONDS = 300.0
 CLOSING_SECONDS = 20.0
 RETRY_SECONDS = 60.0
 ROUNDS_AT_ONCE = 500
 
+_Send = Callable[[list[Scalars]], Awaitable[None]]
+
 
 class Logged(Signable):
-    """How far a tracker has got."""
+    """The stored record of the last commit and score that a tracker has logged."""
 
     TAG = "Logged"
     commit: Hash
     scores_from: Count = 0
-    """The first round whose score it lacks."""
+    """The first round whose score the tracker lacks."""
 
 
-def report_to(trackers: Iterable[str], member: Member, lookout: Collector) -> None:
-    for tracker in dict.fromkeys(map(str, trackers)):
-        member.spawn(Tracking(tracker, member, lookout).keep_logging())
+@dataclass(eq=False)
+class TrackerLogger:
+    """Keeps one tracker up to date with `series`, through a child process that it restarts after a failure."""
 
+    tracker: str
+    series: Timeseries
+    update_series: Callable[[], None]
+    peer_id: str
+    folder: StateFolder
+    events: EventLog
 
-class Tracking:
-    def __init__(self, tracker: str, member: Member, lookout: Collector) -> None:
-        self._tracker = tracker
-        self._member = member
-        self._lookout = lookout
-        self._errors = member.folder.path / f"{tracker}.log"
-        self._record = f"logged-{tracker}"
-        self._logged = member.folder.record(self._record, Logged) or Logged(commit=member.run.id)
+    def __post_init__(self) -> None:
+        self._errors = self.folder.path / f"{self.tracker}.log"
+        self._record = f"logged-{self.tracker}"
+        self._logged = self.folder.record(self._record, Logged) or Logged(commit=self.series.chain.run.id)
 
     async def keep_logging(self) -> None:
-        events, tracker, said = self._member.events, self._tracker, None
+        events, tracker, said = self.events, self.tracker, None
         if find_spec(tracker) is None:
-            events.warn(
-                f"nothing is logged to {tracker}: run `pip install {tracker}`, and it gets the whole run next time"
-            )
+            remedy = f"run `pip install {tracker}`, and it gets the whole run next time"
+            events.warn(f"nothing is logged to {tracker}: {remedy}")
             return
         while True:
             try:
@@ -61,51 +68,53 @@ class Tracking:
                 said = cause
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _feed(self, send: Callable[[object], Awaitable[None]]) -> None:
-        """When the node stops, the last round still goes out."""
+    async def _feed(self, send: _Send) -> None:
+        """Logs new rounds as they come, and the last ones when the node stops."""
         try:
             while True:
                 await self._catch_up(send)
-                await asyncio.sleep(LOOK_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
         except asyncio.CancelledError:
             with suppress(OSError, EOFError):
                 await run_uncancelled(asyncio.wait_for(self._catch_up(send), CLOSING_SECONDS))
             raise
 
-    async def _catch_up(self, send: Callable[[object], Awaitable[None]]) -> None:
-        """After a fork, the rounds since are logged again."""
+    async def _catch_up(self, send: _Send) -> None:
+        """Logs the rounds and scores that the tracker lacks. After a fork, the rounds since are logged again."""
+        series, chain = self.series, self.series.chain
         while True:
-            chronicle, logged = self._lookout.chronicle(), self._logged
-            chain = chronicle.chain
+            self.update_series()
+            logged = self._logged
             known = chain[logged.commit if logged.commit in chain else chain.root.id]
-            if chain.leads_to(chronicle.head.id, known) and known is not chronicle.head:
+            if chain.leads_to(series.head.id, known) and known is not series.head:
                 return  # the node has not got back there yet
-            fork = chain.fork_point(known, chronicle.head)
-            headers = chronicle.headers[fork.round + 1 : fork.round + 1 + ROUNDS_AT_ONCE]
+            fork = chain.fork_point(known, series.head)
+            headers = series.headers[fork.round + 1 : fork.round + 1 + ROUNDS_AT_ONCE]
             last, first_score = [fork, *headers][-1], min(logged.scores_from, fork.round + 1)
-            scores = [chronicle.scores[n] for n in sorted(chronicle.scores) if first_score <= n <= last.round]
+            scores = [series.scores[n] for n in sorted(series.scores) if first_score <= n <= last.round]
             if not headers and not scores:
                 return
-            await send([*(round_entry(chronicle, k) for k in headers), *(score_entry(chronicle, s) for s in scores)])
+            evaluations = [_trl_scalars(series, "eval", each.round, each.score, each.metrics) for each in scores]
+            await send([_round_scalars(series, header) for header in headers] + evaluations)
             self._logged = Logged(commit=last.id, scores_from=scores[-1].round + 1 if scores else first_score)
-            self._member.folder.set_record(self._record, self._logged)
+            self.folder.set_record(self._record, self._logged)
 
     @asynccontextmanager
-    async def _child(self) -> AsyncIterator[Callable[[object], Awaitable[None]]]:
-        member, pipe = self._member, asyncio.subprocess.PIPE
-        command = sys.executable, "-P", "-m", "pulse_swarm.monitor.trackers.child", member.folder.path / self._tracker
+    async def _child(self) -> AsyncIterator[_Send]:
+        pipe, series = asyncio.subprocess.PIPE, self.series
+        command = sys.executable, "-P", "-m", "pulse_swarm.monitor.trackers.child", self.folder.path / self.tracker
         with self._errors.open("wb") as errors:
             child = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, stderr=errors)
         requests, answers = child.stdin, child.stdout
         assert requests and answers
 
-        async def send(entries: object) -> None:
+        async def send(entries: list[Scalars]) -> None:
             requests.write(json.dumps(entries).encode() + b"\n")
             async with asyncio.timeout(ANSWER_SECONDS):
                 if not await answers.readline():
                     raise EOFError
 
-        run = {"id": f"{member.run.id[:12]}-{member.membership.me[-6:]}", "settings": member.settings.model_dump()}
+        run = {"id": f"{series.chain.run.id[:12]}-{self.peer_id[-6:]}", "settings": series.settings.model_dump()}
         requests.write(json.dumps(run).encode() + b"\n")
         try:
             await send([])
@@ -113,8 +122,7 @@ class Tracking:
         finally:
             requests.close()
             try:
-                async with asyncio.timeout(CLOSING_SECONDS):
-                    await child.wait()
+                await asyncio.wait_for(child.wait(), CLOSING_SECONDS)
             except TimeoutError:
                 child.kill()
                 await child.wait()
@@ -125,3 +133,21 @@ class Tracking:
         with suppress(OSError, IndexError):
             return f"{self._errors.read_text(errors='replace').splitlines()[-1][:300]} (see {self._errors})"
         return str(error) or "its process ended"
+
+
+def _round_scalars(series: Timeseries, header: CommitHeader) -> Scalars:
+    figures = header.figures
+    swarm: Scalars = {"round": header.round, "trainers": len(header.contributors), "samples": figures.samples}
+    swarm |= {f"bytes/{channel}": sizes["sent"] for channel, sizes in series.sizes_of(header).items()}
+    swarm["weights_changed"] = series.changed_share(header)
+    swarm |= {f"seconds/{phase}": spent for phase, spent in phases_of(header)._asdict().items()}
+    training = _trl_scalars(series, "train", header.round, figures.reward, figures.metrics)
+    return training | {f"swarm/{name}": value for name, value in swarm.items()}
+
+
+def _trl_scalars(series: Timeseries, mode: str, number: int, reward: float, metrics: Mapping[str, float]) -> Scalars:
+    """Returns a round's metrics under TRL's names, at its last inner step. A trainer cannot add names of its own."""
+    known = "loss", "reward_std", WITHOUT_SIGNAL, "completions/mean_length", *map(reward_metric, series.functions)
+    named = {"reward": reward} | {name: metrics[name] for name in known if name in metrics}
+    step = number * series.settings.swarm.inner_steps
+    return {STEP: step} | {f"{mode}/{name}": value for name, value in named.items()}

@@ -1,25 +1,25 @@
 // Ties each part of the page to the sections that it shows.
 
 import { showBandwidth } from "./bandwidth.js";
+import { rewardChart } from "./chart.js";
 import { showJoin } from "./commands.js";
-import { follow } from "./feed.js";
-import { learning } from "./learning.js";
 import { showChain, showEvents, showExamples } from "./lists.js";
 import { showMap } from "./map.js";
 import { peerTable, showApplicants } from "./peers.js";
-import { showConnection, showSilence, showSummary } from "./summary.js";
+import { startPolling } from "./poll.js";
+import { showConnection, showNoAnswer, showSummary } from "./summary.js";
 import { showTimeline } from "./timeline.js";
 
-const view = { sort: "role", descending: false, search: "", page: 0, last: null };
-const change = follow(view, show, showSilence);
+const query = { sort: "role", descending: false, search: "", page: 0, last: null };
+const setQuery = startPolling(query, show, showNoAnswer);
 
 const parts = [
   [showSummary, "run", "summary"],
-  [learning(view, change), "run", "curves"],
+  [rewardChart(query, setQuery), "run", "curves"],
   [showMap, "map"],
   [showTimeline, "rounds", "next"],
   [showBandwidth, "summary", "curves"],
-  [peerTable(view, change), "peers"],
+  [peerTable(query, setQuery), "peers"],
   [showApplicants, "applicants"],
   [showExamples, "run", "examples"],
   [showChain, "run", "rounds"],

@@ -1,4 +1,4 @@
-// Commands to copy: those that join the run.
+// Command lines with a Copy button, and the card with those that join the run.
 
 import { h, onPress, render } from "./dom.js";
 
@@ -32,7 +32,7 @@ onPress("copy", async (text, button) => {
   setTimeout(() => (button.textContent = "Copy"), COPIED_MS);
 });
 
-/** Browsers keep the clipboard API from pages that come over plain HTTP from another machine. */
+/** Copies text. A page served over plain HTTP from another machine has no clipboard API, and copies a selection. */
 async function copy(text, element) {
   try {
     await navigator.clipboard.writeText(text);

@@ -1,4 +1,4 @@
-// Building elements, and bringing the page in line with them. A string is only ever a text node or an attribute's value.
+// Builds elements, and patches the page to match them. A string is only ever a text node or an attribute's value.
 
 const SVG_TAGS = new Set(["svg", "g", "circle", "rect", "path", "text", "title"]);
 // Control characters, and those that turn the direction of the text around them.
@@ -13,7 +13,7 @@ export function printable(text) {
   });
 }
 
-/** `h("p.note", {title}, "text", child)`. The attributes may be left out, and children that are null or false are. */
+/** Builds an element: `h("p.note", {title}, "text", child)`. Attributes are optional. Null and false children are skipped. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -26,7 +26,7 @@ export function h(selector, ...rest) {
   return element;
 }
 
-/** Changes only what differs, which keeps the focus, a selection and running animations where they are. */
+/** Sets an element's children. It changes only what differs, which keeps the focus, a selection and animations. */
 export function render(id, ...children) {
   patchChildren(byId(id), nodesOf(children));
 }
@@ -48,7 +48,7 @@ function nodesOf(children) {
   return shown.map((child) => (child instanceof Node ? child : document.createTextNode(printable(child))));
 }
 
-/** The content security policy allows no style attribute, only properties. */
+/** Sets an attribute. A style is set as a property, since the content security policy allows no style attribute. */
 function set(element, name, value) {
   if (name === "style") element.style.cssText = value;
   else element.setAttribute(name, value);

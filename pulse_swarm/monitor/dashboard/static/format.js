@@ -1,4 +1,4 @@
-// Numbers in words.
+// Formats numbers, sizes, durations and lists of names.
 
 export const NONE = "–";
 
@@ -33,7 +33,7 @@ export function saving({ sent, dense }) {
   return dense >= sent ? `${rough(dense / sent)}× smaller` : `${rough(sent / dense)}× larger`;
 }
 
-/** Of a few names, and how many there are in all. */
+/** Lists a few names, and says how many more there are. */
 export function listed({ names, count }) {
   return names.join(", ") + (count > names.length ? ` and ${count - names.length} more` : "");
 }

@@ -1,4 +1,4 @@
-// The swarm in rings: bootstraps in the middle, then trainers, then rollout nodes, then those too many to draw.
+// The network map, in rings: bootstraps in the middle, then trainers, then rollout nodes, then those too many to draw.
 
 import { h, render } from "./dom.js";
 import { bytes, counted } from "./format.js";
@@ -6,7 +6,7 @@ import { bytes, counted } from "./format.js";
 const RINGS = { bootstrap: [22, 0], trainer: [84, 0], rollout: [124, 0.5] }; // radius, and turn in places
 const CROWD_RING = [148, 176];
 const MAX_LABELLED = 12;
-const MIN_TRANSFER = 2000; // bytes a second, which is more than keeping in touch takes
+const MIN_TRANSFER = 2000; // bytes a second, which is more than heartbeats take
 const GOLDEN_ANGLE = Math.PI * (3 - Math.sqrt(5));
 
 const polar = (radius, angle) => ({ x: Math.round(-radius * Math.cos(angle)), y: Math.round(-radius * Math.sin(angle)) });
@@ -23,8 +23,8 @@ export function showMap({ map: { nodes, me, links, crowd, bytes_per_second: traf
       "svg",
       { viewBox: `-210 ${-reach} 420 ${2 * reach}`, role: "img", "aria-label": label },
       h("g.crowd", [...crowd].map((role, place) => dot(role, place, crowd.length))),
-      h("g", links.map((link) => wire(link, nodes, places, isRoomy))),
-      h("g", nodes.map((node, place) => mark(node, places[place], place === me, isRoomy))),
+      h("g", links.map((link) => linkPath(link, nodes, places, isRoomy))),
+      h("g", nodes.map((node, place) => nodeMarker(node, places[place], place === me, isRoomy))),
     ),
   );
   render("traffic", traffic > 0 && `${bytes(traffic)}/s in transit †`);
@@ -43,7 +43,7 @@ function dot(role, place, count) {
   return h(`circle.${role === "t" ? "trainer" : "rollout"}`, { cx: x, cy: y, r: count > 300 ? 1.6 : 2.6 });
 }
 
-function wire({ from, to, relayed, bytes_per_second: rate }, nodes, places, isRoomy) {
+function linkPath({ from, to, relayed, bytes_per_second: rate }, nodes, places, isRoomy) {
   const [a, b] = [places[from], places[to]];
   const bend = (nodes[from].role === nodes[to].role ? 0.28 : 0.08) * Math.sign(to - from); // around what lies between
   const d = `M${a.x} ${a.y}Q${(a.x + b.x) / 2 + bend * (b.y - a.y)} ${(a.y + b.y) / 2 - bend * (b.x - a.x)} ${b.x} ${b.y}`;
@@ -56,7 +56,7 @@ function wire({ from, to, relayed, bytes_per_second: rate }, nodes, places, isRo
   );
 }
 
-function mark({ name, label, role, online, agrees }, { x, y }, isMe, isRoomy) {
+function nodeMarker({ name, label, role, online, agrees }, { x, y }, isMe, isRoomy) {
   const r = (role === "trainer" ? 13 : 10) * (isRoomy ? 1 : 0.6);
   const shapes = {
     trainer: () => h("rect.body", { x: -r, y: -r, width: 2 * r, height: 2 * r, rx: r / 2.5 }),

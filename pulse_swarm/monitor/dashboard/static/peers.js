@@ -1,11 +1,11 @@
-// The table of peers, which the server sorts and pages, and those who wait to be let in.
+// The table of peers, which the server sorts and pages, and the list of those that await admission.
 
 import { command } from "./commands.js";
 import { byId, h, onPress, render } from "./dom.js";
 import { NONE, bytes, counted, rough, whole } from "./format.js";
 
 const ofNodes = (show) => (peer) => (peer.role === "bootstrap" ? NONE : show(peer));
-const told = (field, format) => ofNodes((peer) => (peer[field] === null ? NONE : format(peer[field])));
+const reported = (field, format) => ofNodes((peer) => (peer[field] === null ? NONE : format(peer[field])));
 const work = (fate, level) => ofNodes((peer) => h(`span.${peer.work[fate] ? level : "quiet"}`, whole(peer.work[fate])));
 
 const VERDICTS = { true: ["good", "✓", "agrees"], false: ["bad", "✗", "differs"], null: ["quiet", "…", "its commit is on the way here"] };
@@ -16,8 +16,8 @@ const COLUMNS = {
   accepted: { title: "Accepted", isNumber: true, cell: work("accepted", "") },
   stale: { title: "Stale", isNumber: true, cell: work("stale", "warning") },
   rejected: { title: "Rejected", isNumber: true, cell: work("rejected", "bad") },
-  samples: { title: "Own count †", hint: "Samples since it started", isNumber: true, cell: told("samples", whole) },
-  samples_per_second: { title: "Samples/s †", isNumber: true, cell: told("samples_per_second", rough) },
+  samples: { title: "Own count †", hint: "Samples since it started", isNumber: true, cell: reported("samples", whole) },
+  samples_per_second: { title: "Samples/s †", isNumber: true, cell: reported("samples_per_second", rough) },
   lag: { title: "Lag †", hint: "Rounds behind", isNumber: true, cell: ({ lag }) => (lag === null ? NONE : whole(lag)) },
   sync: { title: "Weights †", hint: "Whether it keeps up with the chain, and has the chain's hash", cell: weights },
   device: { title: "Device †", cell: (peer) => peer.device || NONE },
@@ -25,14 +25,14 @@ const COLUMNS = {
   activity: { title: "Doing †", cell: (peer) => h("bdi", { title: peer.activity }, peer.activity) },
 };
 
-/** Returns the function that shows new sections. */
-export function peerTable(view, change) {
+/** Sets up the table's controls, and returns the function that shows new sections in it. */
+export function peerTable(query, setQuery) {
   let latest;
 
   function heading([key, { title, hint, isNumber }]) {
-    const order = key === view.sort ? (view.descending ? "descending" : "ascending") : null;
+    const direction = key === query.sort ? (query.descending ? "descending" : "ascending") : null;
     const button = h("button", { type: "button", "data-sort": key, title: hint }, title);
-    return h(`th.${key}.${isNumber ? "number" : ""}`, { scope: "col", "aria-sort": order }, button);
+    return h(`th.${key}.${isNumber ? "number" : ""}`, { scope: "col", "aria-sort": direction }, button);
   }
 
   function show(sections) {
@@ -45,11 +45,11 @@ export function peerTable(view, change) {
   }
 
   onPress("sort", (sort) => {
-    change({ sort, descending: sort === view.sort ? !view.descending : Boolean(COLUMNS[sort].isNumber), page: 0 });
+    setQuery({ sort, descending: sort === query.sort ? !query.descending : Boolean(COLUMNS[sort].isNumber), page: 0 });
     show(latest);
   });
-  onPress("page", (page) => change({ page }));
-  byId("search").addEventListener("input", ({ target }) => change({ search: target.value, page: 0 }));
+  onPress("page", (page) => setQuery({ page }));
+  byId("search").addEventListener("input", ({ target }) => setQuery({ search: target.value, page: 0 }));
   return show;
 }
 

@@ -1,9 +1,9 @@
-// What is read at a glance: the heading, the connection, the health sentence and the tiles.
+// The top of the page: the heading, the connection, the health sentence and the tiles.
 
 import { byId, h, printable, render } from "./dom.js";
 import { NONE, compact, counted, duration, percent, rough, score, short, whole } from "./format.js";
 
-const STANDSTILLS = { waiting: "Waiting", overdue: "The next is overdue", paused: "Paused", finished: "Finished" };
+const PROGRESS_LABELS = { waiting: "Waiting", overdue: "The next is overdue", paused: "Paused", finished: "Finished" };
 
 export function showConnection({ run, summary }) {
   const label = ["finished", "paused"].includes(summary.progress) ? summary.progress : "live";
@@ -11,8 +11,8 @@ export function showConnection({ run, summary }) {
   setTitle(run, label === "live" ? `round ${summary.round}` : label);
 }
 
-/** `seconds` is null, and there are no sections, if the node has never answered. */
-export function showSilence({ run, summary }, seconds) {
+/** Says that the node has not answered for `seconds`. That is null, with no sections, if it never has. */
+export function showNoAnswer({ run, summary }, seconds) {
   if (summary?.ending) return setConnection("finished", "", "The node that served this page has stopped. This is how the run ended.", true);
   const age = seconds === null ? "" : ` What you see is ${duration(Math.round(seconds))} old.`;
   setConnection("stale", "bad", `The node that serves this page does not answer.${age} Trying again…`);
@@ -23,15 +23,15 @@ function setTitle(run, state) {
   document.title = printable(`${run.name} · ${state} · pulse-swarm`);
 }
 
-/** While the page is stale, the style sheet hides whatever has the class `live`. A run's last state never gets stale. */
-function setConnection(label, level, complaint, isFinal = false) {
+/** Shows the connection's state. A problem makes the page stale, which hides the class `live`, unless the run is over. */
+function setConnection(label, level, problem, isFinal = false) {
   render("connection", label);
   byId("connection").className = `pill ${level}`;
-  render("stale", complaint);
-  byId("stale").hidden = !complaint;
+  render("stale", problem);
+  byId("stale").hidden = !problem;
   byId("stale").className = `banner ${isFinal ? "" : "warning"}`;
-  document.body.classList.toggle("silent", Boolean(complaint));
-  document.body.classList.toggle("stale", Boolean(complaint) && !isFinal);
+  document.body.classList.toggle("silent", Boolean(problem));
+  document.body.classList.toggle("stale", Boolean(problem) && !isFinal);
 }
 
 export function showSummary({ run, summary }) {
@@ -60,7 +60,7 @@ function scoreTile(run, { score: latest, base_score: base }) {
 }
 
 function roundTile(run, { round, final_round: final, progress, round_seconds: pace, seconds_left: left }) {
-  const outlook = STANDSTILLS[progress] ?? (pace ? `${duration(pace)} each, ${duration(left)} to go` : "None timed yet");
+  const outlook = PROGRESS_LABELS[progress] ?? (pace ? `${duration(pace)} each, ${duration(left)} to go` : "None timed yet");
   return tile(
     "round",
     "Round",

@@ -5,7 +5,7 @@ import { duration, listed, whole } from "./format.js";
 
 const PHASES = ["sampling", "training", "scoring", "waiting", "exchanging"];
 
-const lengthOf = ({ seconds }) => PHASES.reduce((sum, phase) => sum + (seconds?.[phase] ?? 0), 0);
+const lengthOf = ({ seconds }) => PHASES.reduce((sum, phase) => sum + seconds[phase], 0);
 
 export function showTimeline({ rounds, next }) {
   const longest = Math.max(...rounds.map(lengthOf)) || next?.seconds || 1;
@@ -13,13 +13,13 @@ export function showTimeline({ rounds, next }) {
 
   function finished(round) {
     const spent = (phase) => `${phase} ${duration(round.seconds[phase])}`;
-    const phases = round.seconds ? PHASES.filter((phase) => round.seconds[phase] > 0) : [];
+    const phases = PHASES.filter((phase) => round.seconds[phase] > 0);
     const bar = h(
       "span.bar",
       { role: "img", "aria-label": phases.map(spent).join(", ") || "not timed" },
       phases.map((phase) => h(`i.${phase}`, { ...width(round.seconds[phase]), title: spent(phase) })),
     );
-    return row("", round.round, bar, round.seconds && duration(lengthOf(round)), listed(round.contributors));
+    return row("", round.round, bar, duration(lengthOf(round)), listed(round.contributors));
   }
 
   function underWay({ round, seconds, contributed, awaited }) {

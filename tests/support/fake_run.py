@@ -1,18 +1,17 @@
-"""A made-up run of any size, served by the real routes. Its messages are not signed, which saves most of the time."""
+"""A generated run of any size, served by the real dashboard. Its messages are not signed, to save time."""
 
 import asyncio
 import math
 import socket
 import threading
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from random import Random
 
-from pulse_swarm.monitor.dashboard.chronicle import Chronicle
-from pulse_swarm.monitor.dashboard.connections import Connections, Limits
-from pulse_swarm.monitor.dashboard.routes import application
-from pulse_swarm.monitor.dashboard.scene import Scene, Seen
+from pulse_swarm.monitor.dashboard.connections import ConnectionLimits
+from pulse_swarm.monitor.dashboard.server import Dashboard
+from pulse_swarm.monitor.dashboard.timeseries import Timeseries
+from pulse_swarm.monitor.dashboard.view import PeerView, SwarmView
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.messages import (
     Attestation,
     BlobRef,
@@ -36,8 +35,8 @@ PARAMETERS = 135_000_000
 SAMPLES = 64
 
 
-class MadeUp:
-    """`ids` has the peer ids by name: bootstrap-1, trainer-1, rollout-1 and so on."""
+class FakeRun:
+    """A chain and peers that a test drives by hand. `ids` has the peer ids by name: trainer-1, rollout-1 and so on."""
 
     def __init__(self, trainers=2, rollouts=2, **settings):
         body = manifest(**{"rounds": 100_000, "shards": 1, "reward_funcs": FUNCTIONS, **settings}).body
@@ -47,11 +46,11 @@ class MadeUp:
         names = [f"{role}-{number + 1}" for role, count in counts.items() for number in range(count)]
         self.ids = {name: identity(name).peer_id for name in names}
         self.me, self.trainers, self.rollouts = self.ids["bootstrap-1"], self._all("trainer"), self._all("rollout")
-        self._chronicle, self._accounts = Chronicle(self.chain), Credits(self.chain)
-        self.greet()
+        self.series = Timeseries(self.chain)
+        self.heartbeat()
 
     def commit(self, rounds=1, *, parent=None, seconds=(2.0, 14.0, 0.0), timing=(20.0, 3.0), reward=None, **report):
-        """`seconds` are each trainer's, of sampling, training and scoring. `timing` is the round's."""
+        """Commits rounds. `seconds` is each trainer's sampling, training and scoring, and `timing` the round's."""
         self.head = parent or self.head
         for _ in range(rounds):
             authors = sorted(self.random.sample(self.trainers, min(2, len(self.trainers))))
@@ -73,14 +72,15 @@ class MadeUp:
             self.head = self.chain.add(Signed(name, authors[0], body, b""))
         return self.head
 
-    def greet(self):
-        """Every peer says anew how it is doing."""
-        self.seen = {peer: self._seen(name) for name, peer in self.ids.items()}
+    def heartbeat(self):
+        """Gives every peer a new status, at the head."""
+        self.peers = {peer: self._peer_view(name) for name, peer in self.ids.items()}
 
     def change(self, name, /, online=True, vitals=None, age_seconds=None, delay_seconds=0.0, **status):
-        seen = self.seen[self.ids[name]]
-        changed = seen.status.model_copy(update=status)
-        self.seen[self.ids[name]] = Seen(changed, online, vitals or seen.vitals, age_seconds, delay_seconds)
+        """Changes one peer's status, and what the serving node knows of it."""
+        before = self.peers[self.ids[name]]
+        changed = before.status.model_copy(update=status)
+        self.peers[self.ids[name]] = PeerView(changed, online, vitals or before.vitals, age_seconds, delay_seconds)
 
     def order(self, action, name=None):
         """Makes the chain's orders say that the run is paused, or that a peer is banned."""
@@ -95,11 +95,10 @@ class MadeUp:
         body = Finality(run=self.chain.root.id, epoch=0, position=header.position, bootstrap=self.me)
         self.chain.finalise(sign(identity("organiser"), body))
 
-    def scene(self, **fields):
-        self._chronicle.follow(self.head)
-        self._accounts.follow(self.head)
+    def view(self, **fields):
+        self.series.follow(self.head)
         fields = {"me": self.me, "entry_point": f"/dns/example.org/tcp/31337/p2p/{self.me}", **fields}
-        return Scene(self._chronicle, self._accounts, peers=self.seen, **fields)
+        return SwarmView(self.series, peers=self.peers, **fields)
 
     def _all(self, role):
         return [peer for name, peer in self.ids.items() if name.startswith(role)]
@@ -129,7 +128,7 @@ class MadeUp:
         )
         return Signed(digest(random.random()), author, body, b"")
 
-    def _seen(self, name):
+    def _peer_view(self, name):
         role, random = name.split("-")[0], self.random
         status = Status(
             run=self.chain.root.id,
@@ -151,33 +150,32 @@ class MadeUp:
             for peer in [self.me, *random.sample(self.trainers, min(4, len(self.trainers)))]
         ]
         traffic = Traffic(sent=random.randrange(10**9), received=random.randrange(10**9), connections=connections)
-        return Seen(
+        return PeerView(
             status, True, Vitals(samples=random.randrange(9999), samples_per_second=random.random(), traffic=traffic)
         )
 
 
 @contextmanager
-def serving(scene, port=0, host_names=(), **limits):
-    """Yields the URL of a dashboard of whatever `scene()` returns. It is served on a thread of its own."""
+def serving(view, port=0, host_names=(), **limits):
+    """Yields the URL of a dashboard of whatever `view()` returns. It is served on a thread of its own."""
 
-    async def look():
-        return scene()
+    async def collect():
+        return view()
 
-    def finished(work):
-        return asyncio.run_coroutine_threadsafe(work, loop).result()
+    def serve():
+        with suppress(asyncio.CancelledError), runner:
+            loop.run_until_complete(task)
 
-    loop, connections, server = asyncio.new_event_loop(), Connections(Limits(**limits)), AsyncExitStack()
-    app, listening = application(look, connections, host_names), socket.create_server(("127.0.0.1", port))
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    listening, runner = socket.create_server(("127.0.0.1", port)), asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop, url = runner.get_loop(), f"http://127.0.0.1:{listening.getsockname()[1]}"
+    task = loop.create_task(Dashboard(collect, host_names, ConnectionLimits(**limits)).serve(listening))
+    thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
-        finished(server.enter_async_context(connections.serving(app, listening)))
-        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
+        yield url
     finally:
-        finished(server.aclose())
-        loop.call_soon_threadsafe(loop.stop)
+        loop.call_soon_threadsafe(task.cancel)
         thread.join()
-        loop.close()
 
 
 def _unsigned_attestation(part, sums):

@@ -10,8 +10,8 @@ const MAX_MARKED_POINTS = 60;
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 const colour = (name) => () => style(name);
 
-/** Returns the function that shows new sections. */
-export function learning(view, change) {
+/** Creates the chart, and returns the function that shows new sections in it. */
+export function rewardChart(query, setQuery) {
   const element = byId("chart");
   const size = () => ({ width: element.clientWidth, height: Math.min(290, 0.7 * element.clientWidth) });
   let [chosen, range, latest] = [0, [0, MIN_ROUNDS_ON_AXIS], null];
@@ -29,9 +29,9 @@ export function learning(view, change) {
 
     const names = curves.rewards.length > 1 ? ["total", ...run.reward_funcs] : [];
     render("functions", names.map((name, place) => choice("function", place, name, place === chosen)));
-    const spans = SPANS.filter((span) => span < head || span === view.last);
-    const spanChoices = spans.map((span) => choice("span", span, `last ${whole(span)}`, span === view.last));
-    render("spans", spans.length > 0 && [choice("span", "", "all", view.last === null), spanChoices]);
+    const spans = SPANS.filter((span) => span < head || span === query.last);
+    const spanChoices = spans.map((span) => choice("span", span, `last ${whole(span)}`, span === query.last));
+    render("spans", spans.length > 0 && [choice("span", "", "all", query.last === null), spanChoices]);
     const subject = names.length && !chosen ? "The weighted sum of all reward functions" : `Reward: ${names[chosen] ?? run.reward_funcs[0]}`;
     const grain = curves.width > 1 ? ` Each point is the mean of ${curves.width} rounds.` : "";
     render("chart-note", head ? `${subject}.${grain}` : "The curves begin when the first round ends.");
@@ -45,7 +45,7 @@ export function learning(view, change) {
     show(latest);
   });
   onPress("span", (span) => {
-    change({ last: Number(span) || null });
+    setQuery({ last: Number(span) || null });
     show(latest);
   });
   return show;
@@ -53,7 +53,7 @@ export function learning(view, change) {
 
 const last = (values) => values.findLast((value) => value != null);
 
-/** The legend has the latest values, or those under the pointer. */
+/** Formats a legend's value: the one under the pointer, or else the latest. */
 const legend = (format) => (plot, value, series, place) => format(place == null ? last(plot.data[series]) : value);
 
 function options(range) {
@@ -80,12 +80,12 @@ function options(range) {
       { label: "Round", value: legend((round) => whole(round ?? 0)) },
       line("Held out", "--good", { width: 2.5, points: points("--good", 8) }),
       line("Training", "--training", { points: points("--training", 5) }),
-      { ...line("Base model", "--muted", { width: 1.5, dash: [5, 5], points: { show: false } }), paths: acrossThePlot },
+      { ...line("Base model", "--muted", { width: 1.5, dash: [5, 5], points: { show: false } }), paths: horizontalLine },
     ],
   };
 }
 
-function acrossThePlot(plot, series) {
+function horizontalLine(plot, series) {
   const [value] = plot.data[series];
   const stroke = new Path2D();
   if (value != null) {

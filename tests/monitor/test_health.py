@@ -8,33 +8,30 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.live import Live
 
-from pulse_swarm.cli.status import _Watcher
+from pulse_swarm.cli.status import _StatusPrinter
 from pulse_swarm.monitor.dashboard.health import DEPARTURE_SECONDS, findings
 from pulse_swarm.monitor.dashboard.metrics import render_metrics
-from pulse_swarm.monitor.dashboard.names import short_names
+from pulse_swarm.monitor.dashboard.page import short_names
 from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.protocol.messages import Position
 from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, reward_metric
 from pulse_swarm.protocol.vitals import Vitals
+from support.fake_run import FUNCTIONS, FakeRun
 from support.runs import digest
-from support.scenes import FUNCTIONS, MadeUp
 
 
-def under_way(rounds=10, trainers=3, rollouts=0, **round_):
-    run = MadeUp(trainers, rollouts, rounds=100)
+def trained_run(rounds=10, trainers=3, rollouts=0, **round_):
+    run = FakeRun(trainers, rollouts, rounds=100)
     run.commit(rounds, **round_)
-    run.greet()
+    run.heartbeat()
     return run
 
 
-def at(run, number):
-    """The position of a node that is at this round, which may be one that the serving node has not heard of."""
-    headers = run.scene().chronicle.headers
-    return (
-        headers[number].position
-        if number < len(headers)
-        else Position(round=number, commit=digest(), weights_hash=digest())
-    )
+def position_at(run, number):
+    """Returns the position of a node at this round, which the serving node may not have heard of."""
+    headers = run.view().series.headers
+    unknown = Position(round=number, commit=digest(), weights_hash=digest())
+    return headers[number].position if number < len(headers) else unknown
 
 
 def metrics(state):
@@ -43,9 +40,9 @@ def metrics(state):
 
 
 def status(state, *, then_silence=False):
-    """What `pulse-swarm status --watch` has on a terminal of 80 columns."""
+    """Returns what `pulse-swarm status --watch` shows on a terminal of 80 columns."""
     live = Live(console=Console(file=StringIO(), force_terminal=True, width=80, height=50), auto_refresh=False)
-    watcher, plain = _Watcher(live, as_json=False), Console(file=StringIO(), width=80)
+    watcher, plain = _StatusPrinter(live, as_json=False), Console(file=StringIO(), width=80)
     for reply in (json.dumps(state).encode(), *[None] * then_silence):
         watcher.show(reply)
     plain.print(live.get_renderable())
@@ -53,10 +50,10 @@ def status(state, *, then_silence=False):
 
 
 def test_restarted_trainers_are_catching_up():
-    run = under_way()
-    run.change("trainer-2", head=at(run, 0))
+    run = trained_run()
+    run.change("trainer-2", head=position_at(run, 0))
     run.change("trainer-3", head=None)
-    state = swarm_state(run.scene())
+    state = swarm_state(run.view())
     assert state["sync"] == {"in_sync": 1, "loading": 1, "behind": 1, "ahead": 0, "differs": 0}
     assert [peer["sync"] for peer in state["peers"]] == ["in_sync", "behind", "loading", None]
     assert state["next_round"]["awaited"] == [run.ids["trainer-1"]]
@@ -72,7 +69,7 @@ def test_restarted_trainers_are_catching_up():
         (20, 9, 19, 0, "in_sync"),
         (20, 9, 21, 0, "behind"),
         (20, 8, 1, 0, "behind"),
-        (20, 8, 1, 15, "in_sync"),  # as of the census that told of it
+        (20, 8, 1, 15, "in_sync"),  # as of the bootstrap's peer table, which is 15 s old
         (0.5, 13, 0, 0, "in_sync"),
         (0.5, 7, 0, 0, "in_sync"),
         (0.5, 7, 5, 0, "behind"),
@@ -80,16 +77,16 @@ def test_restarted_trainers_are_catching_up():
         (0.1, 0, 0, 0, "behind"),
     ],
 )
-def test_a_commit_gets_a_moment_to_reach_everybody(round_seconds, number, head_seconds, delay, sync):
-    run = under_way(timing=(round_seconds, 0))
-    run.change("trainer-1", head=at(run, number), age_seconds=60, delay_seconds=delay)
-    assert run.scene(head_seconds=head_seconds).sync[run.ids["trainer-1"]] == sync
+def test_sync_allows_for_the_time_that_a_commit_takes_to_spread(round_seconds, number, head_seconds, delay, sync):
+    run = trained_run(timing=(round_seconds, 0))
+    run.change("trainer-1", head=position_at(run, number), age_seconds=60, delay_seconds=delay)
+    assert run.view(head_seconds=head_seconds).sync[run.ids["trainer-1"]] == sync
 
 
 def test_a_lone_trainer_that_is_a_round_ahead_is_checked_as_soon_as_its_commit_is_known():
-    run = under_way(trainers=1)
-    run.change("trainer-1", head=at(run, 11))
-    state = swarm_state(run.scene())
+    run = trained_run(trainers=1)
+    run.change("trainer-1", head=position_at(run, 11))
+    state = swarm_state(run.view())
     assert (state["sync"]["in_sync"], state["progress"], state["next_round"]["awaited"]) == (1, "training", [])
     served, newest = run.head, run.commit()
     run.head = served
@@ -98,14 +95,14 @@ def test_a_lone_trainer_that_is_a_round_ahead_is_checked_as_soon_as_its_commit_i
         (newest.position.model_copy(update={"weights_hash": digest()}), "differs"),
     ]:
         run.change("trainer-1", head=position)
-        peer = swarm_state(run.scene())["peers"][0]
+        peer = swarm_state(run.view())["peers"][0]
         assert (peer["sync"], peer["agrees"]) == (sync, sync == "in_sync")
 
 
 def test_a_serving_node_that_is_far_behind_does_not_count_itself():
-    run = under_way(trainers=1, rollouts=1)
-    run.change("trainer-1", head=at(run, 50))
-    state = swarm_state(run.scene(me=run.ids["rollout-1"]))
+    run = trained_run(trainers=1, rollouts=1)
+    run.change("trainer-1", head=position_at(run, 50))
+    state = swarm_state(run.view(me=run.ids["rollout-1"]))
     assert (state["progress"], [peer["sync"] for peer in state["peers"]]) == ("waiting", ["ahead", "behind", None])
 
 
@@ -115,14 +112,14 @@ def test_a_serving_node_that_is_far_behind_does_not_count_itself():
         (lambda run: None, {}, "training"),
         (lambda run: run.order("pause"), {}, "paused"),
         (lambda run: run.change("trainer-1", online=False), {}, "waiting"),
-        (lambda run: run.change("trainer-1", head=at(run, 0)), {}, "waiting"),
+        (lambda run: run.change("trainer-1", head=position_at(run, 0)), {}, "waiting"),
         (lambda run: None, {"head_seconds": 999}, "overdue"),
         (lambda run: None, {"ending": "the organiser has stopped it"}, "finished"),
     ],
 )
 def test_only_a_run_that_is_training_has_a_pace(change, fields, progress):
-    change(run := under_way(trainers=1, rollouts=1))
-    state, is_training = swarm_state(run.scene(**fields)), progress == "training"
+    change(run := trained_run(trainers=1, rollouts=1))
+    state, is_training = swarm_state(run.view(**fields)), progress == "training"
     pace = (20, 90 * 20) if is_training else (None, None)
     assert (state["progress"], state["round_seconds"], state["seconds_left"]) == (progress, *pace)
     assert any(peer["samples_per_second"] for peer in state["peers"]) == is_training
@@ -132,7 +129,7 @@ def test_only_a_run_that_is_training_has_a_pace(change, fields, progress):
 
 
 def test_status_claims_no_health_or_pace_while_the_bootstrap_is_silent():
-    shown = status(swarm_state(under_way().scene()), then_silence=True)
+    shown = status(swarm_state(trained_run().view()), then_silence=True)
     assert ("has not answered" in shown, "Healthy" in shown, "to go" in shown) == (True, False, False)
 
 
@@ -149,13 +146,13 @@ def test_status_claims_no_health_or_pace_while_the_bootstrap_is_silent():
     ],
 )
 def test_solved_and_too_hard_are_told_apart_and_hide_nothing(first, latest, level, words):
-    run = MadeUp()
+    run = FakeRun()
     for rounds, rewards in ((1, first), (5, latest)):
         figures = dict(zip(map(reward_metric, FUNCTIONS), rewards, strict=True)) | {WITHOUT_SIGNAL: 1.0}
         run.commit(rounds, reward=sum(rewards), metrics=figures, seconds=(12, 4, 0))
-    run.greet()
+    run.heartbeat()
     run.change("trainer-2", online=False, age_seconds=20)
-    state = swarm_state(run.scene())
+    state = swarm_state(run.view())
     said = [state["health"], *state["health"]["also"]]
     assert [each["level"] for each in said if words in each["text"]] == [level]
     assert (state["health"]["text"], metrics(state)["pulse_healthy",]) == ("trainer-2 no longer answers.", 0)
@@ -164,71 +161,71 @@ def test_solved_and_too_hard_are_told_apart_and_hide_nothing(first, latest, leve
     )
 
 
-def test_those_who_have_gone_are_named():
-    run = under_way(trainers=2, rollouts=3)
+def test_peers_that_left_recently_are_named():
+    run = trained_run(trainers=2, rollouts=3)
     run.change("rollout-1", online=False, age_seconds=DEPARTURE_SECONDS + 1)
     run.order("ban", "rollout-2")
     run.change("trainer-2", online=False, age_seconds=9, leaving=True)
-    left, healthy = findings(run.scene())
+    left, healthy = findings(run.view())
     assert (left, healthy.level) == (("note", "trainer-2 has left."), "good")
     run.change("trainer-1", online=False, age_seconds=5)
     run.change("rollout-3", online=False, age_seconds=5)
-    assert findings(run.scene()) == [
+    assert findings(run.view()) == [
         ("bad", "No trainer is online since trainer-1, trainer-2 left, so nothing is being learned: start one."),
         ("note", "rollout-3 no longer answers."),
     ]
 
 
-def test_no_trainer_is_both_in_and_awaited():
-    run = under_way(trainers=2)
+def test_no_trainer_is_both_a_contributor_and_awaited():
+    run = trained_run(trainers=2)
     for name in ("trainer-1", "trainer-2"):
         run.change(name, vitals=Vitals(announced=run.head.id, awaiting=[run.ids["trainer-2"]]))
-    state = swarm_state(run.scene(head_seconds=999))
+    state = swarm_state(run.view(head_seconds=999))
     assert state["next_round"] == {"contributed": sorted(run.trainers), "awaited": [], "exchanging": run.trainers[1:]}
     assert state["health"]["text"] == "Round 11 is overdue: it is waiting for trainer-2."
 
 
 def test_names_can_be_told_apart():
-    run = under_way(trainers=2, rollouts=2)
+    run = trained_run(trainers=2, rollouts=2)
     for name in ("trainer-1", "trainer-2"):
         run.change(name, name="alice")
-    assert len(set(map(run.scene().name_of, run.trainers))) == 2
+    assert len(set(map(run.view().name_of, run.trainers))) == 2
     names = {"a" * 9: "gpu-cluster-node-01", "b" * 9: "gpu-cluster-1-east-wing", "c" * 9: "gpu-cluster-2-east-wing"}
     assert list(short_names(names, 16).values()) == ["gpu-clu…-node-01", "gpu-clust…bbbbbb", "gpu-clust…cccccc"]
     run.change("rollout-1", name="university-gpu-cluster-node-on-the-second-floor-Z")
     run.order("ban", "rollout-2")
-    assert all(part in status(swarm_state(run.scene())) for part in ("Z", "banned"))
+    assert all(part in status(swarm_state(run.view())) for part in ("Z", "banned"))
 
 
 def test_the_final_round_is_shown_and_rounds_that_stay_unconfirmed_are_a_warning():
-    run = under_way()
-    assert swarm_state(run.scene())["final_round"] is None
+    run = trained_run()
+    assert swarm_state(run.view())["final_round"] is None
     run.finalise(9)
-    state = swarm_state(run.scene())
+    state = swarm_state(run.view())
     assert (state["final_round"], metrics(state)["pulse_final_round",], state["health"]["level"]) == (9, 9, "good")
     assert "final up to round 9" in status(state)
 
     run.commit(3)
-    run.greet()
-    assert "as too few trainers have confirmed. 4 rounds since" in findings(run.scene())[0].text
+    run.heartbeat()
+    assert "as too few trainers have confirmed. 4 rounds since" in findings(run.view())[0].text
     run.change("bootstrap-1", online=False)
-    assert "bootstrap is out of reach" in findings(run.scene(me=run.trainers[0]))[0].text
+    assert "bootstrap is out of reach" in findings(run.view(me=run.trainers[0]))[0].text
 
 
 def test_trainers_that_refuse_a_round_are_not_blamed_for_their_weights():
-    run = under_way()
+    run = trained_run()
     other = run.head.position.model_copy(update={"commit": digest("own"), "weights_hash": digest("other")})
     run.change("trainer-3", head=other, refused=run.head.id)
-    (finding,) = (finding for finding in findings(run.scene()) if finding.level == "bad")
-    author = run.scene().name_of(run.head.commit.author)
+    (finding,) = (finding for finding in findings(run.view()) if finding.level == "bad")
+    author = run.view().name_of(run.head.commit.author)
     assert finding.text.startswith(f"trainer-3 found round 10 wrong, which {author} committed")
 
 
 def test_skipped_steps_and_a_restore_are_not_healthy():
-    run = under_way()
-    assert "restored from a backup" in findings(run.scene(is_restored=True))[0].text
+    run = trained_run()
+    assert "restored from a backup" in findings(run.view(is_restored=True))[0].text
     run.change("trainer-2", skipped_steps=2)
-    assert findings(run.scene())[0] == (
+    assert findings(run.view())[0] == (
         "bad",
         "The steps of trainer-2 are being skipped: their gradients are not finite.",
     )

@@ -1,0 +1,131 @@
+"""A run's statistics by round, and the curves that the charts draw from them."""
+
+from collections.abc import Iterable
+from math import ceil, log2
+from statistics import median
+from typing import Any
+
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.credit import Credits
+from pulse_swarm.protocol.header import CommitHeader, Phases
+from pulse_swarm.protocol.messages import Evaluation
+from pulse_swarm.protocol.reports import reward_metric
+
+TYPICAL_ROUNDS = 5
+MAX_POINTS = 200
+
+Json = dict[str, Any]
+Sizes = dict[str, dict[str, int]]
+"""For each channel, the bytes that were sent and those that dense sync would take."""
+
+
+class Timeseries:
+    """One history's commit headers, scores and totals. It is updated as the head moves, so no request walks it all."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.manifest = chain.run.body
+        self.settings = self.manifest.settings
+        self.functions = self.settings.task.reward_labels
+        self.headers = [chain.root]
+        self.scores: dict[int, Evaluation] = {}  # by round
+        self.credits = Credits(chain)
+        self.totals: Sizes = {channel: {"sent": 0, "dense": 0} for channel in ("updates", "patches")}
+        self.version = 0  # grows with every change
+
+    @property
+    def head(self) -> CommitHeader:
+        return self.headers[-1]
+
+    @property
+    def round_seconds(self) -> float | None:
+        """The median duration of the latest rounds, or None before the first."""
+        return median(sum(phases_of(header)) for header in self.latest(TYPICAL_ROUNDS)) if self.head.round else None
+
+    def latest(self, rounds: int | None) -> list[CommitHeader]:
+        """Returns the latest commit headers, oldest first. Round 0 is never among them."""
+        return self.headers[max(1, len(self.headers) - rounds) if rounds is not None else 1 :]
+
+    def follow(self, head: CommitHeader, reported: Iterable[Evaluation] = ()) -> None:
+        """Moves to `head`, and adds the `reported` scores of rounds for which no commit carries one yet."""
+        self.credits.follow(head)
+        fork = self.chain.fork_point(self.head, head)
+        while self.head is not fork:
+            undone = self.headers.pop()
+            self.scores.pop(undone.round, None)
+            self._count(undone, -1)
+        for header in self.chain.between(fork, head):
+            self.headers.append(header)
+            self._count(header, 1)
+            self.scores |= {score.round: score for score in header.figures.evaluations if self._is_of_history(score)}
+        for score in reported:
+            if score.round not in self.scores and self._is_of_history(score):
+                self.scores[score.round] = score
+                self.version += 1
+
+    def is_outdated(self, number: int, head_seconds: float, limit_seconds: float) -> bool:
+        """Returns whether the round after `number` is older than the limit, if the head is `head_seconds` old."""
+        seconds, later = head_seconds, self.head.round
+        while seconds <= limit_seconds and later > number + 1:
+            seconds, later = seconds + sum(phases_of(self.headers[later])), later - 1
+        return seconds > limit_seconds
+
+    def sizes_of(self, header: CommitHeader) -> Sizes:
+        """Returns the bytes of the blobs that a commit names. Each counts once, however many peers fetched it."""
+        figures, parameters = header.figures, self.manifest.parameters
+        return {
+            "updates": {"sent": figures.update_bytes, "dense": 4 * parameters * (len(header.contributors) + 1)},
+            "patches": {"sent": figures.patch_bytes, "dense": 2 * parameters},
+        }
+
+    def changed_share(self, header: CommitHeader) -> float:
+        """Returns the share of the BF16 weights that a round changed. Round 0 changed none."""
+        return (header.figures.changed or 0) / max(1, self.manifest.parameters)
+
+    def _count(self, header: CommitHeader, sign: int) -> None:
+        self.version += 1
+        for channel, sizes in self.sizes_of(header).items():
+            for kind, size in sizes.items():
+                self.totals[channel][kind] += sign * size
+
+    def _is_of_history(self, score: Evaluation) -> bool:
+        return score.round < len(self.headers) and self.headers[score.round].id == score.commit
+
+
+def phases_of(header: CommitHeader) -> Phases:
+    """Returns the seconds that a round spent in each phase. Round 0 took none."""
+    return header.figures.phases or Phases(0, 0, 0, 0, 0)
+
+
+def curves(series: Timeseries, last: int | None) -> Json:
+    """Returns the charts' points for the `last` rounds, or for all.
+
+    Each point is the mean of `width` rounds and ends at a multiple of that, so old points do not move.
+    """
+    head, base = series.head.round, series.scores.get(0)
+    first = max(0, head - last) if last else 0
+    width = 2 ** ceil(log2(max(1, (head - first) / MAX_POINTS)))
+    ends = [*range(ceil(first / width) * width, head, width), head]
+    spans = [range(max(0, ceil(end / width) * width - width + 1), end + 1) for end in ends]
+    rounds = [[series.headers[number] for number in span if number] for span in spans]
+    scores = [[series.scores[number] for number in span if number in series.scores] for span in spans]
+    total = {
+        "training": _means([header.figures.reward for header in headers] for headers in rounds),
+        "held_out": _means([score.score for score in some] for some in scores),
+        "base": base and base.score,
+    }
+    by_function = [
+        {
+            "training": _means([header.figures.metrics.get(metric) for header in headers] for headers in rounds),
+            "held_out": _means([score.metrics.get(metric) for score in some] for some in scores),
+            "base": base and base.metrics.get(metric),
+        }
+        for metric in map(reward_metric, series.functions if len(series.functions) > 1 else ())
+    ]
+    changed = _means(map(series.changed_share, headers) for headers in rounds)
+    return {"width": width, "rounds": ends, "rewards": [total, *by_function], "changed": changed}
+
+
+def _means(points: Iterable[Iterable[float | None]]) -> list[float | None]:
+    known = ([value for value in values if value is not None] for values in points)
+    return [float(f"{sum(values) / len(values):.4g}") if values else None for values in known]
