@@ -109,10 +109,8 @@ class EventReader:
                     self._offset += sum(map(len, more))
                     lines += more
         for line in lines:
-            try:
+            with suppress(json.JSONDecodeError):  # a line that a crash cut short
                 yield json.loads(line)
-            except json.JSONDecodeError:
-                continue  # a line that a crash cut short
 
 
 def _as_json(record: Event) -> str:

@@ -37,10 +37,10 @@ def findings(view: SwarmView) -> list[Health]:
         doing = "has paused" if view.series.chain.orders.state == "paused" else "is stopping"
         found += [Health("note", f"The organiser {doing} the run."), *_departures(view)]
     else:
-        signal = _lack_of_signal(view)
-        found += [_failing_rewards(view), _standstill(view), *_departures(view), signal]
+        signal, is_training = _lack_of_signal(view), view.progress == "training"
+        found += [_failing_rewards(view), None if is_training else _standstill(view), *_departures(view), signal]
         is_well = not signal and all(health.level == "note" for health in found if health)
-        if view.progress == "training" and ((usage := _bottleneck(view)).level != "good" or is_well):
+        if is_training and ((usage := _bottleneck(view)).level != "good" or is_well):
             found.append(usage)
     return sorted(filter(None, found), key=lambda health: get_args(Level).index(health.level))
 
@@ -59,13 +59,10 @@ def _failing_rewards(view: SwarmView) -> Health | None:
     )
 
 
-def _standstill(view: SwarmView) -> Health | None:
+def _standstill(view: SwarmView) -> Health:
     """Says why a run that is neither paused nor over makes no rounds."""
-    series, trainers, progress = view.series, view.online("trainer"), view.progress
-    head, rules = series.head.round, series.settings.swarm
-    if progress == "training":
-        return None
-    if progress == "overdue":
+    head, rules, trainers = view.series.head.round, view.series.settings.swarm, view.online("trainer")
+    if view.progress == "overdue":
         whom = view.names(view.next_round.awaited or view.next_round.exchanging) or "its commit"
         return Health("warning", f"Round {head + 1:,} is overdue: it is waiting for {whom}.")
     waiting = sum(applicant.role == "trainer" for applicant in view.applicants)
@@ -84,13 +81,13 @@ def _standstill(view: SwarmView) -> Health | None:
 
 
 def _absent(view: SwarmView) -> dict[str, float]:
-    """Returns the seconds since each peer that is known to have gone was heard, the latest first."""
+    """Returns the seconds since the last heartbeat of each peer that has left, the latest first."""
     gone = [(seen.age_seconds, peer) for peer, seen in view.peers.items() if not seen.online and not seen.has_finished]
     return {peer: age for age, peer in sorted((age, peer) for age, peer in gone if age is not None)}
 
 
 def _departures(view: SwarmView) -> list[Health]:
-    """Names the peers that left recently. Only a trainer or bootstrap that sent no last heartbeat is a warning."""
+    """Names the peers that left recently. Only a trainer or bootstrap that just fell silent is a warning."""
     recent = max(DEPARTURE_SECONDS, TYPICAL_ROUNDS * (view.series.round_seconds or 0.0))
     is_said = not view.online("trainer") and view.progress == "waiting"  # of the trainers, by `_standstill`
     gone = {
@@ -211,10 +208,8 @@ def _disagreement(view: SwarmView) -> Health | None:
 
 def _unconfirmed(view: SwarmView) -> Health | None:
     """Warns once the oldest round that is not final is older than `grace_seconds`."""
-    series, final = view.series, view.final_round
-    if final is None or final == series.head.round:
-        return None
-    if not series.is_outdated(final, view.head_seconds, series.settings.swarm.grace_seconds):
+    series, final, grace = view.series, view.final_round, view.series.settings.swarm.grace_seconds
+    if final is None or final == series.head.round or not series.is_outdated(final, view.head_seconds, grace):
         return None
     finality = series.chain.finality
     organiser = view.peers.get(finality.body.bootstrap if finality else "")

@@ -38,8 +38,9 @@ class PageQuery(Frozen):
 
 def page_sections(view: SwarmView, query: PageQuery) -> Json:
     series, peers = view.series, state.peer_rows(view)
+    examples = None if view.examples is None else [example.model_dump() for example in view.examples]
     return {
-        "run": state.run_facts(series) | _join_terms(view),
+        "run": state.run_facts(series) | {"entry_point": view.entry_point} | _join_terms(series),
         "summary": state.run_status(view) | _summary(view, peers),
         "curves": _cached_curves(series, series.version, query.last),
         "rounds": [
@@ -50,7 +51,7 @@ def page_sections(view: SwarmView, query: PageQuery) -> Json:
         "map": _map(view, peers),
         "peers": _peer_table(peers, query),
         "applicants": state.applicant_rows(view),
-        "examples": _examples(view),
+        "examples": {"round": max(series.scores, default=None), "examples": examples},
         "events": view.events,
     }
 
@@ -74,20 +75,13 @@ def _cached_curves(series: Timeseries, _version: int, last: int | None) -> Json:
     return curves(series, last)
 
 
-def _join_terms(view: SwarmView) -> Json:
-    series = view.series
+def _join_terms(series: Timeseries) -> Json:
     return {
-        "entry_point": view.entry_point,
         "access": series.chain.orders.access,
         "has_code": series.manifest.code_hash is not None,
         "has_held_out": series.settings.task.held_out > 0,
         "base_hash": series.chain.root.weights_hash,
     }
-
-
-def _examples(view: SwarmView) -> Json:
-    examples = None if view.examples is None else [example.model_dump() for example in view.examples]
-    return {"round": max(view.series.scores, default=None), "examples": examples}
 
 
 def _summary(view: SwarmView, peers: Sequence[Json]) -> Json:

@@ -37,14 +37,13 @@ def swarm_state(view: SwarmView, last: int | None = None) -> Json:
 
 
 def run_facts(series: Timeseries) -> Json:
-    manifest = series.manifest
     return {
         "run": series.chain.root.id,
-        "name": manifest.settings.name,
-        "model": manifest.model_name,
-        "parameters": manifest.parameters,
-        "exchange": manifest.settings.swarm.exchange,
-        "rounds": manifest.settings.rounds,
+        "name": series.settings.name,
+        "model": series.manifest.model_name,
+        "parameters": series.manifest.parameters,
+        "exchange": series.settings.swarm.exchange,
+        "rounds": series.settings.rounds,
         "reward_funcs": series.functions,
     }
 

@@ -1,6 +1,6 @@
 """A run's statistics by round, and the curves that the charts draw from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from math import ceil, log2
 from statistics import median
 from typing import Any
@@ -109,21 +109,20 @@ def curves(series: Timeseries, last: int | None) -> Json:
     spans = [range(max(0, ceil(end / width) * width - width + 1), end + 1) for end in ends]
     rounds = [[series.headers[number] for number in span if number] for span in spans]
     scores = [[series.scores[number] for number in span if number in series.scores] for span in spans]
-    total = {
-        "training": _means([header.figures.reward for header in headers] for headers in rounds),
-        "held_out": _means([score.score for score in some] for some in scores),
-        "base": base and base.score,
-    }
-    by_function = [
-        {
-            "training": _means([header.figures.metrics.get(metric) for header in headers] for headers in rounds),
-            "held_out": _means([score.metrics.get(metric) for score in some] for some in scores),
-            "base": base and base.metrics.get(metric),
+
+    def reward_curve(metric: str | None) -> Json:
+        def pick(total: float, metrics: Mapping[str, float]) -> float | None:
+            return metrics.get(metric) if metric else total
+
+        return {
+            "training": _means([pick(h.figures.reward, h.figures.metrics) for h in headers] for headers in rounds),
+            "held_out": _means([pick(score.score, score.metrics) for score in some] for some in scores),
+            "base": base and pick(base.score, base.metrics),
         }
-        for metric in map(reward_metric, series.functions if len(series.functions) > 1 else ())
-    ]
+
+    metrics = [None, *map(reward_metric, series.functions)] if len(series.functions) > 1 else [None]
     changed = _means(map(series.changed_share, headers) for headers in rounds)
-    return {"width": width, "rounds": ends, "rewards": [total, *by_function], "changed": changed}
+    return {"width": width, "rounds": ends, "rewards": list(map(reward_curve, metrics)), "changed": changed}
 
 
 def _means(points: Iterable[Iterable[float | None]]) -> list[float | None]:
