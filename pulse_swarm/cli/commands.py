@@ -10,7 +10,7 @@ import typer
 from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli import admin, check, doctor, init, patch, status
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.demo import Swarm, run_demo
+from pulse_swarm.cli.demo import DemoSwarm, run_demo
 from pulse_swarm.cli.options import RewardEnv, Rounds, Tiny, new_app, typed_wins
 from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
 from pulse_swarm.envs.reward_workers.variables import check_variables
@@ -20,11 +20,8 @@ from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
-app.add_typer(init.app)
-app.add_typer(check.app)
-app.add_typer(doctor.app)
-app.add_typer(status.app)
-app.add_typer(admin.app)
+for module in (init, check, doctor, status, admin):
+    app.add_typer(module.app)
 app.add_typer(patch.app, name="patch")
 
 
@@ -42,7 +39,7 @@ def demo(
 ) -> None:
     """Run a whole swarm on this machine, and show what it learned."""
     check_variables(reward_env or ())
-    run_demo(Swarm(tiny, trainers, rollouts, run, reward_env or ()), rounds, out)
+    run_demo(DemoSwarm(tiny, trainers, rollouts, run, reward_env or ()), rounds, out)
 
 
 @app.command()

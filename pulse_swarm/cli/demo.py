@@ -39,7 +39,7 @@ Logs = Mapping[str, Sequence[Event]]
 
 
 @dataclass(frozen=True)
-class Swarm:
+class DemoSwarm:
     """The run and the numbers of nodes that a demo starts."""
 
     tiny: bool
@@ -61,7 +61,7 @@ class Swarm:
         return f"pulse-swarm demo{source} --trainers {self.trainers} --rollouts {self.rollouts}"
 
 
-def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
+def run_demo(swarm: DemoSwarm, rounds: int | None, out: Path | None) -> None:
     if swarm.run and swarm.tiny:
         raise UserError("--run brings its own model and task. Leave out --run or --tiny.")
     with showing(events := EventLog(None)):
@@ -87,7 +87,7 @@ def run_demo(swarm: Swarm, rounds: int | None, out: Path | None) -> None:
     display.say(f"\nTo keep the model:\n  pulse-swarm export --state-dir {source} --out {target}")
 
 
-def check_memory(swarm: Swarm, available: float, manifest: Manifest | None = None) -> None:
+def check_memory(swarm: DemoSwarm, available: float, manifest: Manifest | None = None) -> None:
     """Refuses a swarm that does not fit in memory, and offers the command for a smaller one."""
     if (needed := swarm.memory_bytes(manifest)) <= available:
         return
@@ -118,7 +118,7 @@ class _DemoProcess:
 class _Supervisor:
     """Starts the processes, follows their event logs, and stops them whatever happens."""
 
-    def __init__(self, swarm: Swarm, run_file: Path, display: Display) -> None:
+    def __init__(self, swarm: DemoSwarm, run_file: Path, display: Display) -> None:
         self._swarm = swarm
         self._run_file = run_file
         self._display = display

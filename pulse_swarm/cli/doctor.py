@@ -1,15 +1,33 @@
-"""`pulse-swarm doctor`: whether this machine can take part."""
+"""`pulse-swarm doctor`: checks whether this machine can take part. It contacts only the bootstrap that it is given."""
 
 import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, get_args
 
 import typer
 
 from pulse_swarm.cli.console import Display
 from pulse_swarm.cli.options import Device, Json, new_app, state_home
 from pulse_swarm.cli.process import run_interruptibly
-from pulse_swarm.net.address import PeerAddress
+from pulse_swarm.condition import now
+from pulse_swarm.config.machine import Machine, existing_part
+from pulse_swarm.config.resources import MemoryEstimate, NodeRole
+from pulse_swarm.errors import UnavailableError, UserError
+from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.monitor.format import counted, parameters, size
+from pulse_swarm.net.address import NetworkConfig, PeerAddress
+from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
+
+if TYPE_CHECKING:
+    from pulse_swarm.net.network import Network
+
+LEAST_DISK_BYTES = 10**9
 
 _STYLES = {"ok": None, "note": "yellow", "problem": "red"}
 
@@ -27,12 +45,118 @@ def doctor(
 ) -> None:
     """Check this machine's device, disk, clock and reachability. The exit status is 1 if there is a problem."""
     address = PeerAddress.parse(bootstrap) if bootstrap else None
-    from pulse_swarm.cli.examination import examine
-
-    findings = run_interruptibly(examine(address, state_dir or state_home(), device))
+    for slow in ("pulse_swarm.model.policy", "pulse_swarm.net.network"):  # while Ctrl-C still exits at once
+        import_module(slow)
+    found = run_interruptibly(examine(address, state_dir or state_home(), device))
     if as_json:
-        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+        print(json.dumps([each._asdict() for each in found], indent=2))
     else:
-        for finding in findings:
-            Display().say(f"{finding.verdict:<8} {finding.subject:<10} {finding.text}", _STYLES[finding.verdict])
-    raise typer.Exit(any(finding.verdict == "problem" for finding in findings))
+        for each in found:
+            Display().say(f"{each.verdict:<8} {each.subject:<10} {each.text}", _STYLES[each.verdict])
+    raise typer.Exit(any(each.verdict == "problem" for each in found))
+
+
+class Diagnosis(NamedTuple):
+    """One line of the report."""
+
+    verdict: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+
+
+async def examine(address: PeerAddress | None, folder: Path, device_name: str) -> list[Diagnosis]:
+    from pulse_swarm.net.network import open_network
+
+    device, found = _check_device(device_name)
+    machine = Machine.probe(device, folder)
+    found += [Diagnosis("ok", "memory", f"{size(machine.memory)} is free"), _check_disk(machine, folder)]
+    network_config = NetworkConfig([address] if address else [], listen=None)
+    async with open_network(Identity.generate(), "rollout", network_config, EventLog(None)) as network:
+        if address is None:
+            return [
+                *found,
+                Diagnosis("note", "network", "libp2p starts. Add --bootstrap ADDRESS to check that a run is reachable"),
+                Diagnosis("note", "clock", "add --bootstrap ADDRESS to compare it with a run's"),
+            ]
+        try:
+            manifest = await _fetch_manifest(network, address)
+            found += await _check_link(network, address)
+        except UnavailableError as error:
+            fix = "Check the address, that pulse-bootstrap is running, and that no firewall blocks its port"
+            return [*found, Diagnosis("problem", "network", f"the bootstrap is not reachable: {error}. {fix}")]
+    return [*found, *_check_roles(manifest, machine)]
+
+
+def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
+    """Returns the device that a node would use, or the CPU if that fails, and what there is to say of it."""
+    import torch
+
+    from pulse_swarm.model.policy import choose_device
+
+    try:
+        device = choose_device(name)
+        torch.ones(8, 8, device=device).square().sum().item()  # a driver may be too old, or a card
+    except (UserError, RuntimeError) as error:
+        return "cpu", [Diagnosis("problem", "device", str(error).splitlines()[0])]
+    if device.type == "cuda":
+        text = f"{torch.cuda.get_device_name(device)}, with {size(torch.cuda.mem_get_info(device)[0])} free"
+        return str(device), [Diagnosis("ok", "device", text)]
+    found = [Diagnosis("ok", "device", f"the CPU, with {counted(torch.get_num_threads(), 'thread')}")]
+    if name == "auto" and shutil.which("nvidia-smi"):
+        text = f"there is an NVIDIA driver, but PyTorch {torch.__version__} sees no GPU. Is it a CUDA build?"
+        found.append(Diagnosis("note", "device", text))
+    return str(device), found
+
+
+def _check_disk(machine: Machine, folder: Path) -> Diagnosis:
+    try:
+        tempfile.TemporaryFile(dir=existing_part(folder)).close()
+    except OSError as error:
+        return Diagnosis("problem", "disk", f"cannot write to {folder}: {error.strerror}. Pass another --state-dir")
+    free = f"{size(machine.disk)} is free for {folder}"
+    return Diagnosis("ok" if machine.disk > LEAST_DISK_BYTES else "note", "disk", free)
+
+
+async def _fetch_manifest(network: "Network", address: PeerAddress) -> Manifest | None:
+    """Returns the run's manifest, or None if the run is private."""
+    try:
+        return (await network.call(address.peer_id, DESCRIBE, Nothing())).run.body
+    except UnavailableError as error:
+        if str(error) != PRIVATE_RUN:
+            raise
+    return None
+
+
+async def _check_link(network: "Network", address: PeerAddress) -> list[Diagnosis]:
+    from pulse_swarm.net.network import CLOCK_WARNING_SECONDS
+
+    began = now()
+    offset = await network.clock_offset(address.peer_id)
+    found = [Diagnosis("ok", "network", f"the bootstrap is reachable, and answers in {1000 * (now() - began):.0f} ms")]
+    try:
+        await network.reserve_at(address.peer_id)
+        text = "others can reach this machine through the bootstrap, so no port need be open"
+        found.append(Diagnosis("ok", "relay", text))
+    except UnavailableError as error:
+        found.append(Diagnosis("note", "relay", f"{error}, so others need a port that is open: see --announce"))
+    gap = f"{abs(offset):.1f} s {'behind' if offset > 0 else 'ahead of'} the bootstrap's"
+    if abs(offset) > CLOCK_WARNING_SECONDS:
+        return [*found, Diagnosis("note", "clock", f"{gap}. A node makes up for it, but its logs will mislead")]
+    return [*found, Diagnosis("ok", "clock", gap)]
+
+
+def _check_roles(manifest: Manifest | None, machine: Machine) -> Iterator[Diagnosis]:
+    if manifest is None:
+        yield Diagnosis("note", "run", "it is private, so what it takes is known only once a node is admitted")
+        return
+    model = f"{manifest.model_name}, {parameters(manifest.parameters)}"
+    yield Diagnosis("ok", "run", f"{manifest.settings.name!r}: {model}")
+    for role in get_args(NodeRole):
+        needs = MemoryEstimate(role, manifest.parameters, manifest.settings)
+        if shortage := machine.shortage(needs):
+            yield Diagnosis("note" if role == "trainer" else "problem", role, f"{shortage} {machine.advice(needs)}")
+        else:
+            memory, disk = size(machine.wanted(needs)), size(needs.least_disk)
+            yield Diagnosis("ok", role, f"fits, in about {memory} of memory and {disk} of disk")
+    if manifest.code_hash:
+        yield Diagnosis("note", "code", f"a trainer asks your consent to the run's reward code, {manifest.code_hash}")
