@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pulse_swarm import weights_hash
-from pulse_swarm.cli.demo import Swarm, check_memory
+from pulse_swarm.cli.demo import DemoSwarm, check_memory
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.envs.datasets.rows import split_rows
@@ -95,6 +95,6 @@ def test_ctrl_c_stops_the_whole_swarm(swarm):
     ("gigabytes", "offer"), [(9, "demo --trainers 1 --rollouts 1"), (4, "demo --tiny --trainers 2 --rollouts 2")]
 )
 def test_too_little_memory_gets_an_offer_that_fits(gigabytes, offer):
-    check_memory(Swarm(tiny=False, trainers=2, rollouts=2), 16e9)
+    check_memory(DemoSwarm(tiny=False, trainers=2, rollouts=2), 16e9)
     with pytest.raises(UserError, match=f"(?s)needs about 1\\d.\\d GB.*{offer}$"):
-        check_memory(Swarm(tiny=False, trainers=2, rollouts=2), gigabytes * 1e9)
+        check_memory(DemoSwarm(tiny=False, trainers=2, rollouts=2), gigabytes * 1e9)

@@ -8,7 +8,7 @@ import pytest
 from pulse_node.cores import count_nodes
 from pulse_node.preflight import preflight
 from pulse_swarm.cli.console import showing
-from pulse_swarm.cli.examination import examine
+from pulse_swarm.cli.doctor import examine
 from pulse_swarm.cli.options import claim_first_free, parse_rate
 from pulse_swarm.cli.process import command_of
 from pulse_swarm.config import machine
