@@ -27,7 +27,7 @@ _ARRIVING = ".part"
 
 
 def index_of(content: IO[bytes]) -> bytes:
-    """The BLAKE3 hashes of the chunks, end to end."""
+    """Returns a blob's index: the BLAKE3 hashes of its chunks, end to end."""
     return b"".join(blake3(chunk).digest() for chunk in iter(lambda: content.read(CHUNK_BYTES), b""))
 
 
@@ -44,17 +44,12 @@ def chunks_in(blob: BlobRef) -> int:
 
 
 def is_index(blob: BlobRef, data: bytes) -> bool:
-    """Whoever named the blob may have hashed an index of the wrong length."""
+    """Whether `data` is the blob's index. Whoever named the blob may have hashed one of the wrong length."""
     return len(data) == chunks_in(blob) * DIGEST_BYTES and reference(data, blob.size) == blob
 
 
 def is_chunk(index: bytes, number: int, data: bytes) -> bool:
     return blake3(data).digest() == index[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
-
-
-def _require(size: int, room: float) -> None:
-    if size > room:
-        raise DiskLimitError
 
 
 class _Bounded(io.BufferedRandom):
@@ -63,12 +58,13 @@ class _Bounded(io.BufferedRandom):
         self._room = room
 
     def write(self, data: Any) -> int:
-        _require(self.tell() + memoryview(data).nbytes, self._room)
+        if self.tell() + memoryview(data).nbytes > self._room:
+            raise DiskLimitError
         return super().write(data)
 
 
 class Arrival:
-    """A blob on its way in. The chunks that have come are kept when a download or the process ends early."""
+    """A blob that is being downloaded. Its chunks are kept when the download or the process ends early."""
 
     def __init__(self, path: Path, blob: BlobRef, index: bytes) -> None:
         self.index = index
@@ -82,7 +78,7 @@ class Arrival:
             self.missing = {number for number in numbers if not is_chunk(index, number, earlier.read(CHUNK_BYTES))}
 
     def write(self, number: int, data: bytes) -> None:
-        """The caller has checked the chunk."""
+        """Stores a chunk that the caller has checked."""
         with self.path.open("rb+") as file:
             file.seek(number * CHUNK_BYTES)
             file.write(data)
@@ -93,17 +89,16 @@ class Arrival:
 
 
 class Blobs:
-    """Whatever is read is checked. A blob that fails is dropped and reported, and `DamageError` is raised."""
+    """The blob store. Every read is checked: a damaged blob is deleted and reported, and `DamageError` is raised."""
 
     def __init__(
         self, folder: Path, on_damage: Callable[[str], None] = lambda _: None, room: Callable[[], float] = lambda: inf
     ) -> None:
-        """`room` says how many more bytes may be stored."""
         self.arriving: dict[str, Arrival] = {}
         """Downloads under way, by hash. Their chunks are served on as they come."""
         self._folder = folder
         self._on_damage = on_damage
-        self._room = room
+        self._room = room  # how many more bytes may be stored
         self._checked_index = lru_cache(CACHED_INDEXES)(self._check)
 
     def __contains__(self, blob: BlobRef) -> bool:
@@ -113,11 +108,11 @@ class Blobs:
         return self._folder / blob.hash
 
     def require_room(self, size: int) -> None:
-        _require(size, self._room())
+        if size > self._room():
+            raise DiskLimitError
 
     def put(self, content: bytes) -> BlobRef:
-        blob = reference_to(content)
-        if blob not in self:
+        if (blob := reference_to(content)) not in self:
             self.require_room(blob.size)
             write_file(self.path(blob), content)
         return blob
@@ -127,7 +122,7 @@ class Blobs:
             return self.put_written(lambda file: shutil.copyfileobj(content, file))
 
     def put_written(self, write: Callable[[IO[bytes]], object]) -> BlobRef:
-        """For what is too large to hold in memory."""
+        """Stores what `write` writes to a file, for a blob that is too large to hold in memory."""
         with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self._folder) as scratch:
             staged = Path(scratch, "blob")
             staged.touch(0o600)
@@ -147,13 +142,13 @@ class Blobs:
         return content
 
     def mapped(self, blob: BlobRef) -> bytes:
-        """Like `read`, for what is too large to hold in memory."""
+        """Checks a blob and maps it from its file, for one that is too large to hold in memory."""
         self._check(blob.hash)
         with self._open(blob.hash) as file:
             return cast(bytes, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if file.read(1) else b""
 
     def has_chunk(self, blob: BlobRef, number: int | None) -> bool:
-        """None stands for the index."""
+        """Whether a chunk can be served. None stands for the index."""
         arrival = self.arriving.get(blob.hash)
         return number not in arrival.missing if arrival else blob in self
 
@@ -172,13 +167,16 @@ class Blobs:
         return data
 
     def sizes(self) -> dict[str, int]:
-        """By file name: the blobs, and what is left of downloads that were given up."""
+        """Returns the sizes, by file name, of the blobs and of what is left of downloads that were given up."""
         sizes = {}
         for entry in os.scandir(self._folder):
             if not entry.name.startswith(PARTIAL_PREFIX) and entry.name.removesuffix(_ARRIVING) not in self.arriving:
                 with suppress(FileNotFoundError):
                     sizes[entry.name] = entry.stat().st_size
         return sizes
+
+    def total_bytes(self) -> int:
+        return sum(self.sizes().values()) + sum(arrival.size for arrival in list(self.arriving.values()))
 
     def delete(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)

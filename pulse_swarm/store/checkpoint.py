@@ -1,4 +1,4 @@
-"""A trainer's full state in one safetensors file. At 20 bytes a parameter, it is written rarely."""
+"""A trainer's checkpoint: its full state in one safetensors file. At 20 bytes a parameter, it is written rarely."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class CheckpointMetadata(Frozen):
 
 @dataclass(frozen=True)
 class CheckpointFile:
-    """Where a trainer's checkpoint is kept."""
+    """Saves and loads a trainer's checkpoint, with a checksum over its tensors and metadata."""
 
     path: Path
 

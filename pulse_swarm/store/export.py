@@ -27,8 +27,7 @@ class Wanted:
     """Which round to export. By default it is the latest final one."""
 
     best: bool = False
-    unconfirmed: bool = False
-    """Whether rounds that are not final count too."""
+    unconfirmed: bool = False  # whether rounds that are not final count too
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,7 @@ class Choice:
 
     header: CommitHeader
     patches: tuple[BlobRef, ...]
-    remark: str = ""
-    """What the user should know of the rounds that are not final."""
+    remark: str = ""  # what the user should know of the rounds that are not final
 
 
 def choose_round(
@@ -61,11 +59,15 @@ def choose_round(
     ways = [best.patches for best in bests if best.evaluation.commit == header.id]
     ways.append(patches_to(header, snapshots, is_held))
     if (patches := next((way for way in ways if way is not None and all(map(is_held, way))), None)) is None:
-        raise _not_here(header, head)
-    if header.round > final.round:
-        return Choice(
-            header, patches, f"Round {header.round} is not final, and may yet be undone. Round {final.round} is."
+        if header is head:
+            raise DamageError(f"a patch that leads to round {header.round} is missing")
+        raise UserError(
+            f"Round {header.round} is not stored here. A running bootstrap fetches it from any trainer that has it: "
+            "try again in a moment, or export from a trainer's state folder."
         )
+    if header.round > final.round:
+        remark = f"Round {header.round} is not final, and may yet be undone. Round {final.round} is."
+        return Choice(header, patches, remark)
     remark = f"The run is at round {head.round} here, which is not final. To include that, add --unconfirmed."
     return Choice(header, patches, "" if tip is head else remark)
 
@@ -108,12 +110,3 @@ def _weights_of(
     if replica.hash != choice.header.weights_hash:
         raise DamageError(f"its patches do not lead to the weights of round {choice.header.round}")
     return choice, weights
-
-
-def _not_here(header: CommitHeader, head: CommitHeader) -> Exception:
-    if header is head:
-        return DamageError(f"a patch that leads to round {header.round} is missing")
-    return UserError(
-        f"Round {header.round} is not stored here. A running bootstrap fetches it from any trainer that has it: "
-        "try again in a moment, or export from a trainer's state folder."
-    )

@@ -1,4 +1,4 @@
-"""The list of the snapshots that a state folder holds."""
+"""A state folder's index: its records of snapshots and best rounds, and the blobs that lead from those to a round."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from math import inf
@@ -10,8 +10,12 @@ from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.store.folder import StateFolder
 
+RECORDS = "best", "best-final"  # of the best round in a folder's whole history, and among its final rounds
+
 
 class SnapshotList(Signable):
+    """The record `snapshots` of a state folder."""
+
     TAG = "SnapshotList"
     snapshots: tuple[Snapshot, ...]
 
@@ -25,8 +29,13 @@ def save_snapshots(folder: StateFolder, snapshots: Iterable[Snapshot]) -> None:
     folder.set_record("snapshots", SnapshotList(snapshots=tuple(snapshots)))
 
 
+def load_best(folder: StateFolder) -> dict[str, BestRound]:
+    """Returns the stored best rounds, by the name of their record."""
+    return {name: best for name in RECORDS if (best := folder.record(name, BestRound))}
+
+
 def leading_to(head: CommitHeader, chain: Chain, snapshots: Iterable[Snapshot]) -> list[Snapshot]:
-    """Those on the history of `head`, the newest first."""
+    """Returns the snapshots on the history of `head`, the newest first."""
     found = [snapshot for snapshot in dict.fromkeys(snapshots) if chain.leads_to(snapshot.commit, head)]
     return sorted(found, key=lambda snapshot: -chain[snapshot.commit].round)
 
@@ -44,7 +53,7 @@ def blobs_to(header: CommitHeader, snapshots: Iterable[Snapshot], role: Role) ->
 def patches_to(
     header: CommitHeader, snapshots: Iterable[Snapshot], is_held: Callable[[BlobRef], bool] = lambda _: True
 ) -> tuple[BlobRef, ...] | None:
-    """From the base model, by way of the latest snapshot. None unless all are held."""
+    """Returns the patches from the base model to `header`, by way of the latest snapshot, if all are held."""
     starts = {snapshot.commit: snapshot.weights for snapshot in snapshots if is_held(snapshot.weights)}
     patches: list[BlobRef] = []
     while header.parent and header.id not in starts:
@@ -55,17 +64,8 @@ def patches_to(
     return (*([starts[header.id]] if header.parent else []), *reversed(patches))
 
 
-RECORDS = "best", "best-final"
-"""Of a folder's whole history, and of its final rounds."""
-
-
-def load_best(folder: StateFolder) -> dict[str, BestRound]:
-    """Returns the stored best rounds, by the name of their record."""
-    return {name: best for name in RECORDS if (best := folder.record(name, BestRound))}
-
-
 def best_score(chain: Chain, head: CommitHeader, scores: Iterable[Evaluation]) -> Evaluation | None:
-    """Returns the best on the history of `head`, of these and those in its commits. The earlier round wins a tie."""
+    """Returns the best score on the history of `head`, of these and its commits'. The earlier round wins a tie."""
     ranked = sorted(filter(None, (head.scoreboard.best, *scores)), key=lambda score: (-score.score, score.round))
     return next((s for s in ranked if chain.leads_to(s.commit, head) and chain[s.commit].round == s.round), None)
 
@@ -84,8 +84,5 @@ def find_best(
     patches = patches_to(chain[score.commit], load_snapshots(folder), folder.blobs.__contains__)
     # A snapshot may arrive after the score, and then makes the way shorter.
     ways = [best for best in known if best.evaluation.commit == score.commit]
-    return min([*ways, BestRound(evaluation=score, patches=patches)], key=_bytes_to)
-
-
-def _bytes_to(best: BestRound) -> float:
-    return inf if best.patches is None else sum(patch.size for patch in best.patches)
+    ways.append(BestRound(evaluation=score, patches=patches))
+    return min(ways, key=lambda way: inf if way.patches is None else sum(patch.size for patch in way.patches))

@@ -1,7 +1,7 @@
 import pytest
 
 from pulse_swarm.atomic import PARTIAL_PREFIX, staged_file, staged_folder
-from pulse_swarm.errors import DamageError, UserError
+from pulse_swarm.errors import DamageError, DiskLimitError, UserError
 from pulse_swarm.monitor.events import EventLog, EventReader
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.store.checkpoint import CheckpointFile
@@ -53,6 +53,16 @@ def test_damage_is_reported_by_name(tmp_path):
         folder.checkpoint_file.write_bytes(b"stump")
         with pytest.raises(DamageError, match=r"trainer\.safetensors is damaged"):
             CheckpointFile(folder.checkpoint_file).load()
+
+
+def test_a_disk_limit_leaves_room_for_two_checkpoints(tmp_path):
+    with StateFolder.claim(tmp_path) as folder:
+        folder.limit_disk(10_000, checkpoint_bytes=3_000)
+        folder.blobs.put(bytes(3_000))
+        with pytest.raises(DiskLimitError):
+            folder.blobs.put(bytes(1_500))
+        folder.limit_disk(10_000)
+        assert folder.blobs.put(bytes(1_500)) in folder.blobs
 
 
 def test_the_event_log_survives_a_cut_line_and_says_each_wait_once(tmp_path):
