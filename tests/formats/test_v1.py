@@ -1,199 +1,279 @@
-"""What version 1 of each format looks like. Users have such files: never change or remake those under `v1`.
+"""What release 0.1.0 stored opens whole. Users have such files: never change or remake the archives under `v1`.
 
-The run there is three real rounds of a very small model. Its keys were made for it, and guard nothing.
+`make_v1.py` shows what they hold. Three are runs, named for their shards' mode. Their keys guard nothing.
 """
 
-import shutil
+from importlib import import_module
 from pathlib import Path
 
 import msgpack
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pulse_bootstrap.create_run import create_or_resume_run
+from pulse_node.parts import RolloutWeights
 from pulse_swarm import Replica, weights_hash
-from pulse_swarm.config.draft import Draft
-from pulse_swarm.loco.shards import decode_shard
-from pulse_swarm.loco.shared_state import SharedState
-from pulse_swarm.loco.snapshot import read_state
+from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.monitor.events import EventLog, EventReader
-from pulse_swarm.monitor.trackers.tracking import Logged
-from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.header import RoundStats
-from pulse_swarm.protocol.route import round_blobs
-from pulse_swarm.protocol.sent_log import SentLog
-from pulse_swarm.protocol.wire import decode, verify
-from pulse_swarm.store.checkpoint import load_checkpoint
+from pulse_swarm.protocol.wire import Signable, Signed, encode, verify
+from pulse_swarm.schema import Frozen
 from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.index import load_best, load_snapshots
-from pulse_swarm.swarm.admin import Organiser, proof_of
-from pulse_swarm.swarm.discovery import KnownPeers
-from pulse_swarm.verify.sums import sketch_of
-from support.runs import settings_with
+from pulse_swarm.store.index import load_snapshots
+from pulse_swarm.store.weights import BaseWeights
+from pulse_swarm.swarm.admin import Organiser
 from support.tensors import same_state
-from support.trainers import trainer_in
+from support.trainers import hashes_of, trainer_in
 
-V1 = Path(__file__).with_name("v1")
+RUNS = "packed", "exact", "dense"
+# A class may be renamed here. A tag may only be added.
+TAGS = {
+    "Attestation": "Witness",
+    "BestRound": "BestRound",
+    "Commit": "Commit",
+    "Contribution": "Contribution",
+    "Evaluation": "Evaluation",
+    "Finality": "Finality",
+    "KnownPeers": "Acquaintances",
+    "Logged": "Logged",
+    "Manifest": "Manifest",
+    "Order": "Order",
+    "Plan": "Plan",
+    "SavedExamples": "SavedExamples",
+    "SavedScores": "SavedScores",
+    "SentLog": "Ledger",
+    "ShardSum": "ShardSum",
+    "SnapshotList": "SnapshotList",
+    "Status": "Status",
+}
+SIGNED_FILES = {
+    "manifest": "Manifest",
+    "commits/*": "Commit",
+    "orders/*": "Order",
+    "snapshots": "SnapshotList",
+    "best": "BestRound",
+    "peers": "Acquaintances",
+    "ledger": "Ledger",
+    "logged-tensorboard": "Logged",
+}
+
+
+@pytest.fixture(scope="module")
+def signable_kinds():
+    for package in ("pulse_swarm", "pulse_node", "pulse_bootstrap"):
+        root = Path(import_module(package).__file__).parent
+        for path in root.rglob("*.py"):
+            if "Signable" in path.read_text():
+                import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
+    kinds = Signable.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [kind for kind in kinds if kind.__module__.startswith("pulse_")]
+
+
+def head_of(folder):
+    chain = Chain(folder.run())
+    return chain, folder.load_head(chain)
+
+
+def with_nested(value):
+    """Yields a signed message, and all that it holds."""
+    if isinstance(value, Signed):
+        yield value
+        yield from with_nested(value.body)
+    elif isinstance(value, Frozen | tuple):
+        for item in dict(value).values() if isinstance(value, Frozen) else value:
+            yield from with_nested(item)
+
+
+def lost(stored, written, place=""):
+    """Yields where today's form of a message differs from the stored one. Readers ignore keys that they do not know."""
+    if isinstance(stored, dict) and isinstance(written, dict):
+        for key, value in stored.items():
+            yield from lost(value, written[key], f"{place}.{key}") if key in written else [f"{place}.{key}"]
+    elif isinstance(stored, list) and isinstance(written, list) and len(stored) == len(written):
+        for pair in zip(stored, written, strict=True):
+            yield from lost(*pair, place)
+    elif stored != written:
+        yield place
+
+
+def test_every_kind_of_signed_message_keeps_a_tag_of_its_own(signable_kinds):
+    assert {kind.__name__: kind.TAG for kind in signable_kinds} == TAGS
+    assert len({kind.TAG for kind in signable_kinds}) == len(signable_kinds)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_signed_file_verifies_and_loses_no_field(unpack, tmp_path, signable_kinds, run):
+    unpack(run)
+    kinds, seen, losses = {kind.TAG: kind for kind in signable_kinds}, set(), set()
+    for pattern, tag in SIGNED_FILES.items():
+        for path in tmp_path.glob(f"*/{pattern}"):
+            for signed in with_nested(verify(kinds[tag], path.read_bytes())):
+                seen.add(signed.body.TAG)
+                stored = msgpack.unpackb(msgpack.unpackb(signed.raw)["body"])
+                losses.update(lost(stored, msgpack.unpackb(encode(signed.body)), signed.body.TAG))
+                assert stored.get("guarded", True) is True
+    assert losses == {"Manifest.guarded"}  # which is true in every run, and so is not read
+    assert run != "packed" or seen == {*SIGNED_FILES.values(), "Contribution", "Witness", "Status"}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_folder_keeps_its_key_and_history_and_exports_its_last_round(unpack, tmp_path, run):
+    reported = unpack(run)
+    for name, peer in reported["peers"].items():
+        with StateFolder.claim(tmp_path / name) as folder:
+            chain, head = head_of(folder)
+            hashes = [header.weights_hash for header in chain.ancestry(head)][::-1]
+            assert (folder.key().peer_id, hashes) == (peer["peer_id"], reported["weights_hashes"][: peer["round"] + 1])
+            export(folder, tmp_path / f"from-{name}", Wanted(), lambda *_: None)
+            assert weights_hash(load_file(tmp_path / f"from-{name}" / "model.safetensors")) == hashes[-1]
+            assert not folder.damage
+
+
+@pytest.mark.parametrize("name", ["bootstrap", "trainer-a", "rollout"])
+def test_the_best_round_exports(unpack, tmp_path, name):
+    reported = unpack("packed")
+    export(StateFolder(tmp_path / name), tmp_path / "best", Wanted(best=True), lambda *_: None)
+    exported = weights_hash(load_file(tmp_path / "best" / "model.safetensors"))
+    assert exported == reported["weights_hashes"][reported["exported"]["best"]] != reported["weights_hashes"][-1]
+
+
+def test_the_orders_the_invite_and_the_consent_still_hold(unpack, tmp_path):
+    reported = unpack("packed")
+    folder, trainer = StateFolder(tmp_path / "bootstrap"), StateFolder(tmp_path / "trainer-a")
+    chain, head = head_of(folder)
+    orders = chain.orders
+    actions = [order.body.action for order in orders.log]
+    assert actions == ["admit", "admit", "admit", "pause", "rollback", "admit", "ban", "resume"]
+    assert orders.admitted == {reported["peers"][name]["peer_id"] for name in ("bootstrap", "trainer-a", "trainer-b")}
+    assert (orders.banned, orders.state, orders.epoch) == ({reported["banned"]}, "running", 5)
+    assert (chain[orders.anchor].round, head.commit.body.epoch) == (3, 5)
+    assert Organiser(folder).invite(orders) == reported["invite"]
+    assert trainer.note("consent") == trainer.run().body.code_hash is not None
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_the_run_file_resumes_its_run(unpack, tmp_path, run):
+    """The files of `exact` and `dense` rely on defaults that have changed since. Lost data is stored again."""
+    unpack(run)
+    with StateFolder.claim(tmp_path / "bootstrap") as folder:
+        begun = folder.run()
+        for blob in begun.body.trainer_files:
+            folder.blobs.delete(blob.hash)
+        create_or_resume_run(tmp_path / "run.toml", folder, EventLog(tmp_path / "log"))
+        assert folder.run() == begun
+        assert all(blob in folder.blobs for blob in begun.body.trainer_files)
+    assert "warning" not in {event["event"] for event in EventReader(tmp_path / "log").new_events()}
+    assert (RunFile.load(tmp_path / "run.toml").settings() == begun.body.settings) == (run == "packed")
 
 
 @pytest.fixture
-def folder(tmp_path):
-    with StateFolder.claim(shutil.copytree(V1 / "trainer", tmp_path / "trainer")) as claimed:
-        yield claimed
+def trainer_of(tmp_path):
+    def start(folder):
+        folder.code_folder(folder.run().body)
+        trainers.append(trainer_in(folder))
+        return trainers[-1]
+
+    trainers = []
+    yield start
+    for trainer in trainers:
+        trainer.parts.environment.close()
 
 
-def last_event(folder, kind):
-    return [event for event in EventReader(folder.events_file).new_events() if event["event"] == kind][-1]
+@pytest.mark.parametrize(("run", "start", "reduced"), [("packed", 20, 4), ("exact", 0, 4), ("dense", 0, 3)])
+def test_a_trainer_replays_the_commits_and_reduces_to_their_sums(unpack, tmp_path, trainer_of, run, start, reduced):
+    """The rounds up to `start` have been pruned. Only their authors keep contributions, and only the latest."""
+    reported = unpack(run)
+    with StateFolder.claim(tmp_path / "trainer-a") as folder:
+        for path in tmp_path.glob("trainer-b/blobs/*"):
+            folder.blobs.put_file(path)
+        (chain, head), trainer, matches = head_of(folder), trainer_of(folder), 0
+        first = chain.ancestor_at(head, start)
+        trainer.jump(first, next((each for each in load_snapshots(folder) if each.commit == first.id), None))
+        assert not start or first.commit.body.sums[0] not in folder.blobs
+        for header in chain.between(first, head):
+            commit = header.commit.body
+            parts = list(zip(*(contribution.body.shards for contribution in commit.contributions), strict=True))
+            if header.round > head.round - reduced:
+                assert len(commit.attestations) == (2 if run == "packed" else 0)
+                assert tuple(trainer.reduce(*shard) for shard in enumerate(parts)) == commit.sums
+                matches += 1
+            trainer.verify(commit)  # the attestations, both hashes, and the very bytes of the patch
+            trainer.adopt(header.commit)
+            assert hashes_of(trainer) == (reported["weights_hashes"][header.round], commit.outcome.state_hash)
+        assert (matches, list(folder.damage)) == (reduced, [])
 
 
-def test_the_weights_hash():
-    assert (
-        weights_hash(load_file(V1 / "old.safetensors"))
-        == "4790562df42180097d37768cec83b61cf2ddca13f16d66c1d22f4a21550ad982"
-    )
-    assert (
-        weights_hash({"several chunks": torch.arange(300_000)})
-        == "a4d1fa90c911a502b48cdea4e741b95cd21863f9ddd7d0f15d1a44e7302e1d8f"
-    )
+@pytest.mark.parametrize(("run", "rounds"), [("packed", [40, 20]), ("exact", [20])])
+def test_the_snapshots_load(unpack, tmp_path, trainer_of, run, rounds):
+    unpack(run)
+    folder = StateFolder(tmp_path / "trainer-a")
+    (chain, _), trainer, snapshots = head_of(folder), trainer_of(folder), load_snapshots(folder)
+    assert [chain[snapshot.commit].round for snapshot in snapshots] == rounds
+    for snapshot in snapshots:
+        outcome = chain[snapshot.commit].commit.body.outcome
+        trainer.jump(chain[snapshot.commit], snapshot)
+        rollout = RolloutWeights(BaseWeights(folder, folder.run().body))
+        rollout.apply(folder.blobs.read(snapshot.weights), outcome.weights_hash)
+        assert (*hashes_of(trainer), rollout.weights_hash()) == (
+            outcome.weights_hash,
+            outcome.state_hash,
+            outcome.weights_hash,
+        )
 
 
-@pytest.mark.parametrize("codec", ["compact", "fast"])
-def test_a_patch(codec):
-    weights = load_file(V1 / "old.safetensors")
-    Replica(weights).apply((V1 / f"{codec}.patch").read_bytes())
-    assert same_state(weights, load_file(V1 / "new.safetensors"))
+@pytest.mark.parametrize("run", RUNS)
+def test_a_checkpoint_restores_whole(unpack, tmp_path, trainer_of, run):
+    """A trainer that restores it and saves again writes the same tensors and metadata."""
+    unpack(run)
+    folder = StateFolder(tmp_path / "trainer-a")
 
+    def contents():
+        with safe_open(folder.checkpoint_file, "pt") as file:
+            metadata = msgpack.unpackb(bytes.fromhex(file.metadata()["bookmark"]))
+        return metadata, {name: tensor.clone() for name, tensor in load_file(folder.checkpoint_file).items()}
 
-@pytest.mark.parametrize("mode", ["packed", "exact", "dense"])
-def test_a_shard(mode):
-    indices, values = decode_shard((V1 / f"{mode}.shard").read_bytes(), torch.arange(-10, 10) / 8, mode)
-    assert (indices.tolist(), values.tolist()) == ([0, 7, 19], [1, -300, 70000])
-
-
-@pytest.mark.parametrize(
-    ("file", "count"),
-    [("messages.msgpack", 11), ("passing-on.msgpack", 5), ("guarded.msgpack", 15), ("reports.msgpack", 4)],
-)
-def test_every_request_and_reply(file, count):
-    known = {method.name: method for method in vars(methods).values() if isinstance(method, methods.Method)}
-    stored = msgpack.unpackb((V1 / file).read_bytes())
-    assert len(stored) == count
-    for name, request, reply in stored:
-        for kind, data in ((known[name].request, request), (known[name].reply, reply)):
-            written = msgpack.packb(decode(kind, data).model_dump(exclude_unset=True))
-            assert msgpack.unpackb(written) == msgpack.unpackb(data, object_hook=lambda held: held.get("raw", held))
-
-
-def test_the_reports_in_a_commit():
-    reply = next(
-        reply for name, _, reply in msgpack.unpackb((V1 / "reports.msgpack").read_bytes()) if name == "commits"
-    )
-    commit = decode(methods.Commits, reply).commits[0].body
-    figures, (credit,) = RoundStats.of(commit), commit.contributions[0].body.report.credits
-    assert (figures.changed, figures.phases, figures.metrics) == (7, (1, 2, 0.5, 0.5, 1), {"loss": -0.25})
-    assert (credit.fate, credit.samples, credit.reason) == ("stale", 8, "old")
-
-
-def test_how_far_a_tracker_has_got():
-    assert verify(Logged, (V1 / "logged-tensorboard").read_bytes()).body.scores_from == 163
-
-
-def test_the_run_file_still_describes_its_run(folder):
-    draft = Draft.read(V1 / "run.toml")
-    create_or_resume_run(draft.path, folder, EventLog(None))
-    begun = folder.run().body.settings
-    assert (draft.file.swarm.local_momentum, begun.swarm.local_momentum) == (True, False)
-    assert draft.file.keeping_defaults_of(begun).settings() == begun
-
-
-def test_a_run_with_reward_code_and_a_best_round(tmp_path):
-    """Its model is not kept."""
-    with StateFolder.claim(shutil.copytree(V1 / "own-code" / "trainer", tmp_path / "trainer")) as folder:
-        manifest, draft = folder.run().body, Draft.read(V1 / "own-code" / "run.toml")
-        settings = draft.file.keeping_defaults_of(manifest.settings).settings()
-        assert (manifest.settings, manifest.code_hash) == (settings, folder.note("consent"))
-        assert (folder.code_folder(manifest) / "rewards.py").read_bytes() == draft.code["rewards.py"]
-        assert folder.blobs.read(manifest.data) == draft.rows.content().read()
-        assert (load_best(folder)["best"].evaluation.score, len(load_best(folder)["best"].patches)) == (0.75, 2)
-
-
-def test_a_state_folder_keeps_its_key_and_exports_its_model(folder, tmp_path):
-    assert folder.key().peer_id == last_event(folder, "listening")["peer_id"]
-    assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).header.round == 3
-    exported = load_file(tmp_path / "model" / "model.safetensors")
-    assert weights_hash(exported) == last_event(folder, "finished")["weights_hash"]
-
-
-def test_a_trainer_replays_its_commits_and_restores_its_checkpoint(folder):
-    run = folder.run()
-    trainer = trainer_in(folder)
-    chain = Chain(run)
-    head = folder.load_head(chain)
-    for commit in chain.commits():
-        assert trainer.reduce(0, [c.body.shards[0] for c in commit.body.contributions]) in folder.blobs
-        trainer.verify(commit.body)
-        trainer.adopt(commit)
-
-    checkpoint = load_checkpoint(folder.checkpoint_file)
+    (_, head), trainer, (metadata, tensors) = head_of(folder), trainer_of(folder), contents()
     assert trainer.restore() == head.id
     assert trainer.resume_at(head)
-    assert checkpoint.residual.any()
-    assert checkpoint.adam
-    assert [chain.includes(head, entry.contribution) for entry in trainer.sent_log.entries] == [True] * 3
+    folder.checkpoint_file.unlink()
+    trainer.save()
+    assert not list(lost(metadata, contents()[0]))
+    assert same_state(contents()[1], tensors)
+    filled = {name.rpartition("/")[0] or name for name, tensor in tensors.items() if tensor.any()}
+    assert filled | {"residual"} == {"theta", "momentum", "residual", "adam/step", "adam/exp_avg", "adam/exp_avg_sq"}
+    assert ("residual" in filled, trainer.pending.steps > 0) == (run != "dense", run == "packed")
+    assert trainer.sent_log.entries and not folder.damage
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_work_that_a_fork_undoes_returns_to_the_error_buffer_from_its_local_copies(unpack, tmp_path, trainer_of, run):
+    unpack(run)
+    folder = StateFolder(tmp_path / "trainer-a")
+    (chain, head), trainer = head_of(folder), trainer_of(folder)
+    trainer.restore()
+    before = trainer.parts.outer.state_dict()["residual"].clone()
+    assert all(chain.includes(head, entry.contribution) for entry in trainer.sent_log.entries)
     trainer.jump(chain.root, None)
-    trainer.open_round(chain)  # takes the later two back by their receipts
-    assert [entry.returned for entry in trainer.sent_log.entries] == [False, True, True]
+    trainer.open_round(chain)
+    assert trainer.sent_log.entries[-1].returned
+    assert not torch.equal(trainer.parts.outer.state_dict()["residual"], before)
+    assert not folder.damage
 
 
-def test_a_run_that_is_not_guarded_stays_open_to_its_trainers(folder):
-    folder.load_head(chain := Chain(folder.run()))
-    assert (chain.run.body.settings.open, chain.orders.may_train(folder.key().peer_id)) == (False, True)
+def test_the_weights_hash(unpack, tmp_path):
+    assert unpack("patches")["old"] == weights_hash(load_file(tmp_path / "old.safetensors"))
 
 
-def test_a_guarded_folder_with_its_orders_and_its_invite():
-    """Its one commit is witnessed, has a trainer that was then banned, and was then undone by a rollback."""
-    folder = StateFolder(V1 / "guarded")
-    chain = Chain(folder.run())
-    assert folder.load_head(chain) is chain.root
-    orders, (commit,) = chain.orders, chain.commits()
-    assert (orders.state, orders.epoch, len(orders.admitted), len(orders.banned)) == ("paused", 4, 1, 1)
-    assert (len(commit.body.attestations), folder.record("ledger", SentLog).epoch, list(folder.damage)) == (2, 4, [])
-    invite = Organiser(folder).invite(orders)
-    assert (invite, proof_of(invite, "peer")[:16], orders.digest[:16]) == (
-        "8BtHVS6LYii4b9sR8GugCq",
-        "1b50d8e397f2bb46",
-        "e51f7b1db2ac472d",
-    )
-
-
-def test_a_snapshot_and_state_hash_with_local_momentum():
-    shared = SharedState({"w": (torch.arange(-10, 10) / 8).bfloat16()}, settings_with(local_momentum=True, shards=2))
-    read_state((V1 / "local-momentum.snapshot").read_bytes(), shared.theta, shared.momentum)
-    assert (shared.theta[3], shared.state_hash()[:16]) == (0.5, "99f34a040cad84cb")
-
-
-def test_the_mark_of_a_shard():
-    entries = decode_shard((V1 / "packed.shard").read_bytes(), torch.arange(-10, 10) / 8, "packed")
-    assert sketch_of(entries, "0123456789abcdef" * 4) == (1519206929, -366235068, 1472862826, -701557236)
-
-
-def test_a_pruned_folder_with_its_records_and_snapshot(tmp_path):
-    """`pruned` is laid over `trainer`, whose patches and sums are then deleted."""
-    path = shutil.copytree(V1 / "pruned", shutil.copytree(V1 / "trainer", tmp_path / "trainer"), dirs_exist_ok=True)
-    with StateFolder.claim(path) as folder:
-        chain = Chain(folder.run())
-        head = folder.load_head(chain)
-        for header in chain.between(chain.root, head):
-            for blob in round_blobs("trainer", header):
-                folder.blobs.delete(blob.hash)
-        assert export(folder, tmp_path / "model", Wanted(), lambda *_: None).header.weights_hash == head.weights_hash
-        trainer = trainer_in(folder)
-        trainer.jump(head, *load_snapshots(folder))  # which checks both hashes
-        assert trainer.restore() == head.id
-        assert (folder.record("ledger", SentLog).recorded, trainer.sent_log.recorded) == (3, 3)
-        (status,) = folder.record("peers", KnownPeers).statuses
-        assert (status.body.addresses, status.body.snapshots) == (("/ip4/127.0.0.1/tcp/1",), (*load_snapshots(folder),))
-        assert not folder.damage
+@pytest.mark.parametrize("name", ["compact", "fast", "tied"])
+def test_a_patch_applies(unpack, tmp_path, name):
+    unpack("patches")
+    weights, wanted = (load_file(tmp_path / f"{which}.safetensors") for which in ("old", "new"))
+    if name == "tied":
+        weights["twin"], wanted["twin"] = weights["half"], wanted["half"]
+    Replica(weights).apply((tmp_path / f"{name}.patch").read_bytes())
+    assert same_state(weights, wanted)

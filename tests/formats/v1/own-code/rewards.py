@@ -1,2 +1,0 @@
-def brief(completion_ids, **kwargs):
-    return [-len(ids) for ids in completion_ids]
