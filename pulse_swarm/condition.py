@@ -1,4 +1,4 @@
-"""Time as a node sees it, and the ways in which it waits."""
+"""A node's clock, and its ways of waiting."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,12 +10,12 @@ RECHECK_SECONDS = 5.0
 
 
 def now() -> float:
-    """The event loop's monotonic clock. A loop with a simulated clock can therefore run a node."""
+    """Returns the event loop's monotonic time. A loop with a simulated clock can therefore run a node."""
     return asyncio.get_running_loop().time()
 
 
 async def run_uncancelled(last_act: Awaitable[None]) -> None:
-    """For a task that is on its way out. A failure elsewhere cancels it again, which must not cut this short."""
+    """Awaits a task's last act to its end, even if a failure elsewhere cancels the task again."""
     task = asyncio.ensure_future(last_act)
     while not task.done():
         with suppress(asyncio.CancelledError):
@@ -24,6 +24,8 @@ async def run_uncancelled(last_act: Awaitable[None]) -> None:
 
 
 class Condition:
+    """A condition variable for one event loop, without a lock."""
+
     def __init__(self) -> None:
         self._waiters: dict[asyncio.Future[None], None] = {}
 

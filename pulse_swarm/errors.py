@@ -6,11 +6,15 @@ class UserError(Exception):
 
 
 class BannedError(UserError):
+    """The organiser has banned this node."""
+
     def __init__(self) -> None:
         super().__init__("The run's organiser has banned this node. Only they can lift that, with `pulse-swarm admit`.")
 
 
 class DuplicateError(UserError):
+    """Another process is in the run under this node's identity."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"Another process, {name!r}, is already in the run under this one's identity: their state folders are "
@@ -51,7 +55,7 @@ class DamageError(UnavailableError):
 
 
 class DiskLimitError(OSError):
-    """Like a full disk, which every writer is ready for."""
+    """The state folder has outgrown --max-disk. It is an `OSError` like a full disk, which every writer handles."""
 
     def __init__(self) -> None:
         super().__init__("This run has outgrown --max-disk. Nothing is lost: raise it, and run this again.")

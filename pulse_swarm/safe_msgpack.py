@@ -25,7 +25,7 @@ class _LimitError(ValueError):
 
 
 def unpack(data: bytes, bytes_per_container: int = BYTES_PER_CONTAINER) -> Any:
-    """Raises `ValueError`, whose message completes "it is"."""
+    """Returns the value in `data`, or raises `ValueError`, whose message completes "it is"."""
     try:
         return _Reader(data, FREE_CONTAINERS + len(data) // bytes_per_container).whole()
     except _LimitError:

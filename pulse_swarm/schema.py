@@ -14,11 +14,11 @@ Seconds = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 
 Item = TypeVar("Item")
 Many = Annotated[tuple[Item, ...], FailFast()]
-"""Without failing fast, a million wrong items would each get an error of their own."""
+"""A tuple that fails at its first wrong item. A million wrong items would otherwise each get an error."""
 
 
 class Frozen(BaseModel):
-    """Unknown fields are ignored, which lets a later release add optional ones to a message."""
+    """An immutable, validated model. It ignores unknown fields, so that a later release can add optional ones."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, populate_by_name=True)
 

@@ -60,10 +60,8 @@ def bootstrap(
     run, bootstrap = typed_wins(context, run=run, bootstrap=bootstrap)
     if (run and bootstrap) or not (run or bootstrap or _holds_own_run(state_dir)):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
-    network_config, disk_bytes = (
-        read_network_config(bootstrap or [], listen, announce),
-        parse_size(max_disk, "--max-disk"),
-    )
+    network_config = read_network_config(bootstrap or [], listen, announce)
+    disk_bytes = parse_size(max_disk, "--max-disk")
     if network_config.listen is None:
         raise UserError("A bootstrap has to listen. Give --listen an address like /ip4/0.0.0.0/tcp/31337.")
     if run:
@@ -81,15 +79,15 @@ def bootstrap(
                 create_or_resume_run(run, folder, events)
                 hand_back_freed_memory()
             events.working("starting libp2p")
-            from pulse_bootstrap.main import host
+            from pulse_bootstrap.main import run_bootstrap
             from pulse_swarm.swarm.membership import Profile
 
             identity = folder.key()
             name = f"bootstrap-{identity.peer_id[-6:]}" if bootstrap else "bootstrap"
             profile = Profile(identity, "bootstrap", name, max_disk=disk_bytes, invite=invite)
-            run_until_stopped(host(profile, network_config, folder, events, listener, report_to or ()))
+            run_until_stopped(run_bootstrap(profile, network_config, folder, events, listener, report_to or ()))
 
 
 def _holds_own_run(state_dir: Path | None) -> bool:
-    """Whether the folder is an organiser's, such as a backup, and so needs no run file."""
+    """Returns whether the folder is an organiser's, such as a backup, and so needs no run file."""
     return state_dir is not None and all((state_dir / name).is_file() for name in ("manifest", "organiser.key"))

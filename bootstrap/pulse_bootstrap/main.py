@@ -1,9 +1,10 @@
-"""A bootstrap's life: join, invite, and serve until it is stopped."""
+"""The bootstrap's entry point: it joins the run, prints the invite, and mirrors the history until it is stopped."""
 
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pulse_bootstrap.admin_service import AdminService
+from pulse_bootstrap.admin_service import AdminService, RestartBarrier
+from pulse_bootstrap.finaliser import Finaliser
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig, PeerAddress
@@ -11,11 +12,28 @@ from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.admin import Organiser
 from pulse_swarm.swarm.member import Member, join, own_address
 from pulse_swarm.swarm.membership import Profile
 
 
-async def host(
+class Mirror:
+    """A bootstrap's `ChainReplica`. It holds no weights, so a move needs nothing but the stored blobs."""
+
+    async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
+        pass
+
+    async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        pass
+
+    async def snapshot(self, header: CommitHeader) -> None:
+        return None
+
+    def blobs_in_use(self) -> tuple[BlobRef, ...]:
+        return ()
+
+
+async def run_bootstrap(
     profile: Profile,
     network_config: NetworkConfig,
     folder: StateFolder,
@@ -24,9 +42,9 @@ async def host(
     trackers: Sequence[str],
 ) -> None:
     async with join(profile, network_config, folder, events) as member:
-        admin_service = AdminService(member) if folder.has_key("organiser") else None
-        if admin_service:
-            member.spawn(admin_service.keep_looking())
+        admin_service = None
+        if folder.has_key("organiser"):
+            admin_service = start_admin_service(member)
         elif not network_config.entry_points:
             events.warn(f"{folder.path / 'organiser.key'} is missing: restore it, or nobody can be admitted or banned")
         elif not member.chain.orders.may_train(me := profile.identity.peer_id):
@@ -38,8 +56,35 @@ async def host(
         await mirror(member)
 
 
+def start_admin_service(member: Member) -> AdminService:
+    """Builds the parts that only the organiser's bootstrap has, and runs them until the member leaves."""
+    folder, chain_sync, control, organiser = member.folder, member.chain_sync, member.control, Organiser(member.folder)
+    header_sync, membership, finality = member.header_sync, member.membership, member.finality
+    barrier = RestartBarrier(folder, chain_sync, header_sync, membership, control, finality)
+    finaliser = Finaliser(organiser, member.chain, chain_sync, header_sync, membership, finality, member.collector)
+    service = AdminService(
+        membership.me, organiser, barrier, finaliser, chain_sync, control, folder, member.events, member.changes
+    )
+    member.admission.decide_with(service.decide)
+    service.issue_posted()
+    member.spawn(service.keep_running())
+    return service
+
+
+async def mirror(member: Member) -> NoReturn:
+    """Fetches the run's files, and then the blobs of each round of the best history."""
+    await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
+    if member.chain.orders.may_train(member.membership.me):
+        await member.fetcher.files("the prompts", member.run.body.trainer_files)
+    member.chain_sync.arrive(member.chain_sync.stored)
+    while True:
+        await member.chain_sync.catch_up(Mirror())
+        member.events.waiting(_waiting_for(member))
+        await member.changes.wait()
+
+
 async def _keep_inviting(member: Member, address: PeerAddress, admin_service: AdminService | None) -> None:
-    """The invite is for the terminal alone, and stays out of the event log."""
+    """Shows how to join, and again when the invite changes. The invite stays out of the event log."""
     endpoint = address.endpoint
     while True:
         member.events.emit(
@@ -56,34 +101,7 @@ async def _keep_inviting(member: Member, address: PeerAddress, admin_service: Ad
             await member.changes.wait()
 
 
-class Mirror:
-    """To have a commit's blobs is to be there, so no move takes any work."""
-
-    async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
-        pass
-
-    async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
-        pass
-
-    async def snapshot(self, header: CommitHeader) -> None:
-        return None
-
-    def blobs_in_use(self) -> tuple[BlobRef, ...]:
-        return ()
-
-
-async def mirror(member: Member) -> NoReturn:
-    await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
-    if member.chain.orders.may_train(member.membership.me):
-        await member.fetcher.files("the prompts", member.run.body.trainer_files)
-    member.chain_sync.arrive(member.chain_sync.stored)
-    while True:
-        await member.chain_sync.catch_up(Mirror())
-        member.events.waiting(_awaited(member))
-        await member.changes.wait()
-
-
-def _awaited(member: Member) -> str:
+def _waiting_for(member: Member) -> str:
     if member.chain_sync.finished:
         return "Ctrl-C: the run is over, and its model is still served"
     if member.control.blocked_on:

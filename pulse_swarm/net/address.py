@@ -1,4 +1,4 @@
-"""The addresses that users type, checked before anything slow starts."""
+"""Parsing and probing the network addresses that users type, before anything slow starts."""
 
 import errno
 import ipaddress
@@ -65,6 +65,8 @@ EVERY_INTERFACE = Endpoint("ip4", "0.0.0.0", 0)
 
 @dataclass(frozen=True)
 class PeerAddress:
+    """An endpoint, and the id of the peer that must answer there."""
+
     endpoint: Endpoint
     peer_id: str
 
@@ -96,7 +98,7 @@ class NetworkConfig:
     listen: Endpoint | None
     announce: Sequence[Endpoint] = ()
     max_upload: int | None = None
-    """In bytes a second."""
+    """The limit in bytes a second."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Listener:
 
 
 def endpoints_in(addresses: Iterable[str]) -> list[Endpoint]:
-    """Those that are plain TCP, the most widely reachable first."""
+    """Returns the plain TCP endpoints among some multiaddrs, the most widely reachable first."""
     found = []
     for address in addresses:
         with suppress(UserError):
@@ -117,7 +119,7 @@ def endpoints_in(addresses: Iterable[str]) -> list[Endpoint]:
 
 
 def default_listen(entry_points: list[PeerAddress]) -> Endpoint:
-    """A node that joins over loopback has no reason to open a port to the network."""
+    """Returns where to listen. A node that joins over loopback has no reason to open a port to the network."""
     return LOOPBACK if all(address.endpoint.is_loopback for address in entry_points) else EVERY_INTERFACE
 
 
@@ -139,7 +141,7 @@ def first_free(endpoint: Endpoint, ports: Iterable[int]) -> Endpoint:
 
 
 def bind(endpoint: Endpoint, flag: str) -> socket.socket:
-    """Also serves as a probe for the daemon, which shares a port with another daemon without a word."""
+    """Returns a listening socket. It also probes a port for the daemon, which would silently share it with another."""
     try:
         family = socket.AF_INET6 if endpoint.family == "ip6" else socket.AF_INET
         return socket.create_server((endpoint.host, endpoint.port), family=family)

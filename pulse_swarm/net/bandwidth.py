@@ -1,4 +1,4 @@
-"""Keeping what a process sends under a rate."""
+"""Measuring the traffic with each peer, and limiting the upload rate."""
 
 import asyncio
 from collections.abc import Mapping
@@ -11,11 +11,17 @@ from pulse_swarm.condition import now
 from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.protocol.vitals import MAX_PEERS_NAMED, Connection, Traffic
 
-FADE_SECONDS = 10.0
+FADE_SECONDS = 10.0  # the time constant of a measured rate
+MIN_BYTES_PER_SECOND = 20_000  # or a chunk would not get through before its request times out
+PIECES_PER_SECOND = 50
+MAX_BACKLOG_SECONDS = 60.0
+# What libp2p and TCP add: a share of every piece, and the opening of a stream.
+OVERHEAD, MESSAGE_BYTES = 1.06, 600
+SHORT_MESSAGE_BYTES = 16 << 10
 
 
 class Meter:
-    """A rate is a mean in which older bytes count for ever less."""
+    """Counts the bytes sent and received, with an exponential moving average of the rates for each peer."""
 
     def __init__(self) -> None:
         self._sent = self._received = 0
@@ -28,7 +34,7 @@ class Meter:
         self._rates[peer] = sending + sent / FADE_SECONDS, receiving + received / FADE_SECONDS, now
 
     def traffic(self, relayed: Mapping[str, bool], now: float) -> Traffic:
-        """`relayed` has the peers that are connected."""
+        """Returns the totals and the busiest connections. `relayed` has the peers that are connected."""
         rates = {peer: self._rates_with(peer, now) for peer in relayed if peer in self._rates}
         connections = (
             Connection(peer=peer, relayed=relayed[peer], sent_per_second=round(out), received_per_second=round(into))
@@ -42,16 +48,8 @@ class Meter:
         return sending * left, receiving * left
 
 
-MIN_BYTES_PER_SECOND = 20_000  # or a chunk would not get through before its request times out
-PIECES_PER_SECOND = 50
-MAX_BACKLOG_SECONDS = 60.0
-# What libp2p and TCP add: a share of every piece, and the opening of a stream.
-OVERHEAD, MESSAGE_BYTES = 1.06, 600
-SHORT_MESSAGE_BYTES = 16 << 10
-
-
 class Uplink:
-    """Streams take turns, a piece each. Short messages have their own queue, so no transfer holds up a greeting."""
+    """Limits the upload rate. Streams take turns, and short messages such as heartbeats have their own queue."""
 
     def __init__(self, bytes_per_second: int) -> None:
         self._rate = bytes_per_second
@@ -60,7 +58,7 @@ class Uplink:
         self._backlog = 0
 
     def is_overloaded_by(self, size: int) -> bool:
-        """Past this point every transfer would time out, and waste what it had been given."""
+        """Returns whether one more message would make every transfer time out, and waste what it had sent."""
         return size > SHORT_MESSAGE_BYTES and 0 < self._backlog > MAX_BACKLOG_SECONDS * self._rate - size
 
     async def send(self, writer: asyncio.StreamWriter, data: bytes) -> None:

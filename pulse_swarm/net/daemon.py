@@ -1,4 +1,4 @@
-"""The life of the go-libp2p daemon."""
+"""Starting and stopping the go-libp2p daemon."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ async def running_daemon(
     routes: bool,
     flags: Mapping[str, object] | None = None,
 ) -> AsyncIterator[P2P]:
-    """`routes` says whether this peer helps others to find peers by id. `flags` go on the daemon's command line."""
+    """Runs a daemon with more command-line `flags`. With `routes`, it helps other peers to find peers by id."""
     more_flags = {"connLo": MAX_CONNECTIONS * 3 // 4, "connHi": MAX_CONNECTIONS, **(flags or {})}
     prefix = limiting_prefix(MemoryLimit.from_environment())
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # failures reach us as exceptions
@@ -83,7 +83,7 @@ async def daemon_exit(p2p: P2P) -> int:
 
 
 async def _stop(p2p: P2P) -> None:
-    """Signals by id: `terminate` would reap a daemon that has just ended, and asyncio then complains of it."""
+    """Stops the daemon by its pid: `terminate` would reap one that has just ended, and asyncio then complains."""
     for number in (signal.SIGTERM, signal.SIGKILL):  # a frozen daemon does not hear the first
         with suppress(ProcessLookupError):
             if p2p._child.returncode is None:

@@ -1,4 +1,4 @@
-"""How much of the machine the libp2p daemon may use. Its own resource manager is off, and no flag turns it on."""
+"""Limits on the libp2p daemon's memory and files. Its own resource manager is off, and no flag turns it on."""
 
 import os
 import resource
@@ -39,17 +39,17 @@ class MemoryLimit:
 
     @property
     def collect_bytes(self) -> int:
-        """From here on Go collects garbage and returns it to the system at once. It would otherwise take minutes."""
+        """The level from which Go collects garbage and frees it at once. That would otherwise take minutes."""
         return self.bytes // 2
 
     @property
     def disconnect_bytes(self) -> int:
-        """From here on strangers are disconnected. The rest is room for what arrives until that has worked."""
+        """The level from which strangers are disconnected. The rest is room for what arrives meanwhile."""
         return self.bytes * 3 // 4
 
 
 def limiting_prefix(memory: MemoryLimit) -> list[str]:
-    """The start of a command line that runs the rest under the limits, with the same process id.
+    """Returns the start of a command line that runs the rest under the limits, with the same process id.
 
     hivemind takes neither an environment nor limits for its child. Go raises its soft limit on files to the hard one.
     """

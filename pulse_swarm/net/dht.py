@@ -1,4 +1,4 @@
-"""The DHT: short-lived, signed records that say which peers are a run's trainers and entry points."""
+"""The DHT, whose short-lived, signed records list a run's trainers and bootstraps, and the limits on its use."""
 
 import asyncio
 import math
@@ -6,6 +6,7 @@ import struct
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
 import msgpack
@@ -22,7 +23,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.identity import Identity, is_signed_by
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import PROTOCOL_VERSION
-from pulse_swarm.protocol.rate_limits import Limits
+from pulse_swarm.protocol.rate_limits import RequestLimits
 from pulse_swarm.safe_msgpack import unpack
 
 REQUESTS_PER_SECOND = 20
@@ -31,69 +32,6 @@ MAX_KEYS_PER_FIND = 4
 MAX_KEYS = 64
 MAX_RECORDS_PER_KEY = 1024
 MAX_RECORDS_PER_PEER = 4
-
-DhtHandler = Callable[[Any, Any], Awaitable[Any]]
-
-
-class DhtLimits:
-    """Any member may read. Only trusted peers may write, or have a place in the routing table."""
-
-    def __init__(self, limits: Limits, owner: Transport) -> None:
-        self._limits = limits
-        self._owner = owner
-
-    def storage(self) -> DHTLocalStorage:
-        return _RationedStorage(self._owner.reject)
-
-    def guarding(self, handler: DhtHandler) -> DhtHandler:
-        async def guarded(request: Any, context: Any) -> Any:
-            peer = str(context.remote_id)
-            try:
-                with self._limits.stream(peer, "DHT", REQUESTS_PER_SECOND, now(), is_stranger=False):
-                    _check_size(request)
-                    return self._refusal(peer, request) or await handler(request, context)
-            except PeerError as error:
-                self._owner.reject(peer, str(error))
-                raise
-
-        return guarded
-
-    def _refusal(self, peer: str, request: Any) -> Any:
-        """Is no error, which would make the peer shun this node: its admission may just not have got here yet."""
-        access = self._owner.access
-        if access.trusts(peer):
-            return None
-        request.peer.Clear()
-        if isinstance(request, dht_pb2.StoreRequest):
-            return dht_pb2.StoreResponse(store_ok=[False] * len(request.keys))
-        if isinstance(request, dht_pb2.FindRequest) and access.objection(peer, "members"):
-            return dht_pb2.FindResponse(results=[dht_pb2.FindResult(type=dht_pb2.NOT_FOUND) for _ in request.keys])
-        return None
-
-
-def _check_size(request: Any) -> None:
-    is_find = isinstance(request, dht_pb2.FindRequest)
-    if request.ByteSize() > MAX_REQUEST_BYTES or (is_find and len(request.keys) > MAX_KEYS_PER_FIND):
-        raise PeerError("a DHT request above the limits")
-
-
-class _RationedStorage(DHTLocalStorage):  # type: ignore[misc]
-    def __init__(self, reject: Callable[[str, str], None]) -> None:
-        super().__init__()
-        self._reject = reject
-
-    def store_subkey(self, key: object, owner: str, value: bytes, expiration_time: float) -> bool:
-        held = {name: records.value for name, records in self.items()}
-        if owner not in held.get(key, ()):
-            if sum(owner in records for records in held.values()) >= MAX_RECORDS_PER_PEER:
-                self._reject(owner, f"more than {MAX_RECORDS_PER_PEER} DHT records")
-                return False
-            if len(held[key]) >= MAX_RECORDS_PER_KEY if key in held else len(held) >= MAX_KEYS:
-                self._reject(owner, "a DHT record for which there is no room")
-                return False
-        return bool(super().store_subkey(key, owner, value, expiration_time))
-
-
 RECORD_SECONDS = 60.0
 MAX_RECORD_SECONDS = 3600.0
 MAX_RECORD_BYTES = 256
@@ -102,9 +40,11 @@ SEARCH_SECONDS = 60.0  # a peer can lead a search on for ever
 
 _SIGNATURE_BYTES = 64
 
+DhtHandler = Callable[[Any, Any], Awaitable[Any]]
+
 
 class OwnerSigned(RecordValidatorBase):  # type: ignore[misc]
-    """A record's subkey is a peer id, and only that peer can write it. Records without a subkey are refused."""
+    """Signs and validates records. A subkey is a peer id, and only that peer can write it. A record must have one."""
 
     def __init__(self, identity: Identity) -> None:
         self._identity = identity
@@ -126,28 +66,89 @@ class OwnerSigned(RecordValidatorBase):  # type: ignore[misc]
         return isinstance(owner, str) and is_signed_by(owner, signed, record.value[-_SIGNATURE_BYTES:])
 
 
+@dataclass(eq=False)
+class DhtLimits:
+    """Guards the DHT's handlers. Any member may read, but only trusted peers may write or enter the routing table."""
+
+    limits: RequestLimits
+    owner: Transport
+
+    def guard(self, handler: DhtHandler) -> DhtHandler:
+        async def guarded(request: Any, context: Any) -> Any:
+            peer = str(context.remote_id)
+            try:
+                with self.limits.stream(peer, "DHT", REQUESTS_PER_SECOND, now(), is_stranger=False):
+                    _check_size(request)
+                    return self._screen(peer, request) or await handler(request, context)
+            except PeerError as error:
+                self.owner.reject(peer, str(error))
+                raise
+
+        return guarded
+
+    def _screen(self, peer: str, request: Any) -> Any:
+        """Keeps an untrusted peer out of the routing table, and returns an empty response if its request is denied.
+
+        An error would make the peer avoid this node, although its admission may just not have arrived yet.
+        """
+        access = self.owner.access
+        if access.trusts(peer):
+            return None
+        request.peer.Clear()
+        if isinstance(request, dht_pb2.StoreRequest):
+            return dht_pb2.StoreResponse(store_ok=[False] * len(request.keys))
+        if isinstance(request, dht_pb2.FindRequest) and access.deny_reason(peer, "members"):
+            return dht_pb2.FindResponse(results=[dht_pb2.FindResult(type=dht_pb2.NOT_FOUND) for _ in request.keys])
+        return None
+
+
+def _check_size(request: Any) -> None:
+    is_find = isinstance(request, dht_pb2.FindRequest)
+    if request.ByteSize() > MAX_REQUEST_BYTES or (is_find and len(request.keys) > MAX_KEYS_PER_FIND):
+        raise PeerError("a DHT request above the limits")
+
+
+class _QuotaStorage(DHTLocalStorage):  # type: ignore[misc]
+    def __init__(self, reject: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self._reject = reject
+
+    def store_subkey(self, key: object, owner: str, value: bytes, expiration_time: float) -> bool:
+        held = {name: records.value for name, records in self.items()}
+        if owner not in held.get(key, ()):
+            if sum(owner in records for records in held.values()) >= MAX_RECORDS_PER_PEER:
+                self._reject(owner, f"more than {MAX_RECORDS_PER_PEER} DHT records")
+                return False
+            if len(held[key]) >= MAX_RECORDS_PER_KEY if key in held else len(held) >= MAX_KEYS:
+                self._reject(owner, "a DHT record for which there is no room")
+                return False
+        return bool(super().store_subkey(key, owner, value, expiration_time))
+
+
 class Dht:
+    """This peer's DHT node."""
+
     def __init__(self, node: DHTNode, peer_id: str) -> None:
         self._node = node
         self._peer_id = peer_id
 
     @classmethod
-    async def start(cls, p2p: P2P, identity: Identity, steward: DhtLimits, *, stores: bool) -> Self:
+    async def start(cls, p2p: P2P, identity: Identity, limits: DhtLimits, *, stores: bool) -> Self:
         repair_timed_storage()
-        wrap_handlers(p2p, steward.guarding)
+        wrap_handlers(p2p, limits.guard)
         node = await DHTNode.create(
             p2p=p2p,
             client_mode=not stores,
             record_validator=OwnerSigned(identity),
             wait_timeout=REQUEST_SECONDS,
-            backoff_rate=1,  # or a peer that was down for an hour would be shunned for another
+            backoff_rate=1,  # or a peer that was down for an hour would be avoided for another
             # Lists of peers change, and a cached copy would hide that.
             cache_locally=False,
             cache_nearest=0,
             cache_on_store=False,
             cache_refresh_before_expiry=0,
         )
-        node.protocol.storage = node.protocol.cache = steward.storage()
+        node.protocol.storage = node.protocol.cache = _QuotaStorage(limits.owner.reject)
         return cls(node, identity.peer_id)
 
     async def meet(self, peer: str) -> None:
@@ -167,14 +168,13 @@ class Dht:
         set_dht_clock(offset)
         return offset
 
-    async def enlist(self, run: str, role: Role, addresses: Sequence[str] = ()) -> None:
+    async def advertise(self, run: str, role: Role, addresses: Sequence[str] = ()) -> None:
         fitting = list(addresses)
         while len(msgpack.packb(fitting)) + _SIGNATURE_BYTES > MAX_RECORD_BYTES:
             fitting.pop()
         await _bounded(self._node.store(_key(run, role), fitting, dht_time() + RECORD_SECONDS, subkey=self._peer_id))
 
     async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
-        """The peers that are listed, with their addresses."""
         found = await _bounded(self._node.get(_key(run, role), latest=True))
         records = found.value if found and isinstance(found.value, dict) else {}
         return {peer: _addresses_in(record.value) for peer, record in records.items()}

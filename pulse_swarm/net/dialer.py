@@ -1,4 +1,4 @@
-"""Getting a connection to a peer: a direct one where an address answers, and otherwise one through a relay."""
+"""Connecting to a peer: directly where an address answers, and otherwise through a relay."""
 
 import asyncio
 from collections import Counter
@@ -21,54 +21,53 @@ from pulse_swarm.protocol.peer_table import MAX_PEERS
 
 DIAL_SECONDS = 10.0
 PROBE_SECONDS = 4.0
-# A router drops what it does not expect without a word, so waiting longer would hold up every relayed dial.
+# A router drops what it does not expect silently, so waiting longer would hold up every relayed dial.
 PROBE_SECONDS_BEFORE_RELAY = 1.0
 RETRY_DIRECT_SECONDS = 30.0
 MAX_RELAYS = 32
 
-_LIBP2P_GREETING = b"\x13/multistream/1.0.0\n"
+_MULTISTREAM_HEADER = b"\x13/multistream/1.0.0\n"
 
 
 @dataclass
 class AddressBook:
-    """Outlives the daemon."""
+    """The known addresses of peers, and which peers are relays. It outlives the daemon."""
 
     entry_points: Sequence[PeerAddress]
     relays: dict[str, None] = field(init=False)
-    _told: FIFOCache[str, Sequence[str]] = field(default_factory=lambda: FIFOCache(MAX_PEERS))
+    _reported: FIFOCache[str, Sequence[str]] = field(default_factory=lambda: FIFOCache(MAX_PEERS))
 
     def __post_init__(self) -> None:
         self.relays = dict.fromkeys(entry.peer_id for entry in self.entry_points)
 
     def note(self, peer: str, addresses: Sequence[str], *, relays: bool) -> None:
-        self._told[peer] = addresses or self._told.get(peer, ())
+        self._reported[peer] = addresses or self._reported.get(peer, ())
         if relays and len(self.relays) < MAX_RELAYS:
             self.relays[peer] = None
 
     def endpoints(self, peer: str) -> list[Endpoint]:
-        """A peer's own word does not get this node to knock at its own machine, unless the run is there."""
+        """Returns where to dial a peer. It cannot point this node at loopback, unless the run is there."""
         given = [entry.endpoint for entry in self.entry_points if entry.peer_id == peer]
         is_remote = bool(self.entry_points) and not any(entry.endpoint.is_loopback for entry in self.entry_points)
-        told = (
-            e for e in endpoints_in(self._told.get(peer, ())) if not (e.is_special or (e.is_loopback and is_remote))
-        )
-        return list(dict.fromkeys([*given, *told]))
+        reported = endpoints_in(self._reported.get(peer, ()))
+        allowed = (e for e in reported if not (e.is_special or (e.is_loopback and is_remote)))
+        return list(dict.fromkeys([*given, *allowed]))
 
 
 class Dialer:
-    """libp2p gets only addresses that have just answered: it shuns one that failed for up to five minutes."""
+    """Opens connections. libp2p gets only addresses that have just answered: it backs off for up to five minutes."""
 
     def __init__(self, p2p: P2P, book: AddressBook) -> None:
         self.relayed: dict[str, bool] = {}
         """For each connected peer, whether the connection goes through a relay."""
         self.connections: Counter[str] = Counter()
-        """How many each peer had at the last `refresh`. The peers that connected last come last."""
-        self.shunned_since: dict[str, float] = {}
+        """The count for each peer at the last `refresh`. The peers that connected last come last."""
+        self.backoff_since: dict[str, float] = {}
         """Relays that answer, but that the daemon will not dial for now."""
         self._p2p = p2p
         self._misleading: set[str] = set()  # relays whose address answers, yet cannot be dialled
         self._book = book
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._next_try: dict[str, tuple[float, float]] = {}  # peer -> when to try going direct, and the pause after
 
     def relays(self) -> list[str]:
@@ -77,18 +76,18 @@ class Dialer:
     async def connect(self, peer: str) -> None:
         if peer in self.relayed:
             return
-        async with self._turns.setdefault(peer, asyncio.Lock()):
+        async with self._locks.setdefault(peer, asyncio.Lock()):
             if peer not in self.relayed:
                 await self.refresh()  # it may have dialled us
             if peer not in self.relayed:
                 await self._dial(peer)
 
-    def doubt(self, peer: str) -> None:
-        """After a failed call, the next one checks the connection first."""
+    def mark_suspect(self, peer: str) -> None:
+        """Makes the next call to a peer check the connection first."""
         self.relayed.pop(peer, None)
 
     async def hang_up(self, peer: str) -> None:
-        self.doubt(peer)
+        self.mark_suspect(peer)
         with suppress(*LINK_ERRORS):
             async with asking_daemon(self._p2p, "DISCONNECT", disconnect={"peer": base58.b58decode(peer)}):
                 pass
@@ -105,7 +104,7 @@ class Dialer:
             self.connections = Counter({peer: counts[peer] for peer in (*self.connections, *counts) if peer in counts})
 
     async def go_direct(self) -> None:
-        """A peer that had to dial us through a relay may well be one that we can dial ourselves."""
+        """Tries to replace relayed connections. A peer that had to dial us through a relay may be reachable itself."""
         tries = {peer: self._next_try.get(peer, (0.0, RETRY_DIRECT_SECONDS)) for peer in self.relayed}
         self._next_try = {peer: planned for peer, planned in tries.items() if self.relayed[peer]}
         await asyncio.gather(*(self._go_direct(peer) for peer, (when, _) in self._next_try.items() if when <= now()))
@@ -116,7 +115,7 @@ class Dialer:
         # Trying breaks the calls under way, so an address that answers for somebody else is tried ever more rarely.
         self._next_try[peer] = now() + pause, pause * (2 if endpoint else 1)
         if endpoint:
-            async with self._turns.setdefault(peer, asyncio.Lock()):
+            async with self._locks.setdefault(peer, asyncio.Lock()):
                 await self.hang_up(peer)  # libp2p does not dial a peer that it has any connection to
                 with suppress(*LINK_ERRORS):
                     await self._open(peer, [_direct(endpoint)])
@@ -125,7 +124,7 @@ class Dialer:
         endpoints = self._book.endpoints(peer)
         circuits = [circuit_through(relay) for relay in self.relays()]
         endpoint = await first_that_answers(endpoints, PROBE_SECONDS_BEFORE_RELAY if circuits else PROBE_SECONDS)
-        shunned_since = self.shunned_since.pop(peer, now())
+        backoff_since = self.backoff_since.pop(peer, now())
         failure = UnavailableError(f"{endpoints[0] if endpoints else peer} does not answer")
         if endpoint:
             try:
@@ -135,7 +134,7 @@ class Dialer:
                     failure = WrongPeerError(f"The peer at {endpoint} is not {peer}")
                 if peer in self._book.relays and peer not in self._misleading:
                     if "dial backoff" in str(error):
-                        self.shunned_since[peer] = shunned_since
+                        self.backoff_since[peer] = backoff_since
                     else:
                         self._misleading.add(peer)
         else:
@@ -152,14 +151,16 @@ class Dialer:
 
 
 async def first_that_answers(endpoints: Sequence[Endpoint], seconds: float) -> Endpoint | None:
-    """One at which libp2p is listening and awake."""
+    """Returns the first endpoint at which libp2p answers in time, or None."""
 
     async def probe(endpoint: Endpoint) -> Endpoint | None:
         with suppress(OSError, EOFError, UnicodeError):
             async with asyncio.timeout(seconds):
                 reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
                 with closing(writer):
-                    return endpoint if await reader.readexactly(len(_LIBP2P_GREETING)) == _LIBP2P_GREETING else None
+                    return (
+                        endpoint if await reader.readexactly(len(_MULTISTREAM_HEADER)) == _MULTISTREAM_HEADER else None
+                    )
         return None
 
     probes = [asyncio.create_task(probe(endpoint)) for endpoint in endpoints]

@@ -1,4 +1,4 @@
-"""A message on a stream: its length, then its bytes, which must keep coming."""
+"""The framing of a message on a stream: its length, then its bytes, which must keep coming."""
 
 import asyncio
 from collections.abc import Callable
@@ -39,7 +39,7 @@ async def read_frame(
     wait_seconds: float | None,
     hold: Callable[[int], None] = lambda _: None,
 ) -> bytes:
-    """`wait_seconds` is for the first byte. `hold` is told of each piece, and may raise to refuse it."""
+    """Reads one message. `wait_seconds` is for its first byte. `hold` is told of each piece, and may refuse it."""
     async with asyncio.timeout(wait_seconds):
         first = await reader.readexactly(1)
     began, pieces = now(), 1

@@ -1,4 +1,4 @@
-"""Repairs to hivemind 1.1.12. They touch its private names, which is why its version is pinned."""
+"""Patches to hivemind 1.1.12. They touch its private names, which is why its version is pinned."""
 
 import asyncio
 import time
@@ -19,14 +19,14 @@ _library_store = TimedStorage.store
 
 
 class _UnfinishedCalls(dict[Any, asyncio.Future[Any]]):
-    """A reply that meets its own timeout in one turn of the loop would kill the daemon's reader, and the DHT."""
+    """Hides finished calls. A reply that coincides with its timeout would kill the daemon's reader, and the DHT."""
 
     def __contains__(self, call: object) -> bool:
         return super().__contains__(call) and not self[call].done()
 
 
 class _RunningHandlers(dict[Any, asyncio.Task[Any]]):
-    """hivemind forgets a handler's task when it returns, but not when it is cancelled."""
+    """Forgets a handler's task when it ends. hivemind does not if it is cancelled."""
 
     def __setitem__(self, call: object, task: asyncio.Task[Any]) -> None:
         super().__setitem__(call, task)
@@ -42,13 +42,13 @@ def repair_daemon_client(p2p: P2P) -> None:
 
 
 def _excuse_broken_link(task: asyncio.Task[None]) -> None:
-    """A daemon that dies with requests unread resets its socket. Nothing awaits the task, so asyncio would log that."""
+    """Retrieves the error from a daemon that died with requests unread, which asyncio would otherwise log."""
     with suppress(*LINK_ERRORS, asyncio.CancelledError):
         task.result()
 
 
 def wrap_handlers(p2p: P2P, wrap: Callable[[Any], Any]) -> None:
-    """Those of the protobuf services that start from now on, which would otherwise answer anything from anybody."""
+    """Wraps the handlers of protobuf services that start from now on. They would answer anything from anybody."""
     add = p2p.add_protobuf_handler
     p2p.add_protobuf_handler = lambda name, handler, *given, **named: add(name, wrap(handler), *given, **named)
 
@@ -71,7 +71,7 @@ async def asking_daemon(
 
 
 def set_dht_clock(offset_seconds: float) -> None:
-    """Records expire by the wall clock, so a node whose clock is off would write and read only dead ones."""
+    """Offsets the DHT's clock. Records expire by wall time, so with a wrong clock all would seem expired."""
     for module in (timed_storage, node, protocol):
         module.get_dht_time = lambda: time.time() + offset_seconds
 
@@ -81,7 +81,7 @@ def dht_time() -> float:
 
 
 def repair_timed_storage() -> None:
-    """A refused, older record would still enter the expiry heap, and take the newer one with it when it expires."""
+    """Keeps a refused, older record out of the expiry heap, where it would take the newer one with it."""
 
     def store(self: TimedStorage, key: object, value: object, expiration_time: float) -> bool:
         if key in self.data and self.data[key].expiration_time >= expiration_time:

@@ -1,4 +1,4 @@
-"""A process's place on the network, kept up for as long as the process runs. It outlives any one daemon."""
+"""The libp2p transport, and the supervisor that replaces its daemon when that fails."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -25,7 +25,7 @@ from pulse_swarm.net.watchdog import Watchdog
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import Method, Reply, Request
-from pulse_swarm.protocol.rate_limits import Limits
+from pulse_swarm.protocol.rate_limits import RequestLimits
 from pulse_swarm.protocol.vitals import Traffic
 
 CHECK_SECONDS = 1.0
@@ -33,49 +33,49 @@ DAEMON_ANSWER_SECONDS = 5.0
 MAX_UNANSWERED_CHECKS = 3  # one may time out because this whole process was frozen
 # A relay that has restarted knows nothing of its old reservations, and does not say so.
 RENEW_SECONDS = 10.0
-MAX_SHUNNED_SECONDS = 8.0
+MAX_BACKOFF_SECONDS = 8.0
 CLOCK_WARNING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class _Life:
-    """All that ends with one daemon."""
+class _Session:
+    """The objects that end with one daemon."""
 
     p2p: P2P
     dialer: Dialer
     rpc: Rpc
-    directory: Dht
+    dht: Dht
 
 
+@dataclass(eq=False)
 class Network:
-    """The `Transport` of a real process. A bootstrap is a relay, and every other peer holds a place at each."""
+    """The `Transport` of a real process. A bootstrap is a relay, and every other peer holds a reservation at each."""
 
-    def __init__(
-        self, identity: Identity, role: Role, network_config: NetworkConfig, events: EventLog, limit: RelayLimit
-    ) -> None:
+    identity: Identity
+    role: Role
+    config: NetworkConfig
+    events: EventLog
+    limit: RelayLimit
+
+    def __post_init__(self) -> None:
         self.addresses: tuple[str, ...] = ()
         self.access = AccessPolicy()
-        self._identity = identity
-        self._role = role
-        self._reach = network_config
-        self._listen = network_config.listen
-        self._events = events
-        self._limit = limit
-        self._limits = Limits()
-        self._uplink = Uplink(network_config.max_upload) if network_config.max_upload else None
+        self._listen = self.config.listen
+        self._limits = RequestLimits()
+        self._uplink = Uplink(self.config.max_upload) if self.config.max_upload else None
         self._meter = Meter()
-        self._book = AddressBook(network_config.entry_points)
+        self._book = AddressBook(self.config.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
-        self._life: _Life | None = None
+        self._life: _Session | None = None
         self._renewed: dict[str, float] = {}
         self._relayed: set[str] = set()
         self._has_warned_of_clock = False
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
-        life = self._current()
-        reply = await life.rpc.call(peer, method, request)
+        session = self._current()
+        reply = await session.rpc.call(peer, method, request)
         if peer in self._book.relays and peer not in self._renewed:  # before anybody hears of this peer from there
-            await self._tend_relays(life)
+            await self._renew_relays(session)
         return reply
 
     async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None:
@@ -83,8 +83,11 @@ class Network:
         with suppress(UnavailableError, *LINK_ERRORS):  # the next daemon gets it
             await self._current().rpc.serve(method, handler)
 
+    def enforce(self, access: AccessPolicy) -> None:
+        self.access = access
+
     def reject(self, peer: str, reason: str) -> None:
-        self._events.rejected(peer, reason, now())
+        self.events.rejected(peer, reason, now())
 
     def locate(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         self._book.note(peer, addresses, relays=role == "bootstrap")
@@ -96,106 +99,108 @@ class Network:
         if self._life:
             await self._life.dialer.hang_up(peer)
 
-    async def enlist(self, run: str, role: Role) -> None:
+    async def advertise(self, run: str, role: Role) -> None:
         if self._life:
-            await self._life.directory.enlist(run, role, self.addresses)
+            await self._life.dht.advertise(run, role, self.addresses)
 
     async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
-        return await self._life.directory.look_up(run, role) if self._life else {}
+        return await self._life.dht.look_up(run, role) if self._life else {}
 
     async def clock_offset(self, peer: str) -> float:
-        """How many seconds a connected peer's clock is ahead of this machine's."""
-        return await self._current().directory.follow_clock(peer)
+        """Sets the DHT's clock by a connected peer's, and returns how many seconds that is ahead of this machine's."""
+        return await self._current().dht.follow_clock(peer)
 
     async def reserve_at(self, relay: str) -> RelayLimit:
         return await reserve(self._current().p2p, relay)
 
-    async def keep_up(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> None:
+    async def keep_running(self, started: asyncio.Event, is_stopping: Callable[[], object]) -> None:
         task = asyncio.current_task()
         assert task is not None
         while not task.cancelling():  # a cancellation can get lost in the ending of a daemon that Ctrl-C reached first
             try:
-                async with self._new_life() as life:
+                async with self._new_session() as session:
                     started.set()
-                    reason = await self._watch(life)
+                    reason = await self._watch(session)
             except LINK_ERRORS as error:
                 if not started.is_set():
                     raise UserError(f"libp2p did not start: {error}") from None
-                reason, self._listen = f"did not start ({error})", self._reach.listen
+                reason, self._listen = f"did not start ({error})", self.config.listen
             await asyncio.sleep(CHECK_SECONDS)
             if not is_stopping():  # Ctrl-C reaches the daemon too
-                self._events.warn(f"the libp2p daemon {reason}: starting another")
+                self.events.warn(f"the libp2p daemon {reason}: starting another")
 
-    def _current(self) -> _Life:
+    def _current(self) -> _Session:
         if self._life is None:
             raise UnavailableError("libp2p is restarting")
         return self._life
 
     @asynccontextmanager
-    async def _new_life(self) -> AsyncIterator[_Life]:
-        identity, listen, announce = self._identity, self._listen, self._reach.announce
+    async def _new_session(self) -> AsyncIterator[_Session]:
+        identity, listen, announce = self.identity, self._listen, self.config.announce
         # Where the entry points are on the internet, a trainer that names no address of its own may be behind a router.
-        is_sure_of_address = announce or not any(entry.endpoint.is_public for entry in self._reach.entry_points)
-        routes = self._role == "bootstrap" or bool(self._role == "trainer" and listen and is_sure_of_address)
+        is_sure_of_address = announce or not any(entry.endpoint.is_public for entry in self.config.entry_points)
+        routes = self.role == "bootstrap" or bool(self.role == "trainer" and listen and is_sure_of_address)
         daemon = (
-            running_relay(identity, listen, announce, self._limit)
-            if listen and self._role == "bootstrap"
+            running_relay(identity, listen, announce, self.limit)
+            if listen and self.role == "bootstrap"
             else running_daemon(identity, listen, announce, routes=routes, flags=HOLE_PUNCHING)
         )
         async with daemon as p2p:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
-                directory = await Dht.start(p2p, identity, DhtLimits(self._limits, self), stores=routes)
-                life = _Life(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), directory)
-                await self._read_addresses(life)
+                dht = await Dht.start(p2p, identity, DhtLimits(self._limits, self), stores=routes)
+                session = _Session(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), dht)
+                await self._read_addresses(session)
                 for method, handler in self._handlers:
-                    await life.rpc.serve(method, handler)
+                    await session.rpc.serve(method, handler)
             if listen and not listen.port and self.addresses:  # the next daemon takes the same port
                 self._listen = listen.on_port(endpoints_in(self.addresses)[0].port)
-            self._life, self._renewed = life, {}
+            self._life, self._renewed = session, {}
             try:
-                yield life
+                yield session
             finally:
                 self._life = None
 
-    async def _watch(self, life: _Life) -> str:
-        """Looks after the connections. Returns what is wrong with the daemon, once something is."""
-        watchdog = Watchdog(life.p2p, life.dialer, MemoryLimit.from_environment(), self, self._events)
+    async def _watch(self, session: _Session) -> str:
+        """Maintains the connections until something is wrong with the daemon, and returns what."""
+        watchdog = Watchdog(session.p2p, session.dialer, MemoryLimit.from_environment(), self, self.events)
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(watchdog.watch_memory()),
                 group.create_task(watchdog.disconnect_strangers_when_short()),
                 group.create_task(_repeat(watchdog.limit_connections)),
-                group.create_task(_describe_exit(life.p2p)),
-                group.create_task(self._keep_checking(life)),
-                group.create_task(_repeat(life.dialer.go_direct)),
-                group.create_task(_repeat(lambda: self._tend_relays(life))),
+                group.create_task(_describe_exit(session.p2p)),
+                group.create_task(self._keep_checking(session)),
+                group.create_task(_repeat(session.dialer.go_direct)),
+                group.create_task(_repeat(lambda: self._renew_relays(session))),
             ]
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
         return next(task for task in tasks if task in done).result()  # the watchdog's reason before the exit status
 
-    async def _keep_checking(self, life: _Life) -> str:
+    async def _keep_checking(self, session: _Session) -> str:
         unanswered = 0
         while unanswered < MAX_UNANSWERED_CHECKS:
             await asyncio.sleep(CHECK_SECONDS)
             try:
                 async with asyncio.timeout(DAEMON_ANSWER_SECONDS):
-                    await self._read_addresses(life)
-                    await life.dialer.refresh()
+                    await self._read_addresses(session)
+                    await session.dialer.refresh()
             except LINK_ERRORS:
                 unanswered += 1
                 continue
             unanswered = 0
-            self._report_routes(life.dialer)
-            shunned = (since for peer, since in life.dialer.shunned_since.items() if peer not in life.dialer.relayed)
-            if any(now() - since > MAX_SHUNNED_SECONDS for since in shunned):
+            self._report_routes(session.dialer)
+            backoffs = (
+                since for peer, since in session.dialer.backoff_since.items() if peer not in session.dialer.relayed
+            )
+            if any(now() - since > MAX_BACKOFF_SECONDS for since in backoffs):
                 return "will not dial a bootstrap that is back"  # and nothing else makes it forget
         return "does not answer"
 
-    async def _read_addresses(self, life: _Life) -> None:
-        _, listening = await life.p2p._client.identify()
+    async def _read_addresses(self, session: _Session) -> None:
+        _, listening = await session.p2p._client.identify()
         endpoints = endpoints_in(str(address) for address in listening if not is_circuit(address.to_bytes()))
         useful = [endpoint for endpoint in endpoints if not endpoint.is_loopback] or endpoints
         self.addresses = tuple(map(str, useful[:MAX_ADDRESSES]))
@@ -203,52 +208,52 @@ class Network:
     def _report_routes(self, dialer: Dialer) -> None:
         for peer, relayed in dialer.relayed.items():
             if relayed != (peer in self._relayed):
-                self._events.emit("route", peer_id=peer, relayed=relayed)
+                self.events.emit("route", peer_id=peer, relayed=relayed)
         self._relayed = {peer for peer, relayed in dialer.relayed.items() if relayed}
 
-    async def _tend_relays(self, life: _Life) -> None:
-        relays = life.dialer.relays()
+    async def _renew_relays(self, session: _Session) -> None:
+        relays = session.dialer.relays()
         self._renewed = {relay: when for relay, when in self._renewed.items() if relay in relays}
         due = [relay for relay in relays if now() - self._renewed.get(relay, -RENEW_SECONDS) >= RENEW_SECONDS]
         self._renewed |= dict.fromkeys(due, now())
-        await asyncio.gather(*(self._renew(life, relay, keeps_time=relay == relays[0]) for relay in due))
+        await asyncio.gather(*(self._renew(session, relay, keeps_time=relay == relays[0]) for relay in due))
 
-    async def _renew(self, life: _Life, relay: str, *, keeps_time: bool) -> None:
+    async def _renew(self, session: _Session, relay: str, *, keeps_time: bool) -> None:
         with suppress(UnavailableError):
-            await reserve(life.p2p, relay)
+            await reserve(session.p2p, relay)
         with suppress(UnavailableError):
-            if keeps_time and self._reach.entry_points:  # the first bootstrap's clock is the run's
-                self._warn_of_clock(await life.directory.follow_clock(relay))
-            await life.directory.meet(relay)
+            if keeps_time and self.config.entry_points:  # the first bootstrap's clock is the run's
+                self._warn_of_clock(await session.dht.follow_clock(relay))
+            await session.dht.meet(relay)
 
     def _warn_of_clock(self, behind_seconds: float) -> None:
         if abs(behind_seconds) > CLOCK_WARNING_SECONDS and not self._has_warned_of_clock:
             self._has_warned_of_clock = True
             gap = f"{abs(behind_seconds) / 60:.0f} min {'behind' if behind_seconds > 0 else 'ahead of'}"
-            self._events.warn(f"this machine's clock is {gap} the bootstrap's; the node makes up for it")
+            self.events.warn(f"this machine's clock is {gap} the bootstrap's; the node makes up for it")
 
 
 @asynccontextmanager
 async def open_network(
-    identity: Identity, role: Role, network_config: NetworkConfig, events: EventLog, limit: RelayLimit | None = None
+    identity: Identity, role: Role, config: NetworkConfig, events: EventLog, limit: RelayLimit | None = None
 ) -> AsyncIterator[Network]:
-    network, started = Network(identity, role, network_config, events, limit or RelayLimit()), asyncio.Event()
+    network, started = Network(identity, role, config, events, limit or RelayLimit()), asyncio.Event()
     owner = asyncio.current_task()
     assert owner is not None
     async with asyncio.TaskGroup() as group:
-        upkeep = group.create_task(network.keep_up(started, owner.cancelling))
+        supervisor = group.create_task(network.keep_running(started, owner.cancelling))
         try:
             await started.wait()
             yield network
         finally:
-            upkeep.cancel()
+            supervisor.cancel()
 
 
 async def _describe_exit(p2p: P2P) -> str:
     return f"ended with status {await daemon_exit(p2p)}"
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]]) -> str:
+async def _repeat(action: Callable[[], Awaitable[None]]) -> str:
     while True:
-        await chore()
+        await action()
         await asyncio.sleep(CHECK_SECONDS)

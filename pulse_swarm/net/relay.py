@@ -1,4 +1,4 @@
-"""libp2p's circuit relay, version 2: being one, holding a place at one, and naming a way through one.
+"""libp2p's circuit relay, version 2: running a relay, holding a reservation at one, and addressing a circuit.
 
 The daemon's automatic use of relays is left off. It takes three minutes to settle on a lone relay, hides a peer's
 public addresses, and has no use for a relay whose own address is private.
@@ -52,7 +52,7 @@ class RelayLimit:
 
 
 def circuit_through(relay: str) -> bytes:
-    """The multiaddr /p2p/RELAY/p2p-circuit."""
+    """Returns the multiaddr /p2p/RELAY/p2p-circuit."""
     multihash = base58.b58decode(relay)
     return _P2P + bytes([len(multihash)]) + multihash + _CIRCUIT
 
@@ -91,7 +91,7 @@ def read_reservation(message: bytes) -> RelayLimit:
 async def running_relay(
     identity: Identity, listen: Endpoint, announce: Sequence[Endpoint], limit: RelayLimit
 ) -> AsyncIterator[P2P]:
-    """Two relay services race in a starting daemon, and one allows only 128 KiB. So start again until ours has won."""
+    """Runs a relay daemon. Two relay services race in it, one limited to 128 KiB, so it restarts until ours wins."""
     flags = {
         "forceReachabilityPublic": True,
         "relayTimeLimit": f"{limit.seconds}s",
@@ -102,7 +102,9 @@ async def running_relay(
     }
     for starts_left in reversed(range(MAX_STARTS)):
         async with running_daemon(identity, listen, announce, routes=True, flags=flags) as p2p:
-            if not starts_left or await _granted_by(p2p, listen) == limit:  # a mean relay is slow, but still works
+            if (
+                not starts_left or await _granted_by(p2p, listen) == limit
+            ):  # a relay with the small limit is slow, but still works
                 yield p2p
                 return
 
@@ -110,10 +112,10 @@ async def running_relay(
 async def _granted_by(relay: P2P, listen: Endpoint) -> RelayLimit | None:
     port = listen.port or int((await relay.get_visible_maddrs())[0]["tcp"])
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host)
-    async with running_daemon(Identity.generate(), listen=None, routes=False) as visitor:
+    async with running_daemon(Identity.generate(), listen=None, routes=False) as client:
         with suppress(*LINK_ERRORS, UnavailableError):
-            await visitor._client.connect(relay.peer_id, [Multiaddr(str(Endpoint(listen.family, host, port)))])
-            return await reserve(visitor, str(relay.peer_id))
+            await client._client.connect(relay.peer_id, [Multiaddr(str(Endpoint(listen.family, host, port)))])
+            return await reserve(client, str(relay.peer_id))
     return None
 
 

@@ -1,9 +1,10 @@
-"""One request and one reply over a libp2p stream, held to their method's limits."""
+"""RPC over libp2p: one request and one reply on a stream, held to their method's limits."""
 
 import asyncio
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import base58
@@ -19,7 +20,7 @@ from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 from pulse_swarm.protocol.methods import DESCRIBE, PROTOCOL_VERSION, Method, Reply, Request
-from pulse_swarm.protocol.rate_limits import MAX_STREAMS, Limits, Rates
+from pulse_swarm.protocol.rate_limits import MAX_STREAMS, Rates, RequestLimits
 from pulse_swarm.protocol.wire import decode, encode
 
 MAX_REFUSAL_CHARACTERS = 200
@@ -33,44 +34,46 @@ _OLDER_PEER = "it is still starting, or it has an older release of pulse-swarm, 
 _NEWER_PEER = "this run has a newer release of pulse-swarm: upgrade yours"
 
 
+@dataclass(eq=False)
 class Rpc:
-    def __init__(
-        self, p2p: P2P, dialer: Dialer, limits: Limits, owner: Transport, uplink: Uplink | None, meter: Meter
-    ) -> None:
-        self._p2p = p2p
-        self._dialer = dialer
-        self._limits = limits
-        self._owner = owner
-        self._uplink = uplink
-        self._meter = meter
-        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
+    """Calls and serves methods through one daemon."""
+
+    p2p: P2P
+    dialer: Dialer
+    limits: RequestLimits
+    owner: Transport
+    uplink: Uplink | None
+    meter: Meter
+
+    def __post_init__(self) -> None:
+        self._slots: WeakValueDictionary[tuple[str, str], asyncio.Semaphore] = WeakValueDictionary()
         self._own_rates = Rates()
-        self._turnstile = asyncio.Lock()
+        self._stranger_lock = asyncio.Lock()
         self._lingering = asyncio.Semaphore(MAX_LINGERING_REFUSALS)
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
-        turn = self._turns.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
+        slot = self._slots.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
         try:
-            async with asyncio.timeout(method.timeout_seconds), turn:
+            async with asyncio.timeout(method.timeout_seconds), slot:
                 while not self._own_rates.allows((peer, method.name), method.per_second / 2, now()):
                     await asyncio.sleep(1 / method.per_second)
-                await self._dialer.connect(peer)
+                await self.dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
-                async with asking_daemon(self._p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
+                async with asking_daemon(self.p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
                     await self._send(peer, writer, encode(request))
                     frame = await read_frame(reader, method.max_reply_bytes, method.stall_seconds)
-            self._meter.count(peer, now(), received=len(frame))
+            self.meter.count(peer, now(), received=len(frame))
             if frame.startswith(_REFUSED):
                 raise RefusedError(frame[1:].decode(errors="replace")[:MAX_REFUSAL_CHARACTERS])
             return decode(method.reply, frame[1:] if frame.startswith(_OK) else b"")
         except LINK_ERRORS as error:
-            self._dialer.doubt(peer)
+            self.dialer.mark_suspect(peer)
             if _UNSUPPORTED in str(error) and method.name == DESCRIBE.name:
                 raise UnavailableError(_OLDER_PEER) from error
             kind = UnavailableError if isinstance(error, TimeoutError) else CutOffError
             raise kind(f"no reply to {method.name}") from error
         except PeerError as error:
-            self._owner.reject(peer, str(error))
+            self.owner.reject(peer, str(error))
             raise UnavailableError(str(error)) from error
 
     async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None:
@@ -84,12 +87,12 @@ class Rpc:
                         await self._answer(peer, method, handler, reader, writer)
                 except (PeerError, UnavailableError) as error:
                     if isinstance(error, PeerError):
-                        self._owner.reject(peer, str(error))
+                        self.owner.reject(peer, str(error))
                     await self._refuse(str(error), reader, writer)
 
-        await self._p2p.add_binary_stream_handler(path_of(method), on_stream)
+        await self.p2p.add_binary_stream_handler(path_of(method), on_stream)
         for older in range(1, PROTOCOL_VERSION) if method.callers == "anyone" else ():
-            await self._p2p.add_binary_stream_handler(path_of(method, older), self._tell_to_upgrade)
+            await self.p2p.add_binary_stream_handler(path_of(method, older), self._tell_to_upgrade)
 
     async def _tell_to_upgrade(self, _: StreamInfo, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with ExitStack() as stack, suppress(*LINK_ERRORS, asyncio.CancelledError):
@@ -104,33 +107,33 @@ class Rpc:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
     ) -> None:
-        access = self._owner.access
+        access = self.owner.access
         if not re.fullmatch(PEER_ID_PATTERN, peer):
             raise PeerError("a peer whose key is not Ed25519")
         is_stranger = not access.knows(peer)
-        with self._limits.stream(peer, method.name, method.per_second, now(), is_stranger=is_stranger) as hold:
-            if objection := access.objection(peer, method.callers):
-                raise PeerError(f"a {method.name} request from {objection}")
+        with self.limits.stream(peer, method.name, method.per_second, now(), is_stranger=is_stranger) as hold:
+            if reason := access.deny_reason(peer, method.callers):
+                raise PeerError(f"a {method.name} request from {reason}")
             request = await _read_request(reader, method.max_request_bytes, hold)
-            self._meter.count(peer, now(), received=len(request))
+            self.meter.count(peer, now(), received=len(request))
             if is_stranger:
-                async with self._turnstile:  # one to a turn of the event loop, or a crowd would make each turn long
+                async with self._stranger_lock:  # one to a turn of the event loop, or a crowd would make each turn long
                     await asyncio.sleep(0)
             reply = _OK + encode(await handler(peer, decode(method.request, request)))
             hold(len(reply))
-            if self._uplink and self._uplink.is_overloaded_by(len(reply)):
+            if self.uplink and self.uplink.is_overloaded_by(len(reply)):
                 raise RefusedError("too busy")
             await self._send(peer, writer, reply)
             await reader.read(1)
 
     async def _send(self, peer: str, writer: asyncio.StreamWriter, message: bytes) -> None:
-        await write_frame(writer, message, self._uplink)
-        self._meter.count(peer, now(), sent=len(message))
+        await write_frame(writer, message, self.uplink)
+        self.meter.count(peer, now(), sent=len(message))
 
     async def _refuse(self, reason: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if not self._lingering.locked():
             async with self._lingering, asyncio.timeout(REFUSAL_SECONDS):
-                await write_frame(writer, _REFUSED + reason[:MAX_REFUSAL_CHARACTERS].encode(), self._uplink)
+                await write_frame(writer, _REFUSED + reason[:MAX_REFUSAL_CHARACTERS].encode(), self.uplink)
                 while await reader.read(1 << 16):  # the request, if it was refused unread
                     pass
 
@@ -140,7 +143,7 @@ def path_of(method: Method[Request, Reply], version: int = PROTOCOL_VERSION) -> 
 
 
 async def _read_request(reader: asyncio.StreamReader, max_bytes: int, hold: Callable[[int], None]) -> bytes:
-    """A reply that breaks off is most often a relay's doing. A request is small, and comes whole or not at all."""
+    """Reads a request. Unlike a reply, which a relay may cut, it is small: one that breaks off is the peer's fault."""
     try:
         return await read_frame(reader, max_bytes, STALL_SECONDS, hold)
     except (CutShortError, StallError):

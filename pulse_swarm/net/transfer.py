@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ MAX_CUTS_IN_A_ROW = 16
 
 
 class BlobServer:
+    """Serves the indexes and chunks of blobs, even while they arrive, and keeps a lease for each that a peer reads."""
+
     def __init__(self, blobs: Blobs, check_access: Callable[[str, BlobRef], None] = lambda peer, blob: None) -> None:
         self.arrived = Condition()
         self._blobs = blobs
@@ -34,8 +37,8 @@ class BlobServer:
         await transport.serve(BLOB_INDEX, self._on_index)
         await transport.serve(BLOB_CHUNK, self._on_chunk)
 
-    def lately_read(self) -> dict[str, set[str]]:
-        """The hashes of the blobs that each peer has lately asked for."""
+    def prune_leases(self) -> dict[str, set[str]]:
+        """Drops the peers whose leases have expired, and returns the hashes that each of the others has lately read."""
         since = now() - LEASE_SECONDS
         self._reads = {peer: reads for peer, reads in self._reads.items() if max(reads.values()) > since}
         return {peer: {name for name, when in reads.items() if when > since} for peer, reads in self._reads.items()}
@@ -60,48 +63,43 @@ class BlobServer:
                 del reads[min(reads, key=reads.__getitem__)]
 
 
+@dataclass(eq=False)
 class Download:
     """One attempt at one blob. Chunks are spread over the holders, and a holder that fails is not asked again.
 
     With `waits`, a holder may still be fetching the blob itself, and gets that many tries at each chunk.
     """
 
-    def __init__(
-        self,
-        transport: Transport,
-        blob: BlobRef,
-        holders: Sequence[str],
-        on_chunk: Callable[[str, int], None],
-        waits: int = 0,
-    ) -> None:
-        self._transport = transport
-        self._blob = blob
-        self._holders = list(holders)
-        self._on_chunk = on_chunk
-        self._waits = waits
+    transport: Transport
+    blob: BlobRef
+    holders: Sequence[str]
+    on_chunk: Callable[[str, int], None]
+    waits: int = 0
+
+    def __post_init__(self) -> None:
         self._cuts: Counter[str] = Counter()
         self._piece_bytes: dict[str, int] = {}
-        self._all_refused = bool(holders)
+        self._all_refused = bool(self.holders)
 
     async def into(self, blobs: Blobs) -> None:
-        """Raises `UnavailableError` once no holder is left: `RefusedError` if each said that it lacks the blob."""
-        if chunks_in(self._blob) <= 1:  # a lone chunk is its own index
-            await self._chunk(0, lambda data: reference_to(data) == self._blob, blobs.put)
+        """Stores the blob. Raises `UnavailableError` once no holder is left, or `RefusedError` if all refused."""
+        if chunks_in(self.blob) <= 1:  # a lone chunk is its own index
+            await self._chunk(0, lambda data: reference_to(data) == self.blob, blobs.put)
             return
-        request = IndexRequest(hash=self._blob.hash, size=self._blob.size, wait=bool(self._waits))
+        request = IndexRequest(hash=self.blob.hash, size=self.blob.size, wait=bool(self.waits))
 
         async def fetch_index(holder: str) -> bytes:
-            return (await self._transport.call(holder, BLOB_INDEX, request)).data
+            return (await self.transport.call(holder, BLOB_INDEX, request)).data
 
-        _, index = await self._ask(0, fetch_index, partial(is_index, self._blob))
-        arrival = await asyncio.to_thread(Arrival, blobs.path(self._blob), self._blob, index)
-        blobs.arriving[self._blob.hash] = arrival
+        _, index = await self._ask(0, fetch_index, partial(is_index, self.blob))
+        arrival = await asyncio.to_thread(Arrival, blobs.path(self.blob), self.blob, index)
+        blobs.arriving[self.blob.hash] = arrival
         try:
             blobs.require_room(0)  # it counts at its full size from now on
             await self._fill(arrival)
             await asyncio.to_thread(arrival.finish)
         finally:
-            del blobs.arriving[self._blob.hash]
+            del blobs.arriving[self.blob.hash]
 
     async def _fill(self, arrival: Arrival) -> None:
         remaining = iter(sorted(arrival.missing))
@@ -113,18 +111,18 @@ class Download:
         await all_or_first_failure(work() for _ in range(CHUNKS_IN_FLIGHT))
 
     async def _chunk(self, number: int, is_right: Callable[[bytes], bool], keep: Callable[[bytes], object]) -> None:
-        size = min(CHUNK_BYTES, self._blob.size - number * CHUNK_BYTES)
+        size = min(CHUNK_BYTES, self.blob.size - number * CHUNK_BYTES)
         pieces: dict[str, bytes] = {}  # by holder, so that a wrong chunk is one peer's fault
 
         async def fetch(holder: str) -> bytes:
             while len(so_far := pieces.get(holder, b"")) < size:
                 length = self._piece_bytes.get(holder)
                 request = ChunkRequest(
-                    blob=self._blob, chunk=number, wait=bool(self._waits), start=len(so_far), length=length
+                    blob=self.blob, chunk=number, wait=bool(self.waits), start=len(so_far), length=length
                 )
-                piece = (await self._transport.call(holder, BLOB_CHUNK, request)).data
+                piece = (await self.transport.call(holder, BLOB_CHUNK, request)).data
                 if len(piece) != min(length or size, size - len(so_far)):
-                    return piece  # from a peer that only serves whole chunks, or else wrong
+                    break  # which leaves the chunk short, so the holder is reported
                 pieces[holder], self._cuts[holder] = so_far + piece, 0
             return so_far
 
@@ -134,18 +132,18 @@ class Download:
             await asyncio.shield(writing)
         finally:  # a thread cannot be stopped, so a download that is stopped waits for it and counts the chunk
             await writing
-            self._on_chunk(holder, len(data))
+            self.on_chunk(holder, len(data))
 
     async def _ask(
         self, turn: int, fetch: Callable[[str], Awaitable[bytes]], is_right: Callable[[bytes], bool]
     ) -> tuple[str, bytes]:
         refusals = 0
-        while self._holders:
-            holder = self._holders[turn % len(self._holders)]
+        while self.holders:
+            holder = self.holders[turn % len(self.holders)]
             try:
                 data = await fetch(holder)
             except RefusedError:
-                if (refusals := refusals + 1) < self._waits:
+                if (refusals := refusals + 1) < self.waits:
                     continue
             except UnavailableError as error:
                 self._all_refused = False
@@ -155,20 +153,20 @@ class Download:
             else:
                 if is_right(data):
                     return holder, data
-                self._transport.reject(holder, f"a corrupt piece of blob {self._blob.hash[:12]}")
-            self._holders = [peer for peer in self._holders if peer != holder]
+                self.transport.reject(holder, f"a corrupt piece of blob {self.blob.hash[:12]}")
+            self.holders = [peer for peer in self.holders if peer != holder]
         kind = RefusedError if self._all_refused else UnavailableError
-        raise kind(f"no reachable peer holds blob {self._blob.hash[:12]}")
+        raise kind(f"no reachable peer holds blob {self.blob.hash[:12]}")
 
     def _try_smaller_pieces(self, holder: str) -> bool:
-        """A relay cuts a connection after so many bytes or seconds, which may be less than a chunk takes."""
+        """Halves a holder's piece size, and returns whether to try again. A relay may cut before a chunk is through."""
         self._cuts[holder] += 1
         self._piece_bytes[holder] = max(MIN_PIECE_BYTES, self._piece_bytes.get(holder, CHUNK_BYTES) // 2)
         return self._cuts[holder] <= MAX_CUTS_IN_A_ROW
 
 
 async def all_or_first_failure(fetches: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Runs them side by side. If one finds something unavailable, the rest are stopped and its error is raised."""
+    """Runs fetches concurrently. If one fails, the rest are cancelled and its error is raised."""
     tasks = [asyncio.create_task(fetch) for fetch in fetches]
     try:
         for fetch in asyncio.as_completed(tasks):  # `gather` would lose a cancellation that coincides with a failure

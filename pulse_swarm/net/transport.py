@@ -1,4 +1,4 @@
-"""What a node needs of a network. `Network` does it over libp2p, and the simulator in memory."""
+"""The interface between a node and its network. `Network` implements it over libp2p, and the simulator in memory."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
@@ -8,32 +8,39 @@ from pulse_swarm.protocol.methods import Callers, Method, Reply, Request
 from pulse_swarm.protocol.vitals import Traffic
 
 Handler = Callable[[str, Request], Awaitable[Reply]]
-"""Gets the caller's authenticated id. It refuses by raising `PeerError` or `UnavailableError`."""
+"""Answers a request, given the caller's authenticated id. It refuses with `PeerError` or `UnavailableError`."""
 
 
 class AccessPolicy:
-    """Who may ask for what. This one is for a process that is in no run, and lets everybody in."""
+    """Decides which peers may call which methods. This base class, for a process that is in no run, allows all."""
 
-    def objection(self, peer: str, callers: Callers) -> str | None:
-        """Why the peer is not among such callers, if it is not."""
+    def deny_reason(self, peer: str, callers: Callers) -> str | None:
+        """Returns why the peer is not among such callers, or None if it is."""
         return None
 
     def knows(self, peer: str) -> bool:
-        """Whether the peer has limits of its own, and does not share the strangers'."""
+        """Returns whether the peer has limits of its own, and does not share the strangers'."""
         return False
 
     def trusts(self, peer: str) -> bool:
-        """Whether the peer may be listed, dialled and relied on as a trainer or bootstrap."""
+        """Returns whether the peer may be listed, dialled and relied on as a trainer or bootstrap."""
         return True
 
 
 class Transport(Protocol):
-    access: AccessPolicy
+    """Authenticated RPC between peers, and a DHT in which to find them."""
+
     addresses: tuple[str, ...]
     """Where this peer listens, the most widely reachable first."""
 
+    @property
+    def access(self) -> AccessPolicy: ...
+
+    def enforce(self, access: AccessPolicy) -> None:
+        """Checks requests against this policy from now on. A process has one only once it knows its run."""
+
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
-        """Raises `UnavailableError` if there is no reply or a refusal. An invalid reply is reported, then the same."""
+        """Returns the reply. Raises `UnavailableError` for none, a refusal, or an invalid one, which is reported."""
 
     async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None: ...
 
@@ -48,8 +55,8 @@ class Transport(Protocol):
     async def hang_up(self, peer: str) -> None:
         """Fails the calls to a peer that are under way. The next one dials afresh."""
 
-    async def enlist(self, run: str, role: Role) -> None:
+    async def advertise(self, run: str, role: Role) -> None:
         """Lists this peer in the DHT for a short while."""
 
     async def look_up(self, run: str, role: Role) -> dict[str, list[str]]:
-        """The peers that the DHT lists, with their addresses."""
+        """Returns the peers that the DHT lists, with their addresses."""

@@ -1,7 +1,8 @@
-"""Holds a running daemon to the limits that it does not enforce itself. See docs/security.md."""
+"""Enforcing the limits that the libp2p daemon does not enforce itself. See docs/security.md."""
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 from hivemind.p2p import P2P
@@ -26,54 +27,56 @@ HANG_UPS_AT_ONCE = 32  # each takes a socket, and one that is slow must not hold
 _ADVICE = f"if the run is large, raise {MEMORY_VARIABLE}"
 
 
+@dataclass(eq=False)
 class Watchdog:
-    """The daemon does not say which peer its memory is for, so all strangers are disconnected together."""
+    """Watches the daemon's memory and connections. Memory is not known by peer, so all strangers are cut together."""
 
-    def __init__(self, p2p: P2P, dialer: Dialer, limit: MemoryLimit, owner: Transport, events: EventLog) -> None:
-        self._pid = daemon_pid(p2p)
-        self._dialer = dialer
-        self._limit = limit
-        self._owner = owner
-        self._events = events
+    p2p: P2P
+    dialer: Dialer
+    limit: MemoryLimit
+    owner: Transport
+    events: EventLog
+
+    def __post_init__(self) -> None:
         self._is_short_of_memory = asyncio.Event()
         self._next_warning = now()
 
     async def watch_memory(self) -> str:
         """Kills the daemon once it is above its limit, and returns why. It never waits for the daemon's answer."""
-        level, step = self._limit.disconnect_bytes, int(self._limit.bytes * REGROWTH_SHARE)
+        level, step = self.limit.disconnect_bytes, int(self.limit.bytes * REGROWTH_SHARE)
         while True:
             await asyncio.sleep(MEMORY_CHECK_SECONDS)
             with suppress(psutil.Error):  # it has just ended, which `Network` notices
-                process = psutil.Process(self._pid)
+                process = psutil.Process(daemon_pid(self.p2p))
                 used = process.memory_info().rss
-                if used > self._limit.bytes:
+                if used > self.limit.bytes:
                     process.kill()  # it would go on growing while it shuts down
-                    return f"took more than {self._limit} of memory ({_ADVICE})"
+                    return f"took more than {self.limit} of memory ({_ADVICE})"
                 if used > level:
                     self._is_short_of_memory.set()
                     level = used + step
-                level = max(self._limit.disconnect_bytes, min(level, used + step))
+                level = max(self.limit.disconnect_bytes, min(level, used + step))
 
     async def disconnect_strangers_when_short(self) -> str:
-        """Runs until it is cancelled. Admitted peers keep their connections, and the circuits between them."""
+        """Disconnects strangers whenever memory is short. Admitted peers keep their connections and circuits."""
         while True:
             await self._is_short_of_memory.wait()
             self._is_short_of_memory.clear()
             with suppress(*LINK_ERRORS):
-                await self._dialer.refresh()
-            strangers = [peer for peer in self._dialer.connections if not self._owner.access.knows(peer)]
+                await self.dialer.refresh()
+            strangers = [peer for peer in self.dialer.connections if not self.owner.access.knows(peer)]
             if now() >= self._next_warning:
                 self._next_warning = now() + WARNING_PAUSE_SECONDS
-                self._events.warn(
-                    f"the libp2p daemon is near its {self._limit} of memory ({_ADVICE}): "
+                self.events.warn(
+                    f"the libp2p daemon is near its {self.limit} of memory ({_ADVICE}): "
                     "disconnecting the peers that are not admitted"
                 )
             strangers.reverse()  # one who comes back to do it again is among the newest
             for start in range(0, len(strangers), HANG_UPS_AT_ONCE):
-                await asyncio.gather(*map(self._dialer.hang_up, strangers[start : start + HANG_UPS_AT_ONCE]))
+                await asyncio.gather(*map(self.dialer.hang_up, strangers[start : start + HANG_UPS_AT_ONCE]))
 
     async def limit_connections(self) -> None:
-        for peer, count in self._dialer.connections.items():
+        for peer, count in self.dialer.connections.items():
             if count > MAX_CONNECTIONS_PER_PEER:
-                self._owner.reject(peer, f"more than {MAX_CONNECTIONS_PER_PEER} connections")
-                await self._dialer.hang_up(peer)
+                self.owner.reject(peer, f"more than {MAX_CONNECTIONS_PER_PEER} connections")
+                await self.dialer.hang_up(peer)

@@ -1,1 +1,1 @@
-"""What peers say and how they agree. Nothing here does I/O or reads a clock."""
+"""The messages that peers exchange, and the rules by which they agree. Nothing here does I/O or reads a clock."""

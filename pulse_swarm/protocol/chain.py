@@ -1,4 +1,4 @@
-"""The tree of commits that a node knows, and the rule that picks one history from it."""
+"""The tree of commits that a node knows, and the fork choice that picks one history from it."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -11,7 +11,7 @@ from pulse_swarm.protocol.wire import Signed
 
 
 def preferred(headers: Iterable[CommitHeader]) -> CommitHeader:
-    """Fork choice: the later epoch, then more work, then the lower id."""
+    """Returns the winner of fork choice: the later epoch, then more work, then the lower id."""
     return min(headers, key=lambda header: (-header.epoch, -header.work, header.id))
 
 
@@ -36,7 +36,7 @@ class Chain:
         return self._headers[commit_id]
 
     def commits(self) -> list[Signed[Commit]]:
-        """Every known commit, on any branch."""
+        """Returns every known commit, on any branch."""
         return [commit for header in self._headers.values() if (commit := header.commit)]
 
     def add(self, commit: Signed[Commit]) -> CommitHeader:
@@ -47,27 +47,27 @@ class Chain:
         check_commit(self.run, commit, parent.epoch, parent.round)
         if commit.id not in self._headers:
             header = self._headers[commit.id] = CommitHeader(commit.id, body.outcome.weights_hash, parent, commit)
-            self._review() if header.id == self.orders.anchor else self._judge(header)
+            self._revalidate() if header.id == self.orders.anchor else self._validate(header)
         return self._headers[commit.id]
 
     def obey(self, orders: OrderLog) -> None:
         self.orders = orders
-        self._review()
+        self._revalidate()
 
     def is_newer(self, finality: Signed[Finality]) -> bool:
         return self.finality is None or finality.body.rank > self.finality.body.rank
 
     def can_take(self, finality: Signed[Finality]) -> bool:
-        """Whether a finality is newer than the chain's, and its commit and the order that began its epoch are here."""
+        """Returns whether a finality is newer than the chain's, and its commit and its epoch's order are here."""
         body = finality.body
         return self.is_newer(finality) and body.epoch <= self.orders.epoch and body.position.commit in self._headers
 
     def finalise(self, finality: Signed[Finality]) -> None:
-        """Takes a finality that `can_take` accepts."""
+        """Applies a finality that `can_take` accepts."""
         self.finality = finality
         self._find_final()
         if self.final.id in self._void:
-            self._review()
+            self._revalidate()
 
     @property
     def has_halted(self) -> bool:
@@ -81,18 +81,18 @@ class Chain:
         return self.orders.state == "stopped" and self.has_halted
 
     def is_after_final(self, header: CommitHeader) -> bool:
-        """Whether `header` is the final commit, or is built on it."""
+        """Returns whether `header` is the final commit, or is built on it."""
         return self.ancestor_at(header, self.final.round) is self.final
 
     @property
     def lacks_anchor(self) -> bool:
-        """Then there is no telling which commits the orders have ruled out."""
+        """Whether the orders' anchor is missing. Without it, nobody can tell which commits they rule out."""
         return self.orders.anchor is not None and self.orders.anchor not in self._headers
 
     def refuse(self, commit_id: str) -> None:
         """Rules out a commit that proved wrong, and everything built on it."""
         self._refused.add(commit_id)
-        self._review()
+        self._revalidate()
 
     def choose(self, heads: Iterable[str], avoiding: Collection[str] = ()) -> CommitHeader:
         """Returns the best history among those that end in `heads`.
@@ -113,29 +113,27 @@ class Chain:
         return preferred(candidates)
 
     def ancestry(self, header: CommitHeader) -> Iterator[CommitHeader]:
-        """From `header` itself back to the root."""
+        """Yields the headers from `header` itself back to the root."""
         yield header
         while header.parent:
             header = header.parent
             yield header
 
     def ancestor_at(self, header: CommitHeader, round_number: int) -> CommitHeader:
-        """`header` itself, if it is not past that round."""
+        """Returns the ancestor in a round, or `header` itself if it is not past that round."""
         return next(ancestor for ancestor in self.ancestry(header) if ancestor.round <= round_number)
 
     def leads_to(self, earlier: str, later: CommitHeader) -> bool:
         return earlier in self._headers and self.ancestor_at(later, self._headers[earlier].round).id == earlier
 
     def fork_point(self, one: CommitHeader, other: CommitHeader) -> CommitHeader:
-        """The latest link that both histories have."""
+        """Returns the latest header that both histories have."""
         level = min(one.round, other.round)
-        pairs = zip(
-            self.ancestry(self.ancestor_at(one, level)), self.ancestry(self.ancestor_at(other, level)), strict=True
-        )
-        return next(left for left, right in pairs if left.id == right.id)
+        left, right = (self.ancestry(self.ancestor_at(header, level)) for header in (one, other))
+        return next(a for a, b in zip(left, right, strict=True) if a.id == b.id)
 
     def between(self, ancestor: CommitHeader, header: CommitHeader) -> list[CommitHeader]:
-        """The links after `ancestor`, up to and including `header`, oldest first."""
+        """Returns the headers after `ancestor`, up to and including `header`, oldest first."""
         ancestry = self.ancestry(header)
         return [next(ancestry) for _ in range(header.round - ancestor.round)][::-1]
 
@@ -153,16 +151,15 @@ class Chain:
             is_rolled_back = self.finality.body.epoch < self.orders.epoch
             self.final = self.fork_point(header, self._anchor) if is_rolled_back else header
 
-    def _review(self) -> None:
+    def _revalidate(self) -> None:
         self._find_final()
         vouched = {header.id for tip in (self._anchor, self.final) for header in self.ancestry(tip)}
         self._void = set()
         for header in self._headers.values():
-            self._judge(header, is_vouched=header.id in vouched)
+            self._validate(header, is_vouched=header.id in vouched)
 
-    def _judge(self, header: CommitHeader, *, is_vouched: bool = False) -> None:
-        is_against_orders = (
-            not is_vouched and not self.lacks_anchor and self.orders.voids(header.epoch, header.contributors)
-        )
+    def _validate(self, header: CommitHeader, *, is_vouched: bool = False) -> None:
+        is_exempt = is_vouched or self.lacks_anchor
+        is_against_orders = not is_exempt and self.orders.voids(header.epoch, header.contributors)
         if is_against_orders or header.id in self._refused or (header.parent and header.parent.id in self._void):
             self._void.add(header.id)

@@ -1,4 +1,4 @@
-"""Whose work is in a history. It is made from commits alone, so every node counts the same."""
+"""Counting each peer's work in a history. It is derived from commits alone, so every node counts the same."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,9 +16,10 @@ LATE = "missed its round, and went into a later one"
 
 @dataclass
 class PeerCredit:
+    """One peer's samples by their fate, and the rounds that it has contributed to as a trainer."""
+
     samples: dict[Fate, int] = field(default_factory=lambda: dict.fromkeys(get_args(Fate), 0))
     rounds: int = 0
-    """That it has contributed to, as a trainer."""
     last_reasons: dict[Fate, str] = field(default_factory=dict)
 
     @property
@@ -28,6 +29,8 @@ class PeerCredit:
 
 
 class Credits:
+    """The credit of every peer at one head, which `follow` moves."""
+
     def __init__(self, chain: Chain) -> None:
         self.by_peer: defaultdict[str, PeerCredit] = defaultdict(PeerCredit)
         self._chain = chain
@@ -41,21 +44,21 @@ class Credits:
         for sign, end in ((-1, self._head), (1, head)):
             for header in self._chain.between(fork, end):
                 with suppress(DamageError):  # of an old commit that has to be read again, after a deep rollback
-                    self._book(header, sign)
+                    self._apply(header, sign)
         self._head = head
 
-    def _book(self, header: CommitHeader, sign: int) -> None:
+    def _apply(self, header: CommitHeader, sign: int) -> None:
         for peer, fate, samples, reason in _entries(header):
-            account = self.by_peer[peer]
-            account.samples[fate] += sign * samples
+            credit = self.by_peer[peer]
+            credit.samples[fate] += sign * samples
             if reason and samples and sign > 0:
-                account.last_reasons[fate] = reason
+                credit.last_reasons[fate] = reason
         for peer in header.contributors:
             self.by_peer[peer].rounds += sign
 
 
 def _entries(header: CommitHeader) -> Iterator[tuple[str, Fate, int, str]]:
-    """A trainer has the credit for the samples that it trained on, and a rollout node for those that it made."""
+    """Yields a commit's credits: a trainer's for the samples that it trained on, a rollout node's for those it made."""
     for contribution in header.contributions:
         trainer, report = contribution.author, contribution.body.report
         late = min(report.late_samples, contribution.body.samples)

@@ -1,4 +1,4 @@
-"""One commit's place in the tree of commits."""
+"""Commit headers: a commit's place in the tree, with its round's statistics and its history's best score."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ from pulse_swarm.protocol.wire import Signed
 
 @dataclass(frozen=True, slots=True)
 class Scoreboard:
-    """Made from commits alone, so every node stops at the same round."""
+    """A history's best held-out score. It is derived from commits alone, so every node stops at the same round."""
 
     best: Evaluation | None = None
     latest_round: int = -1
     since_best: int = 0
 
     def after(self, evaluation: Evaluation) -> "Scoreboard":
-        """Of a round after `latest_round`."""
+        """Returns the scoreboard with an evaluation of a round after `latest_round` added."""
         if self.best is None or evaluation.score > self.best.score:
             return Scoreboard(evaluation, evaluation.round)
         return Scoreboard(self.best, evaluation.round, self.since_best + 1)
@@ -57,14 +57,14 @@ class Phases(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RoundStats:
-    """All that a run's charts need of a round. It stays in memory when the commit does not."""
+    """The statistics that a run's charts need of a round. They stay in memory when the commit does not."""
 
     contributors: tuple[str, ...] = ()
     steps: int = 0
     samples: int = 0
     reward: float = 0.0
     update_bytes: int = 0
-    """Of the contributions and their sums."""
+    """The size of the contributions and their sums."""
     patch_bytes: int = 0
     evaluations: tuple[Evaluation, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class RoundStats:
 
 
 class CommitHeader:
-    """The root is round 0: the base model, with the run's id and no commit. Links are compared by identity."""
+    """A node of the commit tree, compared by identity. The root is round 0: the base model, with the run's id."""
 
     __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "scoreboard", "weights_hash", "work")
 
@@ -137,15 +137,12 @@ class CommitHeader:
         self._commit, self._load = None, load
 
     def _scoreboard_after(self, evaluations: Sequence[Evaluation]) -> Scoreboard:
-        """Each round of this history counts once, and in order."""
+        """Returns the scoreboard after these evaluations. Each round of this history counts once, oldest first."""
         board = self.scoreboard
         for evaluation in sorted(evaluations, key=lambda evaluation: evaluation.round):
             header = self
             while header.parent and header.round > evaluation.round > board.latest_round:
                 header = header.parent
-            if evaluation.round > board.latest_round and (header.round, header.id) == (
-                evaluation.round,
-                evaluation.commit,
-            ):
+            if header.round == evaluation.round > board.latest_round and header.id == evaluation.commit:
                 board = board.after(evaluation)
         return board

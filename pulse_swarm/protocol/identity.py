@@ -16,6 +16,8 @@ _PEER_ID_PREFIX = bytes.fromhex("002408011220")
 
 
 class Identity:
+    """An Ed25519 private key, and its peer id."""
+
     def __init__(self, seed: bytes) -> None:
         self._key = Ed25519PrivateKey.from_private_bytes(seed)
         self._public = self._key.public_key().public_bytes_raw()

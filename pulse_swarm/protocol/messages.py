@@ -26,16 +26,18 @@ ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|s
 # Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
 Addresses = Annotated[Many[Label], Field(max_length=MAX_ADDRESSES)]
 LinearSketch = tuple[Figure, Figure, Figure, Figure]
-"""A shard's fingerprint under a challenge. That of a sum is the sum of those of its parts."""
+"""A random projection of a shard under a challenge. The sketch of a sum is the sum of its parts' sketches."""
 
 
 class BlobRef(Frozen):
+    """The name of a blob: its hash and its size in bytes."""
+
     hash: Hash
     size: Count
 
 
 class Manifest(Signable):
-    """Defines a run. The organiser signs it, and its id is the run's id."""
+    """The definition of a run. The organiser signs it, and its id is the run's id."""
 
     TAG = "Manifest"
     settings: Settings
@@ -48,12 +50,12 @@ class Manifest(Signable):
 
     @property
     def trainer_files(self) -> list[BlobRef]:
-        """What only those who may train get."""
+        """The blobs that only peers that may train can fetch."""
         return [self.data, *self.code_files.values()]
 
     @property
     def code_hash(self) -> str | None:
-        """What a volunteer consents to: the functions that are called, and every file that comes with them."""
+        """The hash that a volunteer consents to. It covers the reward functions' names and all of their files."""
         if not (functions := self.settings.task.custom_rewards):
             return None
         covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
@@ -74,7 +76,7 @@ Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback", "recover
 
 
 class Order(Signable):
-    """Only the organiser's count."""
+    """A command to the whole run. It counts only if the organiser has signed it."""
 
     TAG = "Order"
     run: Hash
@@ -92,6 +94,8 @@ class Order(Signable):
 
 
 class Example(Frozen):
+    """A held-out prompt, with the model's completion and its reward."""
+
     prompt: Label
     completion: Label
     reward: Figure
@@ -109,7 +113,7 @@ class Evaluation(Signable):
     score: Figure
     prompts: Count
     examples: Examples = ()
-    """Left out of whatever is signed, since statuses and commits reach strangers."""
+    """These are left out of whatever is signed, since statuses and commits reach strangers."""
     metrics: Metrics = Field(default_factory=dict)
 
 
@@ -121,10 +125,11 @@ class HeldOutExamples(Frozen):
 
 
 class BestRound(Signable):
+    """The round with the best held-out score, and the patches from the base model, unless one was pruned too early."""
+
     TAG = "BestRound"
     evaluation: Evaluation
     patches: Annotated[tuple[BlobRef, ...], Field(fail_fast=True)] | None
-    """That lead there from the base model. None if one had been pruned before the score was known."""
 
 
 class Contribution(Signable):
@@ -140,7 +145,7 @@ class Contribution(Signable):
     samples: Count
     mean_reward: Figure
     evaluation: Evaluation | None = None
-    """The trainer's latest, if no contribution has carried it yet. This is how scores enter the chain."""
+    """The trainer's latest evaluation, if no contribution has carried it yet. This is how scores enter the chain."""
     report: Report = Report()
 
 
@@ -148,7 +153,7 @@ Contributions = Annotated[Many[Signed[Contribution]], Field(min_length=1, max_le
 
 
 class Plan(Signable):
-    """Closes a round: who is in it, and who sums each shard."""
+    """The plan of a round's all-reduce: which contributions are in it, and which trainer sums each shard."""
 
     TAG = "Plan"
     run: Hash
@@ -159,6 +164,8 @@ class Plan(Signable):
 
 
 class ShardSum(Signable):
+    """An owner's result of the reduce-scatter: one shard, summed over a plan's contributions."""
+
     TAG = "ShardSum"
     run: Hash
     parent: Hash
@@ -168,7 +175,7 @@ class ShardSum(Signable):
 
 
 class Attestation(Signable):
-    """A contributor's word on what its part of each sum is. With all of them, anyone can check the sums."""
+    """A contributor's linear sketches of its own shards. With those of all contributors, anyone can check the sums."""
 
     TAG = "Attestation"
     contribution: Hash
@@ -177,24 +184,24 @@ class Attestation(Signable):
 
 
 class Outcome(Frozen):
-    """What an outer step leads to."""
+    """The result of an outer step: its hashes, its patch, and how many BF16 weights that changes."""
 
     weights_hash: Hash
     state_hash: Hash
     patch: BlobRef
     changed: Count
-    """How many BF16 weights the patch changes."""
 
 
 class Timing(Frozen):
-    """Of a round, by its proposer's clock."""
+    """A round's duration by its proposer's clock, and the part of it from the plan to the commit."""
 
     seconds: Seconds
     exchange_seconds: Seconds
-    """The part from the plan to the commit."""
 
 
 class Commit(Signable):
+    """A finished round: its contributions, their sums and an attestation for each, and the outer step's result."""
+
     TAG = "Commit"
     run: Hash
     parent: Hash
@@ -204,31 +211,31 @@ class Commit(Signable):
     sums: Many[BlobRef]
     outcome: Outcome
     attestations: Annotated[Many[Signed[Attestation]], Field(max_length=MAX_CONTRIBUTORS), stored_as("witnesses")] = ()
-    """One for each contribution, in the same order."""
     timing: Timing
 
 
 class Position(Frozen):
+    """A commit's id, with its round and its weights hash."""
+
     round: Count
     commit: Hash
     weights_hash: Hash
 
 
 class Finality(Signable):
-    """The organiser's word that a commit is final: only a rollback can undo it."""
+    """The organiser's declaration, made by `bootstrap`, that a commit is final: only a rollback can undo it."""
 
     TAG = "Finality"
     run: Hash
     epoch: Count
     position: Position
     bootstrap: PeerId
-    """The peer that signs these."""
     halt: Count = 0
     """The number of the pause or stop that takes effect at this commit, if one does."""
 
     @property
     def rank(self) -> tuple[int, int, int, str]:
-        """A finality replaces those of lower rank."""
+        """The sort key by which a finality replaces lower ones."""
         return self.epoch, self.position.round, self.halt, self.position.commit
 
 
@@ -245,7 +252,7 @@ Snapshots = Annotated[Many[Snapshot], Field(max_length=4)]
 
 
 class Status(Signable):
-    """What a peer says of itself."""
+    """What a peer reports about itself in each heartbeat."""
 
     TAG = "Status"
     run: Hash
@@ -266,17 +273,16 @@ class Status(Signable):
     pace_seconds: Seconds | None = None
     """How long a trainer takes for a whole round's steps."""
     trainers: Count = 0
-    """How many it is in touch with, itself included. A peer that knows fewer asks for their statuses."""
+    """How many live trainers it knows, itself included. A peer that knows fewer asks for its peer list."""
     orders: Hash | None = None
     """The digest of the orders that it obeys."""
     version: Label = ""
-    """Of pulse-swarm."""
     reward_failures: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of a trainer's latest completions that could not be scored, if that keeps happening."""
+    """The share of a trainer's latest completions on which the reward functions failed, if that keeps happening."""
     skipped_steps: Count = 0
     """How many of a trainer's latest steps in a row it had to skip, because their gradient was not finite."""
     finality: Signed[Finality] | None = None
-    """The latest that it has. It can supply the commits that lead there."""
+    """Its latest finality. It can supply the commits that lead there."""
     refused: Hash | None = None
     """The latest commit that it found to be wrong."""
     started: Count = 0

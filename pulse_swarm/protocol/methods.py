@@ -1,4 +1,4 @@
-"""The requests that one peer can make of another, with their limits."""
+"""The RPC methods that one peer can call on another: their requests, replies and limits."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -49,11 +49,12 @@ Callers = Literal["anyone", "members", "trainers"]
 
 @dataclass(frozen=True)
 class Method(Generic[Request, Reply]):
+    """An RPC method: its name on the wire, its message types, who may call it, and its limits for one peer."""
+
     name: str
     request: type[Request]
     reply: type[Reply]
     per_second: float = 1000
-    """From one peer."""
     callers: Callers = "members"
     max_request_bytes: int = 16 * _KIB
     max_reply_bytes: int = 16 * _KIB
@@ -63,102 +64,124 @@ class Method(Generic[Request, Reply]):
 
 
 class Nothing(Frozen):
-    pass
+    """An empty request or reply."""
 
 
 class Description(Frozen):
+    """A run, and the replying peer's state in it. `best` is of its whole history, and then of its final rounds."""
+
     run: Signed[Manifest]
     head: Hash
     snapshots: Snapshots = ()
     best: Annotated[Many[BestRound], Field(max_length=2)] = ()
-    """Of the whole history, and of its final rounds."""
     finality: Signed[Finality] | None = None
     is_restored: bool = False
     """Whether this is a bootstrap that was restored from a backup, and has not caught up yet."""
 
 
 class Heartbeat(Frozen):
+    """The request and the reply with which two peers exchange statuses. Only bootstraps are sent vitals."""
+
     status: Signed[Status]
     vitals: Vitals | None = None
-    """Only bootstraps get them."""
     examples: HeldOutExamples | None = None
     duplicate: Signed[Status] | None = None
     """In a reply: the status of another process that runs under the caller's identity."""
 
 
 class PeerListRequest(Frozen):
+    """A request for the live peers of some roles or, with no role given, for the whole peer table."""
+
     roles: Annotated[Many[Role], Field(max_length=3)] = ()
-    """Only the peers of these roles that are there now. With none given, all that were ever heard."""
 
 
 class ListedPeer(Frozen):
+    """One entry of a peer list."""
+
     status: Signed[Status]
     seconds_ago: Annotated[float, Field(ge=0)]
     vitals: Vitals | None = None
 
 
 class Applicant(Frozen):
+    """A peer that waits for admission."""
+
     peer: PeerId
     role: Role
     name: Label
 
 
 class PeerList(Frozen):
+    """The peers that a node knows, and those that wait for admission."""
+
     peers: Annotated[Many[ListedPeer], Field(max_length=MAX_PEERS)]
     applicants: Annotated[Many[Applicant], Field(max_length=MAX_APPLICANTS)] = ()
 
 
 class StateRequest(Frozen):
+    """A request for the dashboard's JSON, with its whole history or the `last` rounds."""
+
     last: Count | None = None
-    """Of the history, only so many rounds."""
 
 
 class CommitsRequest(Frozen):
+    """A request for a commit and its ancestors, `count` in all."""
+
     newest: Hash
     count: Annotated[int, Field(ge=1, le=MAX_COMMITS_PER_REPLY)]
 
 
 class Commits(Frozen):
+    """The commit that was asked for, then its parent, and so on."""
+
     commits: Annotated[Many[Signed[Commit]], Field(min_length=1, max_length=MAX_COMMITS_PER_REPLY)]
-    """The commit asked for, then its parent, and so on."""
 
 
 class IndexRequest(BlobRef):
+    """A request for the hashes of a blob's chunks. With `wait`, the blob may still be on its way to the server."""
+
     wait: bool = False
-    """The blob may still be on its way to the peer that is asked."""
 
 
 class ChunkRequest(Frozen):
+    """A request for one chunk of a blob, or for a piece of it where the link breaks before a whole one arrives."""
+
     blob: BlobRef
     chunk: Count
     wait: bool = False
     start: Count = 0
     length: Count | None = None
-    """With `start`, asks for a piece of the chunk, for a link that breaks before a whole one gets through."""
 
 
 class TreeRequest(Frozen):
-    """Asks for a place in the line along which a new patch is passed on."""
+    """A request to join the broadcast tree of a new patch."""
 
     patch: BlobRef
     addresses: Addresses
 
 
 class TreeParent(Frozen):
+    """A node of a broadcast tree."""
+
     peer: PeerId
     addresses: Addresses
 
 
 class TreeParents(Frozen):
+    """The caller's ancestors in a broadcast tree, its parent first. The root, which replies, is left out."""
+
     suppliers: Annotated[Many[TreeParent], Field(max_length=32)]
-    """Whom to fetch from, then whom that one fetches from, and so on. The peer that was asked comes after them."""
 
 
 class Bytes(Frozen):
+    """A reply of plain bytes."""
+
     data: bytes
 
 
 class RoundPost(Frozen):
+    """The envelope of one message of a round."""
+
     contribution: Signed[Contribution] | None = None
     plan: Signed[Plan] | None = None
     sum: Signed[ShardSum] | None = None
@@ -173,47 +196,58 @@ class RoundPost(Frozen):
 
 
 class SampleRequest(Frozen):
+    """A trainer's request that a rollout node generate completions, with the weights of `round` or later."""
+
     run: Hash
     round: Count
-    """The oldest weights that will do."""
     job: SamplingJob
 
 
 class Samples(Frozen):
+    """A rollout node's completions, and the commit whose weights it used."""
+
     commit: Hash
-    """The weights that were used."""
     completions: Many[Completion]
 
 
 class AttestationRequest(Frozen):
+    """A proposer's request for the linear sketches of a contribution under a challenge."""
+
     contribution: Hash
     challenge: Hash
 
 
 class AttestationReply(Frozen):
+    """A contributor's signed linear sketches."""
+
     attestation: Signed[Attestation]
 
 
 class OrdersRequest(Frozen):
+    """A request for the orders after the caller's digest, or for all if that digest is unknown."""
+
     after: Hash | None
-    """The digest of those that the caller has. If it is unknown, the reply starts from the first."""
 
 
 class OrdersPage(Frozen):
+    """Some orders, and the digest to ask after if there are more."""
+
     orders: Annotated[Many[Signed[Order]], Field(max_length=MAX_ORDERS_PER_REPLY)]
     more_after: Hash | None = None
 
 
 class Application(Frozen):
+    """A request for admission, with proof of the invite if `peer` has one. Another bootstrap may forward it."""
+
     peer: PeerId
-    """The caller, unless a bootstrap passes it on to the organiser's."""
     role: Role
     name: Label
     proof: Hash | None = None
-    """That this peer has the invite. It is of no use to any other."""
 
 
 class Verdict(Frozen):
+    """The answer to an application."""
+
     standing: Literal["admitted", "banned", "waiting", "wrong invite"]
 
 
@@ -235,5 +269,5 @@ SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_b
 
 
 def sampling_of(job: SamplingJob) -> Method[SampleRequest, Samples]:
-    """The reply may be as large as this job can make it: a token and its log-prob take up to 14 bytes."""
+    """Returns `SAMPLE` with room for this job's reply: a token and its log-prob take up to 14 bytes."""
     return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + job.samples * (32 + 16 * job.max_tokens))

@@ -1,4 +1,4 @@
-"""The organiser's orders that a node has heard, and what follows from them. See docs/protocol.md."""
+"""The organiser's orders that a node has, and the state that follows from them. See docs/protocol.md."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -16,17 +16,17 @@ _STATES: dict[str, State] = {"resume": "running", "pause": "paused", "stop": "st
 
 
 class OrderLog:
-    """A set that only grows, read in the order of its numbers. So an order that is replayed changes nothing."""
+    """A set of orders, applied by ascending number. It only grows, so an order that is replayed changes nothing."""
 
     def __init__(self, run: Signed[Manifest], orders: Iterable[Signed[Order]] = ()) -> None:
         self._run = run
         self.is_open = run.body.settings.open
         self.is_private = run.body.settings.private
-        # The organiser's command and its bootstrap may give out one number twice. Then a ban has the last word.
+        # The organiser's command and its bootstrap may give out one number twice. Then a ban is applied last.
         self.log = sorted(set(orders), key=lambda order: (order.body.number, order.body.action == "ban", order.id))
         self.admitted: set[str] = set()
         self.banned: set[str] = set()
-        self.expulsions = 0
+        self.bans_of_admitted = 0
         """How often an admitted peer has been banned. Each time, the invite changes."""
         self.recovery = 0
         """The number of the latest `recover`. The invite changes with it too."""
@@ -38,11 +38,11 @@ class OrderLog:
         self.anchor: str | None = None
         """The commit named by the latest ban or rollback. It and all that leads to it stay valid."""
         self.digest: str | None = None
-        """Of the whole log, if there is any."""
+        """The digest of the whole log, or None if it is empty."""
         self.digests: list[str | None] = [None]
-        """Of each beginning of the log, by its length."""
+        """The digest of each prefix of the log, by its length."""
         for order in self.log:
-            self._carry_out(order.body)
+            self._apply(order.body)
             self.digest = blake3(f"{self.digest or run.id}:{order.id}".encode()).hexdigest()
             self.digests.append(self.digest)
         self._lengths = {digest: length for length, digest in enumerate(self.digests)}
@@ -53,7 +53,7 @@ class OrderLog:
 
     @property
     def terms(self) -> object:
-        """What a round that is under way depends on."""
+        """The state that a round under way depends on."""
         return self.state, self.epoch, self.banned
 
     def merged(self, more: Iterable[Signed[Order]]) -> "OrderLog":
@@ -66,13 +66,13 @@ class OrderLog:
         return OrderLog(self._run, [*self.log, *new]) if new else self
 
     def length_of(self, digest: str | None) -> int | None:
-        """Of the beginning of this log that has that digest, if one has."""
+        """Returns the length of the prefix of this log that has a digest, or None."""
         return self._lengths.get(digest)
 
     def may_train(self, peer: str) -> bool:
         return peer in self.admitted or (self.is_open and peer not in self.banned)
 
-    def objection_to(self, peer: str, role: Role) -> str | None:
+    def deny_reason(self, peer: str, role: Role) -> str | None:
         if peer in self.banned:
             return "a peer that the organiser has banned"
         if self.is_private and peer not in self.admitted:
@@ -80,10 +80,10 @@ class OrderLog:
         return None if role != "trainer" or self.may_train(peer) else "a trainer that the organiser has not admitted"
 
     def voids(self, epoch: int, contributors: Iterable[str]) -> bool:
-        """Whether such a commit has been ruled out, unless it leads to the anchor."""
+        """Returns whether the orders rule out such a commit, unless it leads to the anchor."""
         return epoch < self.epoch or not self.banned.isdisjoint(contributors)
 
-    def _carry_out(self, order: Order) -> None:
+    def _apply(self, order: Order) -> None:
         self.anchor = order.anchor or self.anchor
         if order.action in _STATES:
             self.state = _STATES[order.action]
@@ -95,6 +95,6 @@ class OrderLog:
             self.admitted.add(order.peer)
             self.banned.discard(order.peer)
         elif order.peer:
-            self.expulsions += order.peer in self.admitted
+            self.bans_of_admitted += order.peer in self.admitted
             self.admitted.discard(order.peer)
             self.banned.add(order.peer)

@@ -1,4 +1,4 @@
-"""Who is there: each peer's latest status, and when it was heard."""
+"""The peer table, which has each peer's latest status, and the detection of two processes under one identity."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -19,12 +19,14 @@ Standing = Literal[Role, "guest"]
 
 
 def silence_allowed(rules: SwarmSettings) -> float:
-    """No longer than a round's grace, so that a death is noticed within one deadline."""
+    """Returns the seconds after which a silent peer is gone. One grace period lets a round notice within a deadline."""
     return max(MIN_LIVE_SECONDS, min(LIVE_SECONDS, rules.grace_seconds))
 
 
 @dataclass(frozen=True)
 class PeerRecord:
+    """A peer's latest status and vitals, and when they arrived."""
+
     status: Signed[Status]
     heard: float
     is_guest: bool = False
@@ -36,10 +38,12 @@ class PeerRecord:
 
 
 class PeerTable:
+    """The known peers, up to `MAX_PEERS`, and which of them are live."""
+
     def __init__(self, silence_seconds: float = LIVE_SECONDS) -> None:
         self.records: dict[str, PeerRecord] = {}
         self.live: dict[Standing, dict[str, Status]] = {standing: {} for standing in get_args(Standing)}
-        """Those who have neither said goodbye nor been found silent by `sweep`."""
+        """The peers that have neither left nor been found silent by `sweep`."""
         self._silence = silence_seconds
         self._swept = float("-inf")
         self._awake_since = float("-inf")
@@ -47,23 +51,23 @@ class PeerTable:
     def note(
         self, status: Signed[Status], heard: float, *, is_guest: bool = False, vitals: Vitals | None = None
     ) -> None:
-        """After a silence any serial counts, since the peer may have restarted with its clock set back."""
+        """Records a status. After a silence any serial counts: the peer may have restarted with its clock set back."""
         peer, known = status.author, self.records.get(status.author)
         if known and status.body.serial < known.status.body.serial and heard - known.heard < self._silence:
             return
-        seen = PeerRecord(status, heard, is_guest, vitals)
-        if known and (status.body.leaving or known.standing != seen.standing):
+        record = PeerRecord(status, heard, is_guest, vitals)
+        if known and (status.body.leaving or known.standing != record.standing):
             self.drop(peer)
-        self.records[peer] = seen
+        self.records[peer] = record
         if not status.body.leaving:
-            self.live[seen.standing][peer] = status.body
+            self.live[record.standing][peer] = status.body
         if len(self.records) > MAX_PEERS:
-            spare = min(self.records, key=self._claim)
-            self.drop(spare)
-            del self.records[spare]
+            evicted = min(self.records, key=self._priority)
+            self.drop(evicted)
+            del self.records[evicted]
 
     def sweep(self, now: float) -> list[Signed[Status]]:
-        """Returns those who have just been found silent. Call it several times within the silence that is allowed.
+        """Drops and returns the peers that have gone silent. Call it several times within the allowed silence.
 
         A longer gap means that this process was frozen itself, and could not have heard anybody.
         """
@@ -71,13 +75,13 @@ class PeerTable:
             self._awake_since = now
         self._swept = now
         records = [self.records[peer] for peers in self.live.values() for peer in peers]
-        silent = [seen.status for seen in records if now - max(seen.heard, self._awake_since) >= self._silence]
+        silent = [record.status for record in records if now - max(record.heard, self._awake_since) >= self._silence]
         for status in silent:
             self.drop(status.author)
         return silent
 
     def status_of(self, peer: str) -> Status | None:
-        """If it is live."""
+        """Returns a peer's status if it is live."""
         return self.live[self.records[peer].standing].get(peer) if peer in self.records else None
 
     def name_of(self, peer: str) -> str:
@@ -86,10 +90,14 @@ class PeerTable:
     def drop(self, peer: str) -> None:
         self.live[self.records[peer].standing].pop(peer, None)
 
-    def _claim(self, peer: str) -> tuple[bool, bool, float]:
-        """To a place in a full roster. A flood of new identities pushes out only the absent, and then itself."""
-        seen, is_live = self.records[peer], bool(self.status_of(peer))
-        return is_live, is_live and seen.standing in ("trainer", "bootstrap"), -seen.heard if is_live else seen.heard
+    def _priority(self, peer: str) -> tuple[bool, bool, float]:
+        """Ranks a peer for eviction. A flood of new identities pushes out only absent peers, and then itself."""
+        record, is_live = self.records[peer], bool(self.status_of(peer))
+        return (
+            is_live,
+            is_live and record.standing in ("trainer", "bootstrap"),
+            -record.heard if is_live else record.heard,
+        )
 
 
 class DuplicateDetector:
@@ -113,7 +121,7 @@ class DuplicateDetector:
 
 
 def proves_duplicate(own: Status, other: Status) -> bool:
-    """Whether another status by the same key is of a process that started first, and ran on after this one began.
+    """Returns whether another status by the same key is of an earlier process that ran on after this one began.
 
     So a peer cannot stop a node by replaying a status from before its restart.
     """

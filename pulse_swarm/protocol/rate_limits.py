@@ -1,4 +1,4 @@
-"""How much one peer, and all strangers together, may ask of a node. See docs/security.md."""
+"""Limits on what one peer, and all strangers together, may ask of a node. See docs/security.md."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ Key = TypeVar("Key")
 
 
 class Rates:
-    """Allows so many a second under each key, and `BURST_SECONDS` of them at once."""
+    """A rate limiter for each key, which allows a burst of `BURST_SECONDS` at the rate."""
 
     def __init__(self) -> None:
         self._paid_until = FIFOCache[object, float](REMEMBERED_CALLERS)
@@ -34,7 +34,9 @@ class Rates:
         return is_allowed
 
 
-class Limits:
+class RequestLimits:
+    """Counts the requests, streams and buffered bytes of each peer and of all strangers, and enforces their limits."""
+
     def __init__(self) -> None:
         self._rates = Rates()
         self._streams: Counter[tuple[str, str]] = Counter()
@@ -46,7 +48,7 @@ class Limits:
     def stream(
         self, peer: str, method: str, per_second: float, now: float, *, is_stranger: bool
     ) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call before so many more bytes are held for the stream.
+        """Admits one stream. Yields a function to call with the size of each further buffer that is held for it.
 
         A peer above its own limits gets `PeerError`. One that only finds the strangers' share used up is not at fault.
         """

@@ -1,9 +1,8 @@
-"""What a trainer says of its steps, for people to read. It rides in the chain, and no rule of the run rests on it."""
+"""A trainer's report on its steps, for people to read. It is stored in the chain, but no rule depends on it."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from math import isfinite
 from sys import intern
 from typing import Annotated, Literal
 
@@ -18,11 +17,11 @@ WITHOUT_SIGNAL = "frac_reward_zero_std"
 
 Fate = Literal["accepted", "stale", "rejected"]
 Metrics = Annotated[dict[Label, Figure], Field(max_length=MAX_METRICS)]
-"""Under TRL's names."""
+"""Training metrics, under TRL's names."""
 
 
 class Credit(Frozen):
-    """What became of so many of a peer's samples."""
+    """What became of some of a peer's samples."""
 
     peer: PeerId
     fate: Fate
@@ -31,19 +30,20 @@ class Credit(Frozen):
 
 
 class Report(Frozen):
+    """The mean metrics, the times and the credits of a trainer's steps."""
+
     metrics: Metrics = Field(default_factory=dict)
-    """Means over the steps."""
     sampling_seconds: Seconds = 0.0
-    """Spent waiting for samples, or making them."""
+    """The time spent waiting for samples, or making them."""
     training_seconds: Seconds = 0.0
     scoring_seconds: Seconds = 0.0
-    """Spent on held-out prompts."""
+    """The time spent on held-out prompts."""
     late_samples: Count = 0
-    """Those that were trained on for an earlier round, and missed it."""
+    """The samples that were trained on for an earlier round, and missed it."""
     credits: Annotated[Many[Credit], Field(max_length=MAX_CREDITS)] = ()
 
     def plus(self, other: "Report", own_weight: int = 1, its_weight: int = 0) -> "Report":
-        """The weights are for the metrics."""
+        """Returns the sum of two reports, with the weighted mean of their metrics."""
         return Report(
             metrics=mean_metrics([(self.metrics, own_weight), (other.metrics, its_weight)]),
             sampling_seconds=self.sampling_seconds + other.sampling_seconds,
@@ -63,7 +63,7 @@ def reward_metric(function: str) -> str:
 
 
 def mean_metrics(weighted: Iterable[tuple[Mapping[str, float], int]]) -> dict[str, float]:
-    """Each over those that have it. What a report could not carry is left out."""
+    """Returns the weighted mean of each metric over the entries that have it, less what a report cannot carry."""
     totals: dict[str, float] = {}
     weights = Counter[str]()
     for metrics, weight in weighted:
@@ -71,13 +71,12 @@ def mean_metrics(weighted: Iterable[tuple[Mapping[str, float], int]]) -> dict[st
             totals[name] = totals.get(name, 0.0) + value * weight
             weights[name] += weight
     means = ((intern(name), total / weights[name]) for name, total in totals.items())
-    return dict(
-        islice(((name, mean) for name, mean in means if isfinite(mean) and abs(mean) < MAX_FIGURE), MAX_METRICS)
-    )
+    finite = ((name, mean) for name, mean in means if abs(mean) < MAX_FIGURE)  # which NaN is not
+    return dict(islice(finite, MAX_METRICS))
 
 
 def _merged(credits: Iterable[Credit]) -> tuple[Credit, ...]:
-    """One for each peer and fate, with the latest reason. Accepted work is the last to lose its place."""
+    """Returns one credit for each peer and fate, with the latest reason. Accepted work is the last to be cut."""
     found: dict[tuple[str, Fate], Credit] = {}
     for credit in credits:
         earlier = found.get(key := (credit.peer, credit.fate))

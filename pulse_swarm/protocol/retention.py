@@ -1,4 +1,4 @@
-"""Which snapshots and rounds a node keeps on disk."""
+"""The garbage collection policy: which snapshots and rounds a node keeps on disk."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ MAX_HELD_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
-class Kept:
+class RetentionPlan:
+    """The blobs and snapshots to keep, and their size."""
+
     blobs: set[str]
     snapshots: list[Snapshot]
     bytes: int
@@ -29,8 +31,8 @@ def plan_retention(
     pinned: Iterable[str],
     being_read: Collection[str],
     room: float,
-) -> Kept:
-    """`snapshots` lie on the history of `head`, the newest first. `sizes` has the blobs that are on disk.
+) -> RetentionPlan:
+    """Returns what to keep of the blobs on disk, which `sizes` lists. `snapshots` lead to `head`, the newest first.
 
     Always kept: what is pinned or being read, the newest snapshot, and the rounds since. Kept while there is `room`:
     earlier rounds, back to the snapshot before or to where a peer is reading, and last that snapshot itself.
@@ -69,4 +71,4 @@ def plan_retention(
             break
         kept, used = kept | more, used + size
     whole = [snapshot for snapshot in snapshots[1:] if all(b.hash in kept for b in snapshot_blobs(role, snapshot))]
-    return Kept(kept, [*snapshots[:1], *whole], used)
+    return RetentionPlan(kept, [*snapshots[:1], *whole], used)

@@ -12,16 +12,16 @@ Source = tuple[str, BlobRef]
 
 @dataclass(frozen=True)
 class Peers:
-    """The other trainers, as now seen. Given again whenever time passes."""
+    """The current state of the other trainers. It is given again whenever time passes."""
 
     live: frozenset[str]
     at_head: frozenset[str]
     paces: Mapping[str, float] = field(default_factory=dict)
-    """How long each takes for a whole round's steps, for those that have said."""
+    """How long each takes for a whole round's steps, if it has said."""
     starved: frozenset[str] = frozenset()
-    """Those that are at work, but in none of the latest commits."""
+    """The trainers that are working, but are in none of the latest commits."""
     barred: frozenset[str] = frozenset()
-    """Those that this trainer has caught cheating. They are in none of the other sets."""
+    """The trainers that this one has caught cheating. They are in none of the other sets."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,15 @@ class Previewed:
 
 @dataclass(frozen=True)
 class Send:
+    """Send a message to a peer."""
+
     peer: str
     message: RoundMessage
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Try for a blob that a `Reduce` or `Preview` will most likely want, so that it travels while others compute."""
+    """Start fetching a blob that a `Reduce` or `Preview` will most likely need, while other trainers compute."""
 
     shard: int
     source: Source
@@ -59,7 +61,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Fetch these parts of a shard, and add them up in this order."""
+    """The reduce-scatter: fetch these parts of a shard, and add them up in this sequence."""
 
     plan: str
     shard: int
@@ -68,13 +70,13 @@ class Reduce:
 
 @dataclass(frozen=True)
 class Preview:
-    """Fetch the summed shards, and work out where the outer step leads without taking it."""
+    """The all-gather: fetch the summed shards, and compute the outer step's result without applying it."""
 
     plan: str
     sums: tuple[Source, ...]
     contributions: tuple[Signed[Contribution], ...]
     is_proposer: bool
-    """The proposer also has the sums witnessed, and checks them."""
+    """The proposer also collects the attestations, and checks the sums against them."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One round as one trainer sees it: a state machine that takes events and the time, and returns actions.
 
-    announce -> plan -> sum the shards -> preview the outer step -> commit
+    announce -> plan -> reduce-scatter -> all-gather -> preview the outer step -> commit
 
 Messages may be lost, repeated or reordered: a trainer repeats what it has to say until the round is over. It is over
 when the trainer adopts any commit, and the trainer then drops this machine and opens the next.
@@ -53,11 +53,15 @@ RESEND_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Wait:
+    """What a round waits for, and from which peers."""
+
     what: str
     whom: tuple[str, ...] = ()
 
 
 class Round:
+    """The state machine of one round's all-reduce and commit, for one trainer."""
+
     def __init__(
         self, identity: Identity, run: Signed[Manifest], parent: CommitHeader, now: float, epoch: int = 0
     ) -> None:
@@ -73,7 +77,7 @@ class Round:
         self._plan: Signed[Plan] | None = None
         self._since: float | None = None  # when the round became ready for a plan, or the plan was adopted
         self._first_planned = now
-        self._deserted: float | None = None  # since when a member of the plan has not been at the head
+        self._missing_since: float | None = None  # since when a member of the plan has not been at the head
         self._pace = _median_pace(parent.contributions)
         self._sums: dict[tuple[str, int], Signed[ShardSum]] = {}  # by (owner, shard); may arrive before their plan
         self._previewing = False
@@ -81,11 +85,11 @@ class Round:
         self._sent: dict[tuple[str, str], float] = {}  # (peer, message id) -> when
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        """Raises `PeerError`, and changes nothing, if the event is a message that breaks the rules."""
-        actions = self._absorb(event, now)
+        """Returns the actions after an event. An invalid message raises `PeerError`, and changes nothing."""
+        actions = self._on_event(event, now)
         if (plan := self._propose(now)) is not None:
             actions += self._adopt(plan, now)
-        return [*actions, *self._preview(), *self._sends(now)]
+        return [*actions, *self._start_preview(), *self._send_due(now)]
 
     @property
     def deadline(self) -> float | None:
@@ -96,7 +100,7 @@ class Round:
         return self._opened + DEADLINE_PACES * self._pace + self._rules.grace_seconds if self._announced else None
 
     def last_step_by(self, own_pace: float) -> float | None:
-        """When a trainer of this pace should have taken its last step, so that there is time left to announce."""
+        """Returns when a trainer of this pace should have taken its last step, to leave time to announce."""
         if self._is_slow(own_pace) and self.peers.live:
             return self._opened + SLOW_AIM * self._pace
         return self.deadline and self.deadline - self._rules.grace_seconds / 2
@@ -115,7 +119,7 @@ class Round:
     def samples_of(self, peer: str) -> int:
         return self._announced[peer].body.samples if peer in self._announced else 0
 
-    def _absorb(self, event: Event, now: float) -> list[Action]:
+    def _on_event(self, event: Event, now: float) -> list[Action]:
         match event:
             case Peers():
                 self.peers = event
@@ -128,10 +132,10 @@ class Round:
                 return [Publish(self._commit(self._plan.body, event, now))]
             case Signed() if event.body.parent == self.parent.id:
                 check_round_message(self._run, event)
-                return self._hear(event, now)
+                return self._on_message(event, now)
         return []
 
-    def _hear(self, message: RoundMessage, now: float) -> list[Action]:
+    def _on_message(self, message: RoundMessage, now: float) -> list[Action]:
         match message.body:
             case Contribution(shards=shards):
                 is_new = message.author not in self._announced
@@ -152,7 +156,7 @@ class Round:
         return []
 
     def _propose(self, now: float) -> Signed[Plan] | None:
-        """The first candidate plans at once, and each later one after one more timeout without progress."""
+        """Returns a new plan if it is this trainer's turn. Each candidate waits one timeout more than the last."""
         if self._me not in self._announced:
             return None
         candidates = self._candidates()
@@ -168,11 +172,11 @@ class Round:
         if not self.peers.barred.isdisjoint(authors(self._plan.body.contributions)):  # perhaps nobody else knows
             return self._new_plan(list(filter(self._is_at_head, candidates)), attempt)
         missing = [peer for peer in authors(self._plan.body.contributions) if not self._is_at_head(peer)]
-        self._deserted = (now if self._deserted is None else self._deserted) if missing else None
-        if self._deserted is not None:
+        self._missing_since = (now if self._missing_since is None else self._missing_since) if missing else None
+        if self._missing_since is not None:
             # One that is live but has moved on most likely has a commit, which is on its way here.
             turns = turn + all(map(self._is_live, missing))
-            if now >= self._deserted + turns * self._rules.grace_seconds:
+            if now >= self._missing_since + turns * self._rules.grace_seconds:
                 return self._new_plan(list(filter(self._is_at_head, candidates)), attempt)
         stalling = set(self._owners_awaited() or [self._plan.author]) - {self._me}
         # A trainer that waits only for itself goes last, and alone: its retries would restart everybody's timeout.
@@ -197,7 +201,7 @@ class Round:
         return tuple(owners[shard % len(owners)] for shard in range(self._rules.shards))
 
     def _likely_shards(self) -> list[int]:
-        """Those that this trainer owns if all who are awaited announce in time, and it keeps its last pace."""
+        """Returns the shards that this trainer will own if all awaited ones announce in time, and it keeps its pace."""
         own = [c for c in (*self.parent.contributions, *self._announced.values()) if c.author == self._me]
         if not own or self._is_slow(own[-1].body.pace_seconds):
             return []
@@ -206,14 +210,14 @@ class Round:
 
     def _adopt(self, plan: Signed[Plan], now: float) -> list[Action]:
         self._first_planned = self._first_planned if self._plan else now
-        self._plan, self._since, self._deserted, self._previewing = plan, now, None, False
+        self._plan, self._since, self._missing_since, self._previewing = plan, now, None, False
         return [
             Reduce(plan.id, shard, tuple((c.author, c.body.shards[shard]) for c in plan.body.contributions))
             for shard, owner in enumerate(plan.body.owners)
             if owner == self._me
         ]
 
-    def _preview(self) -> list[Action]:
+    def _start_preview(self) -> list[Action]:
         if self._plan is None or self._previewing or self._owners_awaited():
             return []
         self._previewing = True
@@ -235,7 +239,7 @@ class Round:
         )
         return sign(self._identity, body)
 
-    def _sends(self, now: float) -> list[Action]:
+    def _send_due(self, now: float) -> list[Action]:
         messages: list[RoundMessage] = [self._announced[self._me]] if self._me in self._announced else []
         if self._plan:
             messages += [self._plan] if self._plan.author == self._me else []
@@ -256,7 +260,7 @@ class Round:
         return self._ranks[peer]
 
     def _precedence(self, plan: Signed[Plan]) -> tuple[int, bytes]:
-        """Lower is better: the later attempt, then the better-ranked proposer."""
+        """Returns a plan's sort key. Lower is better: the later attempt, then the better-ranked proposer."""
         return -plan.body.attempt, self._rank(plan.author)
 
     def _is_live(self, peer: str) -> bool:
@@ -269,16 +273,16 @@ class Round:
         return self._announced[peer].body.pace_seconds if peer in self._announced else self.peers.paces.get(peer, 0.0)
 
     def _is_slow(self, pace: float) -> bool:
-        """Nobody is in the first round, whose times are mostly those of warming up."""
+        """Returns whether a pace is slow. None is in the first round, whose times are mostly warm-up."""
         return self.parent.round > 0 and pace > SLOW_PACES * self._pace + SLOW_MARGIN_SECONDS
 
     def _candidates(self) -> list[str]:
-        """Those who may propose, best first. Having announced, they are not busy with an inner step."""
+        """Returns the trainers that may propose, best first. They have announced, so no inner step keeps them busy."""
         live = filter(self._is_live, self._announced)
         return sorted(live, key=lambda peer: (self._is_slow(self._pace_of(peer)), self._rank(peer)))
 
     def _awaited(self) -> tuple[str, ...]:
-        """The last round's contributors count although they may still be applying its commit."""
+        """Returns the trainers still to announce. The last round's count even while they apply its commit."""
         expected = self.peers.at_head | (self.peers.live & set(self.parent.contributors))
         expected -= {peer for peer in expected if self._is_slow(self._pace_of(peer))}
         if (self.parent.round + 1) % PATIENT_ROUNDS == 0:
@@ -291,11 +295,10 @@ class Round:
     def _owners_awaited(self) -> tuple[str, ...]:
         assert self._plan is not None
         done = {key for key, total in self._sums.items() if total.body.plan == self._plan.id}
-        return tuple(
-            sorted({owner for shard, owner in enumerate(self._plan.body.owners) if (owner, shard) not in done})
-        )
+        owners = self._plan.body.owners
+        return tuple(sorted({owner for shard, owner in enumerate(owners) if (owner, shard) not in done}))
 
 
 def _median_pace(contributions: Iterable[Signed[Contribution]]) -> float:
-    """Over each trainer's last contribution among these."""
+    """Returns the lower median over each trainer's last contribution among these."""
     return median_low({c.author: c.body.pace_seconds for c in contributions}.values() or [0.0])

@@ -1,4 +1,4 @@
-"""The way from where a node is to the best commit: replay the rounds between, or start from a snapshot."""
+"""Planning the route from a node's head to the best commit: replay the rounds between, or start from a snapshot."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -12,21 +12,22 @@ SNAPSHOT_ROUNDS = 20
 
 @dataclass(frozen=True)
 class Route:
+    """A start, and the commits to replay from there. Without a snapshot, it starts at the head or the base model."""
+
     fork: CommitHeader
-    """The last link that the node's own history shares with the target's."""
+    """The last header that the node's own history shares with the target's."""
     start: CommitHeader
     snapshot: Snapshot | None
-    """Of `start`. Without one, `start` is where the node is, or the base model."""
     headers: list[CommitHeader]
 
 
 def is_snapshot_round(round_number: int, target_round: int) -> bool:
-    """All nodes take theirs at the same rounds, and so can serve the same bytes. One that is catching up skips some."""
+    """Returns whether to take a snapshot. All nodes use the same rounds, and so can serve the same bytes."""
     return round_number % SNAPSHOT_ROUNDS == 0 and target_round - round_number < SNAPSHOT_ROUNDS
 
 
 def round_blobs(role: Role, header: CommitHeader) -> tuple[BlobRef, ...]:
-    """What a node of this role keeps of a round."""
+    """Returns the blobs that a node of this role keeps of a round."""
     assert header.commit is not None
     commit = header.commit.body
     return (commit.outcome.patch,) if role == "rollout" else (commit.outcome.patch, *commit.sums)
@@ -46,7 +47,7 @@ def plan_route(
     is_held: Callable[[BlobRef], bool],
     gaps: Collection[str | Snapshot] = (),
 ) -> Route | None:
-    """The route with the fewest bytes to fetch, then the fewest rounds. `gaps` are what nobody serves."""
+    """Returns the route with the fewest bytes to fetch, then the fewest rounds. `gaps` are what no peer serves."""
 
     def missing_bytes(blobs: Iterable[BlobRef]) -> int:
         return sum(blob.size for blob in blobs if not is_held(blob))

@@ -1,4 +1,4 @@
-"""What is asked of a sampler, and what it returns."""
+"""The input and output of an inference engine."""
 
 from typing import Annotated, Self
 
@@ -10,6 +10,8 @@ Tokens = Annotated[Many[Count], Field(min_length=1)]
 
 
 class SamplingJob(Frozen):
+    """Prompts to complete, and the settings and seed to sample with."""
+
     prompts: Annotated[Many[Tokens], Field(min_length=1)]
     samples_per_prompt: Annotated[int, Field(ge=1)]
     max_tokens: Annotated[int, Field(ge=1)]
@@ -22,10 +24,10 @@ class SamplingJob(Frozen):
 
 
 class Completion(Frozen):
+    """One sample's tokens, up to a stop token or the limit, and their log-probs at the job's temperature."""
+
     tokens: Tokens
-    """Ends with a stop token unless it reached the limit."""
     logprobs: Many[Annotated[float, Field(le=0)]]
-    """Of each token, at the job's temperature."""
 
     @model_validator(mode="after")
     def _one_log_prob_a_token(self) -> Self:

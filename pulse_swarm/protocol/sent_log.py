@@ -1,4 +1,4 @@
-"""A trainer's account of what it sent: each contribution is in the chain once, or back in the residual."""
+"""A trainer's log of what it sent: each contribution is in the chain once, or back in the error buffer."""
 
 from typing import Annotated
 
@@ -13,41 +13,40 @@ KEPT_CONTRIBUTIONS = 4
 
 
 class SentContribution(Frozen):
+    """A sent contribution, the trainer's local copy of each shard, and whether it has returned to the error buffer."""
+
     contribution: Signed[Contribution]
     local_copies: Annotated[tuple[BlobRef, ...], stored_as("receipts")]
-    """The trainer's own copy of each shard."""
     returned: bool = False
-    """Whether it has been added back to the residual."""
 
 
 class SentLog(Signable):
+    """A trainer's latest contributions. `recorded` counts its changes, which tells the later of two logs."""
+
     TAG = "Ledger"
     entries: tuple[SentContribution, ...] = ()
     recorded: Count = 0
-    """Counts its changes, which tells the later of two ledgers."""
     epoch: Count = 0
 
     def begin(self, epoch: int) -> "SentLog":
-        """What a rollback has undone must not come back through the residual."""
+        """Returns an empty log for a new epoch: what a rollback has undone must not return to the error buffer."""
         return SentLog(recorded=self.recorded + 1, epoch=epoch)
 
     def record(self, contribution: Signed[Contribution], local_copies: tuple[BlobRef, ...]) -> "SentLog":
-        """Work that came back and goes out again from the same parent can be the very same contribution."""
+        """Returns the log with a contribution added. Work that is sent again can be the very same contribution."""
         others = (entry for entry in self.entries if entry.contribution != contribution)
-        entries = (*others, SentContribution(contribution=contribution, local_copies=local_copies))[
-            -KEPT_CONTRIBUTIONS:
-        ]
-        return SentLog(entries=entries, recorded=self.recorded + 1, epoch=self.epoch)
+        entries = (*others, SentContribution(contribution=contribution, local_copies=local_copies))
+        return SentLog(entries=entries[-KEPT_CONTRIBUTIONS:], recorded=self.recorded + 1, epoch=self.epoch)
 
     def open_at(self, head: CommitHeader) -> Signed[Contribution] | None:
-        """The contribution that still waits for a commit after `head`, if there is one."""
+        """Returns the contribution that still waits for a commit after `head`, if there is one."""
         waiting = (entry.contribution for entry in self.entries if not entry.returned)
         return next((contribution for contribution in waiting if contribution.body.parent == head.id), None)
 
     def reconcile(
         self, chain: Chain, head: CommitHeader, *, withdraw: bool = False
     ) -> tuple["SentLog", list[SentContribution]]:
-        """Returns the ledger as it stands at `head`, and the entries that changed sides on the way there.
+        """Returns the log as it stands at `head`, and the entries whose `returned` has changed.
 
         With `withdraw`, a contribution that is still open counts as left out.
         """

@@ -1,4 +1,4 @@
-"""Whether a well-formed, signed message makes sense in its run. Each check raises `PeerError` with the reason."""
+"""Checks that a well-formed, signed message is valid in its run. Each raises `PeerError` with the reason."""
 
 from collections.abc import Sequence
 
@@ -61,13 +61,13 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
             check_attestation(attestation, contribution, challenge)
 
 
-def check_backing(run: Signed[Manifest], orders: OrderLog, commit: Signed[Commit]) -> None:
-    """For a commit that the organiser has not vouched for."""
+def check_authorised(run: Signed[Manifest], orders: OrderLog, commit: Signed[Commit]) -> None:
+    """Checks a commit's epoch and signers against the orders, where no anchor or finality vouches for it."""
     _require(commit.body.run == run.id, "a commit of another run")
     _require(commit.body.epoch == orders.epoch, "a commit that a rollback has undone, or of an epoch that never began")
     for trainer in (commit.author, *authors(commit.body.contributions)):
-        if objection := orders.objection_to(trainer, "trainer"):
-            raise PeerError(f"a commit signed by {objection}")
+        if reason := orders.deny_reason(trainer, "trainer"):
+            raise PeerError(f"a commit signed by {reason}")
 
 
 def check_finality(run: Signed[Manifest], finality: Signed[Finality]) -> None:
@@ -76,12 +76,8 @@ def check_finality(run: Signed[Manifest], finality: Signed[Finality]) -> None:
 
 
 def check_attestation(attestation: Signed[Attestation], contribution: Signed[Contribution], challenge: str) -> None:
-    about = (
-        attestation.author,
-        attestation.body.contribution,
-        attestation.body.challenge,
-        len(attestation.body.sketches),
-    )
+    body = attestation.body
+    about = attestation.author, body.contribution, body.challenge, len(body.sketches)
     wanted = contribution.author, contribution.id, challenge, len(contribution.body.shards)
     _require(about == wanted, "an attestation of another contribution or of other sums")
 
@@ -93,12 +89,12 @@ def check_snapshot(manifest: Manifest, snapshot: Snapshot) -> None:
 
 
 def needs_attestations(contributions: Sequence[Signed[Contribution]]) -> bool:
-    """A lone contribution is its own sum."""
+    """Returns whether the sums must be attested. A lone contribution is its own sum."""
     return len(contributions) > 1
 
 
 def challenge_of(sums: Sequence[BlobRef]) -> str:
-    """Follows from the sums, so no owner knows it while it can still change its own."""
+    """Returns the challenge for the linear sketches. It follows from the sums, so no owner knows it in advance."""
     return blake3("".join(blob.hash for blob in sums).encode(), derive_key_context="pulse-swarm sums v1").hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""What a node tells bootstraps of its pace and its links, for the dashboard. Nobody can check it."""
+"""A node's throughput and connections, which it reports to bootstraps for the dashboard. Nobody can check them."""
 
 from typing import Annotated
 
@@ -13,6 +13,8 @@ Rate = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 
 
 class Connection(Frozen):
+    """A connection to one peer, and its rates in bytes a second."""
+
     peer: PeerId
     relayed: bool
     received_per_second: Count
@@ -20,20 +22,20 @@ class Connection(Frozen):
 
 
 class Traffic(Frozen):
-    """In bytes of messages since the process started. libp2p's own, and what a bootstrap relays, are not counted."""
+    """The bytes of messages since the process started, without libp2p's own and what a bootstrap relays."""
 
     sent: Count = 0
     received: Count = 0
     connections: Annotated[Many[Connection], Field(max_length=MAX_PEERS_NAMED)] = ()
-    """The busiest."""
+    """The busiest connections."""
 
 
 class Vitals(Frozen):
+    """A node's samples, delivered or trained on since it started, its traffic, and the peers that its round awaits."""
+
     samples: Count = 0
-    """Delivered or trained on since the process started."""
     samples_per_second: Rate = 0.0
     traffic: Traffic = Traffic()
     announced: Hash | None = None
     """The commit on which a trainer last announced a contribution."""
     awaiting: Annotated[Many[PeerId], Field(max_length=MAX_PEERS_NAMED)] = ()
-    """Whom that round waits for."""

@@ -1,5 +1,6 @@
-"""What the trainers' statuses say of the commits: which a majority has confirmed, and which it has refused."""
+"""Counting the trainers' votes: which commits a majority has confirmed, and which it has refused."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from pulse_swarm.protocol.chain import Chain
@@ -22,10 +23,8 @@ def confirmed(chain: Chain, tip: CommitHeader, heads: Collection[Position], abse
 
 def outvoted(chain: Chain, trainers: Collection[Status]) -> set[str]:
     """Returns the commits that more trainers have refused than hold, for nodes that cannot check the arithmetic."""
-    refusals = [status.refused for status in trainers if status.refused and status.refused in chain]
+    refusals = Counter(status.refused for status in trainers if status.refused and status.refused in chain)
     if not refusals:
         return set()
     heads = [chain[status.head.commit] for status in trainers if status.head and status.head.commit in chain]
-    return {
-        commit for commit in set(refusals) if refusals.count(commit) > sum(chain.leads_to(commit, h) for h in heads)
-    }
+    return {commit for commit, count in refusals.items() if count > sum(chain.leads_to(commit, h) for h in heads)}

@@ -1,4 +1,4 @@
-"""Messages as bytes, and signed envelopes around them. See docs/protocol.md."""
+"""The encoding of messages as bytes, and the signed envelopes around them. See docs/protocol.md."""
 
 from typing import Any, ClassVar, Final, Generic, TypeVar, get_args
 
@@ -65,7 +65,7 @@ class Signed(Generic[Body]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, _handler: GetCoreSchemaHandler) -> CoreSchema:
-        """Inside another message, a signed one is a byte string that is checked when it is read."""
+        """Makes a signed message inside another a byte string, which is verified when it is read."""
         (kind,) = get_args(source)
 
         def read(value: object) -> Signed[Signable]:

@@ -1,1 +1,1 @@
-"""What every process does as a member of a run: joining, keeping in touch, fetching, and following the chain."""
+"""What every role does as a member of a run: admission, membership, blob fetching and chain sync."""

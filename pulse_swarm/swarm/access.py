@@ -1,4 +1,4 @@
-"""Who may ask a member for what, by the orders that it has heard."""
+"""A run's access policy: which peers may call which methods, according to the organiser's orders."""
 
 from collections.abc import Sequence
 
@@ -12,23 +12,27 @@ from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.methods import Callers
 from pulse_swarm.protocol.validation import check_finality, check_snapshot
 
-MAX_LEADS = 1024
+MAX_PEERS_TO_ASK = 1024
 
 
 class RunAccessPolicy(AccessPolicy):
-    """An entry point is believed without an order, as the user has named it."""
+    """Grants access by the order log. An entry point needs no order, since the user has named it."""
 
     def __init__(self, chain: Chain, entry_points: Sequence[str]) -> None:
-        self.leads = FIFOCache[str, str | None](MAX_LEADS)
+        self.to_ask = FIFOCache[str, str | None](MAX_PEERS_TO_ASK)
         """The peers that may have orders that this node lacks, and the digest that each has named."""
-        self.new_lead = Condition()
-        self.exhausted = FIFOCache[str, str | None](MAX_LEADS)
-        """The same, for those that have since given all that they would."""
+        self.to_ask_changed = Condition()
+        self.exhausted = FIFOCache[str, str | None](MAX_PEERS_TO_ASK)
+        """The digest that each peer had named when it was last asked for all of its orders."""
         self._chain = chain
         self._entry_points = frozenset(entry_points)
 
-    def objection(self, peer: str, callers: Callers) -> str | None:
-        return None if callers == "anyone" else self._objection(peer, "trainer" if callers == "trainers" else "rollout")
+    def deny_reason(self, peer: str, callers: Callers) -> str | None:
+        return (
+            None
+            if callers == "anyone"
+            else self._deny_reason_for_role(peer, "trainer" if callers == "trainers" else "rollout")
+        )
 
     def knows(self, peer: str) -> bool:
         return peer in self._chain.orders.admitted or self._is_entry_point(peer)
@@ -36,20 +40,20 @@ class RunAccessPolicy(AccessPolicy):
     def trusts(self, peer: str) -> bool:
         return self._chain.orders.may_train(peer) or self._is_entry_point(peer)
 
-    def has_heard(self, peer: str, digest: str | None) -> bool:
-        """Whether this node has all the orders that the peer has."""
+    def has_orders_of(self, peer: str, digest: str | None) -> bool:
+        """Returns whether this node has all the orders that the peer has, or will give."""
         return self._chain.orders.length_of(digest) is not None or self.exhausted.get(peer) == digest
 
     def ask(self, peer: str, digest: str | None = None) -> None:
-        self.leads[peer] = digest
-        self.new_lead.notify()
+        self.to_ask[peer] = digest
+        self.to_ask_changed.notify()
 
-    def vet(self, peer: str, status: Status) -> None:
-        """A peer that is ahead in orders may have been admitted just now, so it is only put off."""
-        if not (has_heard := self.has_heard(peer, status.orders)):
+    def check_status(self, peer: str, status: Status) -> None:
+        """Raises if a status is not allowed. A peer with newer orders may just have been admitted, so is not blamed."""
+        if not (is_in_sync := self.has_orders_of(peer, status.orders)):
             self.ask(peer, status.orders)
-        if objection := self._objection(peer, status.role):
-            raise PeerError(objection) if has_heard else RefusedError("this node is behind in orders")
+        if reason := self._deny_reason_for_role(peer, status.role):
+            raise PeerError(reason) if is_in_sync else RefusedError("this node is behind in orders")
         for snapshot in status.snapshots:
             check_snapshot(self._chain.run.body, snapshot)
         if status.finality:
@@ -58,5 +62,5 @@ class RunAccessPolicy(AccessPolicy):
     def _is_entry_point(self, peer: str) -> bool:
         return peer in self._entry_points and peer not in self._chain.orders.banned
 
-    def _objection(self, peer: str, role: Role) -> str | None:
-        return None if role != "trainer" and self._is_entry_point(peer) else self._chain.orders.objection_to(peer, role)
+    def _deny_reason_for_role(self, peer: str, role: Role) -> str | None:
+        return None if role != "trainer" and self._is_entry_point(peer) else self._chain.orders.deny_reason(peer, role)

@@ -1,4 +1,4 @@
-"""What only the holder of a run's key can do: give orders, declare commits final, and invite."""
+"""What only the holder of a run's key can do: sign orders and finalities, and make invites."""
 
 import hmac
 
@@ -34,7 +34,7 @@ class Organiser:
     def post(
         self, orders: OrderLog, action: Action, peer: str | None = None, anchor: CommitHeader | None = None
     ) -> Signed[Order]:
-        """Puts an order in the outbox. Its number holds only until the bootstrap, which may know more, issues it."""
+        """Puts an order in the outbox. Its number is provisional until the bootstrap issues it."""
         order = self._sign(orders, action, peer, anchor.id if anchor else None)
         self._folder.post(order)
         return order
@@ -42,7 +42,7 @@ class Organiser:
     def issue(
         self, orders: OrderLog, action: Action, peer: str | None = None, anchor: str | None = None
     ) -> Signed[Order]:
-        """Gives an order its number for good, and stores it."""
+        """Gives an order its final number, and stores it."""
         order = self._sign(orders, action, peer, anchor)
         self._folder.save_orders(order)
         return order
@@ -62,8 +62,8 @@ class Organiser:
         return self.post(chain.orders, "rollback", anchor=anchor)
 
     def invite(self, orders: OrderLog) -> str:
-        """It changes when an admitted peer is banned, who could otherwise come back under a new identity."""
-        edition = f"{orders.expulsions}:{orders.recovery}" if orders.recovery else orders.expulsions
+        """Returns the invite. It changes when an admitted peer is banned, which could otherwise use a new identity."""
+        edition = f"{orders.bans_of_admitted}:{orders.recovery}" if orders.recovery else orders.bans_of_admitted
         secret = self._key.key_file() + f"{self.run.id}:{edition}".encode()
         return base58.b58encode(blake3(secret, derive_key_context="pulse-swarm invite v1").digest(TOKEN_BYTES)).decode()
 
@@ -79,11 +79,11 @@ class Organiser:
         return sign(self._key, Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor))
 
     def _keeps(self, header: CommitHeader) -> bool:
-        """Whether this folder alone could bring a new trainer there."""
+        """Returns whether this folder alone could bring a new trainer to a commit."""
         return all(blob in self._folder.blobs for blob in blobs_to(header, load_snapshots(self._folder), "trainer"))
 
 
 def proof_of(invite: str, peer: str) -> str:
-    """What is sent in the invite's place, so that a bootstrap that passes it on learns nothing."""
+    """Returns what a peer sends in place of the invite, so that a bootstrap that forwards it learns nothing."""
     claim = f"{invite.strip()}:{peer}".encode(errors="replace")
     return blake3(claim, derive_key_context="pulse-swarm invite proof v1").hexdigest()

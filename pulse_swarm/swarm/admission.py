@@ -1,8 +1,9 @@
-"""Getting into a run: learning which it is from an entry point, and waiting for the organiser's approval."""
+"""Admission to a run: the joining node's handshake, and the server that every member runs to answer it."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from cachetools import FIFOCache
 
@@ -33,89 +34,89 @@ from pulse_swarm.protocol.methods import (
 from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.protocol.peer_table import LIVE_SECONDS, MAX_PEERS
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.retry import retry
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.admin import proof_of
 from pulse_swarm.swarm.best_rounds import BestRounds
 from pulse_swarm.swarm.chain_sync import ChainSync
-from pulse_swarm.swarm.fetching import RETRY_SECONDS
 from pulse_swarm.swarm.membership import Membership, Profile
 
+ORDER_SECONDS = 5.0  # for an admission's order to arrive from the bootstrap that granted it
 
+
+@dataclass(eq=False)
 class Handshake:
-    """libp2p proves that an entry point owns the id in its address, so the first to answer is believed."""
+    """Learns the run from the first entry point to answer, whose id libp2p proves, and applies for admission."""
 
-    def __init__(
-        self, profile: Profile, entry_points: Sequence[str], transport: Transport, folder: StateFolder, events: EventLog
-    ) -> None:
-        self._profile = profile
-        self._me = profile.identity.peer_id
-        self._entry_points = entry_points
-        self._transport = transport
-        self._folder = folder
-        self._events = events
-        self._standing: str | None = None
+    profile: Profile
+    entry_points: Sequence[str]
+    transport: Transport
+    folder: StateFolder
+    events: EventLog
+    _standing: str | None = None
 
-    async def gain(self, on_run: Callable[[Manifest], None]) -> Signed[Manifest]:
-        """It needs no entry point if the folder knows the run, and that this node is welcome.
+    async def complete(self, on_run: Callable[[Manifest], None]) -> Signed[Manifest]:
+        """Returns the run once this node may join it. If the folder shows that already, no entry point is asked.
 
         `on_run` is called as soon as the run is known, which is before any wait for approval unless it is private.
         """
-        while not (run := self._folder.run()):
-            await self._knock()
-            if not self._folder.run():
-                await asyncio.sleep(RETRY_SECONDS)
+        run = self.folder.run() or await retry(self._fetch_run)
         on_run(run.body)
-        while self._standing != "admitted" and self._needs_approval(run):
-            await self._apply()
-            if self._standing != "admitted":
-                await asyncio.sleep(RETRY_SECONDS)
+        if self._standing != "admitted" and self._needs_approval(run):
+            await retry(self._apply)
         return run
 
-    async def _knock(self) -> None:
-        """Pins the entry points' run, or says what the node waits for."""
+    async def repeat(self, run: Signed[Manifest]) -> None:
+        """Asks once more: the entry points may have another run by now, or have lost an admission before it spread."""
+        with suppress(UnavailableError):
+            await (self._apply() if self._needs_approval(run) else self._fetch_run())
+
+    async def _fetch_run(self) -> Signed[Manifest]:
+        """Pins the entry points' run in the state folder, or reports the wait and raises `UnavailableError`."""
         try:
             description = await self._ask(DESCRIBE, Nothing())
             if description.is_restored:  # a newcomer would begin another history, from the backup's round
                 raise UnavailableError(CATCHING_UP)
-            self._folder.pin(description.run)
         except UnavailableError as error:
             if str(error) == PRIVATE_RUN:
                 await self._apply()
             else:
-                self._events.waiting(f"the bootstrap: {error}")
-
-    async def knock_again(self, run: Signed[Manifest]) -> None:
-        """The entry points may have another run by now, or have lost an admission that had not spread yet."""
-        await (self._apply() if self._needs_approval(run) else self._knock())
+                self.events.waiting(f"the bootstrap: {error}")
+            raise
+        self.folder.pin(description.run)
+        return description.run
 
     def _needs_approval(self, run: Signed[Manifest]) -> bool:
-        """A second bootstrap can do without, but is relied on only with it. So one with an invite uses it."""
-        if not self._entry_points:
+        """Returns whether to apply. A second bootstrap is relied on only if admitted, so one with an invite applies."""
+        if not self.entry_points:
             return False
-        orders, profile = OrderLog(run, self._folder.orders(run)), self._profile
+        orders, profile = OrderLog(run, self.folder.orders(run)), self.profile
         role = "trainer" if profile.role == "bootstrap" and profile.invite else profile.role
-        return orders.objection_to(self._me, role) is not None
+        return orders.deny_reason(profile.identity.peer_id, role) is not None
 
     async def _apply(self) -> None:
-        profile, me = self._profile, self._me
+        """Applies for admission once. Raises `UnavailableError` unless it is granted."""
+        profile, me = self.profile, self.profile.identity.peer_id
         proof = proof_of(profile.invite, me) if profile.invite else None
         try:
             verdict = await self._ask(APPLY, Application(peer=me, role=profile.role, name=profile.name, proof=proof))
         except UnavailableError as error:
-            self._events.waiting(f"the bootstrap: {error}")
-            return
+            self.events.waiting(f"the bootstrap: {error}")
+            raise
         if verdict.standing == "banned":
             raise BannedError
         if verdict.standing == "wrong invite" != self._standing:
-            self._events.warn("the invite is mistyped, of another run, or was replaced after a ban")
+            self.events.warn("the invite is mistyped, of another run, or was replaced after a ban")
+        before, self._standing = self._standing, verdict.standing
         if verdict.standing != "admitted":
-            if self._standing in (None, "admitted"):
-                self._events.emit("applying", peer_id=me)
-            self._events.waiting(f"the organiser's approval: pulse-swarm admit {me}")
-        self._standing = verdict.standing
+            if before in (None, "admitted"):
+                self.events.emit("applying", peer_id=me)
+            self.events.waiting(f"the organiser's approval: pulse-swarm admit {me}")
+            raise RefusedError(verdict.standing)
 
     async def _ask(self, method: Method[Request, Reply], request: Request) -> Reply:
-        calls = [asyncio.create_task(self._transport.call(entry, method, request)) for entry in self._entry_points]
+        calls = [asyncio.create_task(self.transport.call(entry, method, request)) for entry in self.entry_points]
         problems: list[UnavailableError] = []
         try:
             for call in asyncio.as_completed(calls):
@@ -136,75 +137,70 @@ class Handshake:
         raise UnavailableError("; ".join(sorted(map(str, problems))))
 
 
-ORDER_SECONDS = 5.0
-
-
+@dataclass(eq=False)
 class AdmissionServer:
-    def __init__(
-        self,
-        folder: StateFolder,
-        transport: Transport,
-        membership: Membership,
-        chain_sync: ChainSync,
-        best: BestRounds,
-        changes: Condition,
-    ) -> None:
+    """Answers handshakes and peer list requests. Without a handler of its own, it forwards applications."""
+
+    folder: StateFolder
+    transport: Transport
+    access: RunAccessPolicy
+    membership: Membership
+    chain_sync: ChainSync
+    best: BestRounds
+    changes: Condition
+
+    def __post_init__(self) -> None:
         self.decide: Callable[[Application], Verdict] | None = None
-        """Set on the organiser's bootstrap. Any other member passes applications on to the bootstraps."""
-        self._transport = transport
-        self._membership = membership
-        self._chain_sync = chain_sync
-        self._folder = folder
-        self._best = best
-        self._changes = changes
         self._applied = FIFOCache[str, tuple[Applicant, float]](MAX_APPLICANTS)
 
     @property
     def applicants(self) -> tuple[Applicant, ...]:
-        """They apply again and again for as long as they wait."""
-        orders = self._chain_sync.chain.orders
-        lately = (applicant for applicant, when in self._applied.values() if now() - when < LIVE_SECONDS)
-        return tuple(each for each in lately if each.peer not in orders.admitted and each.peer not in orders.banned)
+        """The peers that wait for admission, and so keep applying."""
+        orders = self.chain_sync.chain.orders
+        recent = (applicant for applicant, when in self._applied.values() if now() - when < LIVE_SECONDS)
+        return tuple(each for each in recent if each.peer not in orders.admitted and each.peer not in orders.banned)
+
+    def decide_with(self, handler: Callable[[Application], Verdict]) -> None:
+        """Answers applications with `handler` from now on. Only the organiser's bootstrap has one."""
+        self.decide = handler
 
     async def serve(self) -> None:
-        await self._transport.serve(DESCRIBE, self._on_describe)
-        await self._transport.serve(APPLY, self._on_application)
-        await self._transport.serve(PEER_LIST, self._on_census)
+        await self.transport.serve(DESCRIBE, self._on_describe)
+        await self.transport.serve(APPLY, self._on_application)
+        await self.transport.serve(PEER_LIST, self._on_peer_list)
 
-    async def _on_census(self, _peer: str, request: PeerListRequest) -> PeerList:
-        """One of everybody is for a dashboard, which also wants vitals and applicants."""
-        membership, records = self._membership, self._membership.peer_table.records
+    async def _on_peer_list(self, _peer: str, request: PeerListRequest) -> PeerList:
+        """Lists the live peers of some roles or else, for a dashboard, all peers with vitals and applicants."""
+        membership, records = self.membership, self.membership.peer_table.records
         if request.roles:
-            listed = (records[peer] for peer in membership.live(*request.roles))
-            return PeerList(
-                peers=tuple(ListedPeer(status=seen.status, seconds_ago=now() - seen.heard) for seen in listed)
-            )
-        heard = [ListedPeer(status=membership.status(), seconds_ago=0, vitals=membership.meter.vitals())]
-        heard += [ListedPeer(status=s.status, seconds_ago=now() - s.heard, vitals=s.vitals) for s in records.values()]
-        return PeerList(peers=tuple(heard[:MAX_PEERS]), applicants=self.applicants)
+            live = (records[peer] for peer in membership.live(*request.roles))
+            return PeerList(peers=tuple(ListedPeer(status=r.status, seconds_ago=now() - r.heard) for r in live))
+        peers = [ListedPeer(status=membership.refresh_status(), seconds_ago=0, vitals=membership.meter.vitals())]
+        peers += [ListedPeer(status=r.status, seconds_ago=now() - r.heard, vitals=r.vitals) for r in records.values()]
+        return PeerList(peers=tuple(peers[:MAX_PEERS]), applicants=self.applicants)
 
     async def _on_describe(self, peer: str, _request: Nothing) -> Description:
-        """Even the manifest is private in a private run: it has the system prompt. To ask is no offence."""
-        run, orders = self._chain_sync.chain.run, self._chain_sync.chain.orders
-        if orders.is_private and self._transport.access.objection(peer, "members"):
+        """Describes the run. A private run's manifest has the system prompt, so outsiders are refused without blame."""
+        run, orders = self.chain_sync.chain.run, self.chain_sync.chain.orders
+        if orders.is_private and self.access.deny_reason(peer, "members"):
             raise RefusedError(PRIVATE_RUN)
-        self._best.update(self._chain_sync.stored)
+        self.best.update(self.chain_sync.stored)
         return Description(
             run=run,
-            head=self._chain_sync.stored.id,
-            snapshots=self._membership.own.snapshots,
-            best=self._best.rounds,
-            finality=self._chain_sync.chain.finality,
-            is_restored=self._folder.is_restored,
+            head=self.chain_sync.stored.id,
+            snapshots=self.membership.own.snapshots,
+            best=self.best.rounds,
+            finality=self.chain_sync.chain.finality,
+            is_restored=self.folder.is_restored,
         )
 
     async def _on_application(self, caller: str, application: Application) -> Verdict:
-        orders = self._chain_sync.chain.orders
-        if self._folder.is_restored:  # whatever it knows of this peer may be out of date
+        orders = self.chain_sync.chain.orders
+        if self.folder.is_restored:  # whatever it knows of this peer may be out of date
             raise RefusedError(CATCHING_UP)
         if application.peer in orders.banned:
             if caller == application.peer:
-                self._transport.reject(caller, "an application from a peer that the organiser has banned")
+                self.transport.reject(caller, "an application from a peer that the organiser has banned")
             return Verdict(standing="banned")
         if orders.may_train(application.peer):
             return Verdict(standing="admitted")
@@ -212,18 +208,18 @@ class AdmissionServer:
         self._applied[application.peer] = applicant, now()
         if self.decide:
             return self.decide(application)
-        return await self._pass_on(application) if caller == application.peer else Verdict(standing="waiting")
+        return await self._forward(application) if caller == application.peer else Verdict(standing="waiting")
 
-    async def _pass_on(self, application: Application) -> Verdict:
-        """An admission counts only once the order has got here."""
+    async def _forward(self, application: Application) -> Verdict:
+        """Asks the bootstraps in turn. An admission counts only once its order has arrived here."""
 
         def is_admitted() -> bool:
-            return self._chain_sync.chain.orders.may_train(application.peer)
+            return self.chain_sync.chain.orders.may_train(application.peer)
 
-        for bootstrap in list(self._membership.live("bootstrap")):
+        for bootstrap in list(self.membership.live("bootstrap")):
             with suppress(UnavailableError):
-                verdict = await self._transport.call(bootstrap, APPLY, application)
-                is_in = verdict.standing == "admitted" and await self._changes.until(is_admitted, ORDER_SECONDS)
-                if is_in or verdict.standing == "wrong invite":
+                verdict = await self.transport.call(bootstrap, APPLY, application)
+                has_order = verdict.standing == "admitted" and await self.changes.until(is_admitted, ORDER_SECONDS)
+                if has_order or verdict.standing == "wrong invite":
                     return verdict
         return Verdict(standing="waiting")

@@ -1,7 +1,7 @@
-"""Passing a new patch on from node to node, so that nobody has to upload it more than twice.
+"""A broadcast tree for each new patch, so that no node has to upload it more than twice.
 
-Those who want it line up at one peer, the usher. It serves the first two itself, sends the next two to the first, and
-so on down a binary tree. Chunks are passed on as they arrive.
+Nodes that want the patch ask one peer, the root, for their parents. The root serves the first two itself, sends the
+next two to the first, and so on down a binary tree. Chunks are passed on as they arrive.
 """
 
 from contextlib import suppress
@@ -17,44 +17,46 @@ from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.membership import Membership
 
 FAN_OUT = 2
-OPEN_LINES = 32
+MAX_TREES = 32
 
 
 class BroadcastTree:
+    """Joins the trees of other roots, and builds those whose root is this node."""
+
     def __init__(self, transport: Transport, membership: Membership) -> None:
         self._transport = transport
         self._membership = membership
-        self._lines = FIFOCache[BlobRef, list[TreeParent]](OPEN_LINES)
+        self._trees = FIFOCache[BlobRef, list[TreeParent]](MAX_TREES)
 
     async def serve(self) -> None:
-        await self._transport.serve(JOIN_TREE, self._on_place)
+        await self._transport.serve(JOIN_TREE, self._on_join)
 
-    async def suppliers(self, commit: Signed[Commit]) -> list[str]:
-        """Whom to try for the commit's patch, in order. The list ends with the usher, or is empty without one."""
-        if (usher := self._usher(commit.author)) is None:
+    async def join(self, commit: Signed[Commit]) -> list[str]:
+        """Returns this node's ancestors in the tree of a commit's patch, from its parent to the root, if it has one."""
+        if (root := self._root(commit.author)) is None:
             return []
-        place = TreeRequest(patch=commit.body.outcome.patch, addresses=self._transport.addresses)
+        request = TreeRequest(patch=commit.body.outcome.patch, addresses=self._transport.addresses)
         with suppress(UnavailableError):
-            ahead = (await self._transport.call(usher, JOIN_TREE, place)).suppliers
-            for supplier in ahead:
-                self._transport.locate(supplier.peer, "rollout", supplier.addresses)
-            return [*(supplier.peer for supplier in ahead), usher]
+            parents = (await self._transport.call(root, JOIN_TREE, request)).suppliers
+            for parent in parents:
+                self._transport.locate(parent.peer, "rollout", parent.addresses)
+            return [*(parent.peer for parent in parents), root]
         return []
 
-    def _usher(self, proposer: str) -> str | None:
-        """A bootstrap if there is one, since everyone is in touch with it and it has the best link."""
+    def _root(self, proposer: str) -> str | None:
+        """Returns a bootstrap if there is one, since every node is connected to it and it has the best uplink."""
         bootstraps = [peer for peer, status in self._membership.live("bootstrap").items() if status.head]
         if self._membership.own.role == "bootstrap":
             return min((peer for peer in bootstraps if peer < self._membership.me), default=None)
         trainers = self._membership.live("trainer")
         return min(bootstraps, default=proposer if proposer in trainers else min(trainers, default=None))
 
-    async def _on_place(self, peer: str, place: TreeRequest) -> TreeParents:
-        line = self._lines.setdefault(place.patch, [])
-        position = next((number for number, waiting in enumerate(line) if waiting.peer == peer), len(line))
-        if position == len(line) < MAX_PEERS:
-            line.append(TreeParent(peer=peer, addresses=place.addresses))
-        ahead = []
+    async def _on_join(self, peer: str, request: TreeRequest) -> TreeParents:
+        nodes = self._trees.setdefault(request.patch, [])
+        position = next((number for number, node in enumerate(nodes) if node.peer == peer), len(nodes))
+        if position == len(nodes) < MAX_PEERS:
+            nodes.append(TreeParent(peer=peer, addresses=request.addresses))
+        parents = []
         while (position := position // FAN_OUT - 1) >= 0:
-            ahead.append(line[position])
-        return TreeParents(suppliers=tuple(ahead))
+            parents.append(nodes[position])
+        return TreeParents(suppliers=tuple(parents))

@@ -1,9 +1,10 @@
-"""Asking a run for something without joining it."""
+"""A client that reads a run's state or weights without joining it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError, UserError
 from pulse_swarm.monitor.events import EventLog
@@ -14,6 +15,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.methods import CATCHING_UP, DESCRIBE, PRIVATE_RUN, STATE, Nothing, StateRequest
+from pulse_swarm.retry import retry
 from pulse_swarm.store.export import Choice, Wanted, choose_round
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.index import RECORDS, save_snapshots
@@ -27,15 +29,17 @@ _QUICK_STATE = replace(STATE, stall_seconds=5)
 
 
 async def read_state(address: PeerAddress) -> bytes:
-    """The JSON that the bootstrap's dashboard serves."""
-    async with _visit(address) as transport:
-        await transport.call(address.peer_id, DESCRIBE, Nothing())  # to ask a private run for more is an offence
+    """Returns the JSON that the bootstrap's dashboard serves."""
+    async with _connect(address) as transport:
+        await transport.call(
+            address.peer_id, DESCRIBE, Nothing()
+        )  # a private run would report any other request as a violation
         return (await transport.call(address.peer_id, STATE, StateRequest())).data
 
 
 async def watch_state(address: PeerAddress, last: int, show: Callable[[bytes | None], bool]) -> None:
     """Shows the state with its `last` rounds until `show` returns False. It gets None when there is no answer."""
-    async with _visit(address) as transport:
+    async with _connect(address) as transport:
         await transport.call(address.peer_id, DESCRIBE, Nothing())
         while True:
             state = None
@@ -48,11 +52,9 @@ async def watch_state(address: PeerAddress, last: int, show: Callable[[bytes | N
 
 async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, wanted: Wanted) -> Choice:
     """Fills a state folder with the base model, the commits up to the wanted round, and the patches that lead there."""
-    async with _visit(address) as transport:
-        for _ in range(MAX_COPY_TRIES - 1):
-            with suppress(RefusedError):  # the run has moved on and pruned something: ask where it is now
-                return await _copy(transport, address.peer_id, folder, events, wanted)
-        return await _copy(transport, address.peer_id, folder, events, wanted)
+    async with _connect(address) as transport:
+        copy = partial(_copy, transport, address.peer_id, folder, events, wanted)
+        return await retry(copy, on=RefusedError, pause_seconds=0, tries=MAX_COPY_TRIES)  # the run has pruned a blob
 
 
 async def _copy(transport: Transport, peer: str, folder: StateFolder, events: EventLog, wanted: Wanted) -> Choice:
@@ -80,10 +82,9 @@ async def _copy(transport: Transport, peer: str, folder: StateFolder, events: Ev
 
 
 @asynccontextmanager
-async def _visit(address: PeerAddress) -> AsyncIterator[Transport]:
-    async with open_network(
-        Identity.generate(), "rollout", NetworkConfig([address], listen=None), EventLog(None)
-    ) as network:
+async def _connect(address: PeerAddress) -> AsyncIterator[Transport]:
+    config = NetworkConfig([address], listen=None)
+    async with open_network(Identity.generate(), "rollout", config, EventLog(None)) as network:
         try:
             yield network
         except (UnavailableError, PeerError) as error:

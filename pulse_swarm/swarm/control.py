@@ -1,8 +1,9 @@
-"""Hearing the organiser's orders from whoever has them, carrying them out, and passing them on."""
+"""Syncing the organiser's orders: pulling them from peers, applying them, and serving them."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from pulse_swarm.condition import Condition
 from pulse_swarm.errors import BannedError, PeerError, RefusedError, UnavailableError
@@ -13,44 +14,38 @@ from pulse_swarm.protocol.messages import Order
 from pulse_swarm.protocol.methods import MAX_ORDERS_PER_REPLY, ORDERS, OrdersPage, OrdersRequest
 from pulse_swarm.protocol.orders import MAX_ORDERS
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.chain_sync import ChainSync
 from pulse_swarm.swarm.header_sync import fetch_history
 from pulse_swarm.swarm.membership import Membership
 
-# Peers asked at a time. Strangers have places of their own, so that they cannot keep a ban from being heard.
-PLACES = 2
-REST_SECONDS = 1.0
+# Peers asked at a time. Strangers have a separate limit, so that they cannot keep a ban from arriving.
+MAX_PULLS = 2
 
 
+@dataclass(eq=False)
 class ControlSync:
-    def __init__(
-        self,
-        chain: Chain,
-        folder: StateFolder,
-        transport: Transport,
-        access: RunAccessPolicy,
-        membership: Membership,
-        chain_sync: ChainSync,
-        events: EventLog,
-        changes: Condition,
-    ) -> None:
-        self._chain = chain
-        self._folder = folder
-        self._transport = transport
-        self._access = access
-        self._membership = membership
-        self._chain_sync = chain_sync
-        self._events = events
-        self._changes = changes
+    """Keeps the node's order log up to date, and applies each new order to the chain and the peer table."""
+
+    chain: Chain
+    folder: StateFolder
+    transport: Transport
+    access: RunAccessPolicy
+    membership: Membership
+    chain_sync: ChainSync
+    events: EventLog
+    changes: Condition
+
+    def __post_init__(self) -> None:
         self._announce()
 
     @property
     def blocked_on(self) -> str | None:
-        """What no round may go ahead without."""
-        chain, final = self._chain, self._chain.final
-        if self._folder.is_restored:
+        """What the run must wait for before any round can start, or None."""
+        chain, final = self.chain, self.chain.final
+        if self.folder.is_restored:
             return "the run's trainers, to catch up from its backup. If they are gone for good: pulse-swarm recover"
         if chain.choose([final.id]) is not final:
             return f"a rollback: round {final.round} is final, but this node has found it or an earlier one wrong"
@@ -60,21 +55,19 @@ class ControlSync:
         return "the commit that the organiser's last order names" if chain.lacks_anchor else None
 
     def is_up_to_date(self) -> bool:
-        statuses = self._membership.live("trainer", "bootstrap").items()
-        return all(self._access.has_heard(peer, status.orders) for peer, status in statuses)
+        statuses = self.membership.live("trainer", "bootstrap").items()
+        return all(self.access.has_orders_of(peer, status.orders) for peer, status in statuses)
 
     def unaware_of_stop(self) -> list[str]:
         """Returns the trainers that have yet to hear where the run is stopped, and may have no other way to."""
-        own, trainers = self._membership.own, self._membership.live("trainer").items()
-        return [
-            p for p, s in trainers if self._chain.is_stopped and (s.orders, s.finality) != (own.orders, own.finality)
-        ]
+        own, trainers = self.membership.own, self.membership.live("trainer") if self.chain.is_stopped else {}
+        return [peer for peer, s in trainers.items() if (s.orders, s.finality) != (own.orders, own.finality)]
 
     async def serve(self) -> None:
-        await self._transport.serve(ORDERS, self._on_request)
+        await self.transport.serve(ORDERS, self._on_request)
 
-    async def keep_listening(self) -> None:
-        access, busy = self._access, set[str]()
+    async def keep_syncing(self) -> None:
+        access, busy = self.access, set[str]()
 
         async def ask(peer: str, digest: str | None) -> None:
             try:
@@ -83,67 +76,67 @@ class ControlSync:
                     access.exhausted[peer] = digest
             except PeerError as error:
                 access.exhausted[peer] = digest
-                self._transport.reject(peer, str(error))
-            self._changes.notify()
-            if not digest or self._chain.orders.length_of(digest) is None or self._chain.lacks_anchor:
-                await asyncio.sleep(REST_SECONDS)
+                self.transport.reject(peer, str(error))
+            self.changes.notify()
+            if not digest or self.chain.orders.length_of(digest) is None or self.chain.lacks_anchor:
+                await asyncio.sleep(RETRY_SECONDS)
             busy.remove(peer)
-            access.new_lead.notify()
+            access.to_ask_changed.notify()
 
         async with asyncio.TaskGroup() as tasks:
             while True:
-                if self._chain.lacks_anchor:  # lost to damage; even a peer that has heard no order may have it
-                    access.leads.update(dict.fromkeys(self._membership.live("trainer", "bootstrap")))
-                for peer, digest in list(access.leads.items()):
-                    if digest and access.has_heard(peer, digest):
-                        del access.leads[peer]
-                    elif peer not in busy and sum(access.knows(other) == access.knows(peer) for other in busy) < PLACES:
+                if self.chain.lacks_anchor:  # lost to damage; even a peer that has heard no order may have it
+                    access.to_ask.update(dict.fromkeys(self.membership.live("trainer", "bootstrap")))
+                for peer, digest in list(access.to_ask.items()):
+                    if digest and access.has_orders_of(peer, digest):
+                        del access.to_ask[peer]
+                    elif peer not in busy and sum(access.knows(p) == access.knows(peer) for p in busy) < MAX_PULLS:
                         busy.add(peer)
-                        tasks.create_task(ask(peer, access.leads.pop(peer)))
-                await access.new_lead.wait()
+                        tasks.create_task(ask(peer, access.to_ask.pop(peer)))
+                await access.to_ask_changed.wait()
 
     def take(self, orders: Sequence[Signed[Order]]) -> None:
-        """Carries out orders that are stored already."""
-        before, chain = self._chain.orders, self._chain
+        """Applies orders that are stored already."""
+        before, chain = self.chain.orders, self.chain
         if (after := before.merged(orders)) is not before:
             chain.obey(after)
             known = set(before.log)
             for order in (order.body for order in after.log if order not in known):
                 anchor = chain[order.anchor].round if order.anchor and order.anchor in chain else None
-                self._events.emit("order", number=order.number, action=order.action, peer_id=order.peer, round=anchor)
+                self.events.emit("order", number=order.number, action=order.action, peer_id=order.peer, round=anchor)
             for peer in sorted(after.banned - before.banned):
-                self._membership.expel(peer)
-        self._chain_sync.fall_back()
+                self.membership.drop_banned(peer)
+        self.chain_sync.fall_back()
         self._announce()
-        self._changes.notify()
+        self.changes.notify()
 
     def _announce(self) -> None:
-        """A peer that names a digest can supply the anchor, and its head is in line with the orders."""
-        self._membership.announce(orders=None if self._chain.lacks_anchor else self._chain.orders.digest)
+        """Announces the orders' digest, which promises that this node has the anchor and a head that obeys them."""
+        self.membership.announce(orders=None if self.chain.lacks_anchor else self.chain.orders.digest)
 
     async def _pull(self, peer: str) -> None:
-        chain, heard, after = self._chain, self._chain.orders, self._chain.orders.digest
+        chain, pulled, after = self.chain, self.chain.orders, self.chain.orders.digest
         for _ in range(MAX_ORDERS // MAX_ORDERS_PER_REPLY + 1):
-            page = await self._transport.call(peer, ORDERS, OrdersRequest(after=after))
-            heard = heard.merged(page.orders)
+            page = await self.transport.call(peer, ORDERS, OrdersRequest(after=after))
+            pulled = pulled.merged(page.orders)
             if (after := page.more_after) is None:
                 break
-        if self._membership.me in heard.merged(chain.orders.log).banned:
+        if self.membership.me in pulled.merged(chain.orders.log).banned:
             raise BannedError
-        if heard.digest == self._membership.own.orders:
+        if pulled.digest == self.membership.own.orders:
             return
-        if heard.anchor:  # it vouches for all that leads to it, whoever made that
-            await fetch_history(self._transport, peer, chain, heard.anchor, 1)
-            await self._chain_sync.store_history(chain[heard.anchor])
+        if pulled.anchor:  # it vouches for all that leads to it, whoever made that
+            await fetch_history(self.transport, peer, chain, pulled.anchor, 1)
+            await self.chain_sync.store_history(chain[pulled.anchor])
         known = set(chain.orders.log)
-        await asyncio.to_thread(self._folder.save_orders, *(order for order in heard.log if order not in known))
-        self.take(heard.log)
+        await asyncio.to_thread(self.folder.save_orders, *(order for order in pulled.log if order not in known))
+        self.take(pulled.log)
 
     async def _on_request(self, peer: str, request: OrdersRequest) -> OrdersPage:
-        """A banned peer is answered, which is how it finds out."""
-        orders = self._chain.orders
-        if peer not in orders.banned and (objection := self._access.objection(peer, "members")):
-            raise RefusedError(objection)
+        """Serves a page of orders. A banned peer gets it too, which is how it learns of its ban."""
+        orders = self.chain.orders
+        if peer not in orders.banned and (reason := self.access.deny_reason(peer, "members")):
+            raise RefusedError(reason)
         start = orders.length_of(request.after) or 0
         end = start + MAX_ORDERS_PER_REPLY
         more_after = orders.digests[end] if end < len(orders.log) else None

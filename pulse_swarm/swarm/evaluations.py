@@ -1,4 +1,4 @@
-"""Keeping the held-out scores that trainers report, until a final commit carries them."""
+"""Stores for what trainers report of held-out evaluations: scores that no final commit carries yet, and examples."""
 
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.store.folder import StateFolder
 
 MAX_SCORES = 256
+MAX_COMMITS_WITH_EXAMPLES = 4
 
 
 class SavedScores(Signable):
@@ -21,7 +22,7 @@ class SavedScores(Signable):
 
 
 class ScoreStore:
-    """A score enters the chain with its trainer's next contribution. If none comes, it exists only here."""
+    """Keeps reported scores. One enters the chain with its trainer's next contribution, and until then is only here."""
 
     def __init__(self, chain: Chain, folder: StateFolder) -> None:
         self._chain = chain
@@ -55,9 +56,6 @@ class ScoreStore:
         self._folder.set_record("scores", SavedScores(scores=tuple(self._saved)))
 
 
-REMEMBERED_COMMITS = 4
-
-
 class SavedExamples(Signable):
     """The record `examples` of a state folder."""
 
@@ -66,11 +64,11 @@ class SavedExamples(Signable):
 
 
 class ExampleStore:
-    """The examples of the latest scores. They are saved, since trainers leave when a run ends."""
+    """Keeps the examples of the latest scores. They are saved, since trainers leave when a run ends."""
 
     def __init__(self, folder: StateFolder) -> None:
         self._folder = folder
-        self._by_commit = FIFOCache[str, HeldOutExamples](REMEMBERED_COMMITS)
+        self._by_commit = FIFOCache[str, HeldOutExamples](MAX_COMMITS_WITH_EXAMPLES)
         self._changes = Condition()
         saved = folder.record("examples", SavedExamples)
         for examples in saved.latest if saved else ():

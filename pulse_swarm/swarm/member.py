@@ -1,9 +1,9 @@
-"""Taking part in a run: the parts that every role needs, started in order and stopped together."""
+"""Joining a run: building the parts that every role needs, starting them, and stopping them together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random, SystemRandom
 from typing import Any
@@ -16,6 +16,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.wire import Signed
+from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.admission import AdmissionServer, Handshake
@@ -25,7 +26,7 @@ from pulse_swarm.swarm.chain_sync import ChainSync
 from pulse_swarm.swarm.control import ControlSync
 from pulse_swarm.swarm.discovery import Discovery
 from pulse_swarm.swarm.evaluations import ExampleStore, ScoreStore
-from pulse_swarm.swarm.fetching import RETRY_SECONDS, Fetcher
+from pulse_swarm.swarm.fetching import Fetcher
 from pulse_swarm.swarm.finality import FinalityTracker
 from pulse_swarm.swarm.gc import GarbageCollector
 from pulse_swarm.swarm.header_sync import HeaderSync
@@ -35,47 +36,43 @@ Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 """Starts a task that ends when the member leaves at the latest."""
 
 
+@dataclass(eq=False)
 class Member:
-    def __init__(
-        self,
-        profile: Profile,
-        run: Signed[Manifest],
-        entry_points: Sequence[str],
-        transport: Transport,
-        folder: StateFolder,
-        events: EventLog,
-        random: Random,
-    ) -> None:
-        self.profile = profile
-        self.run = run
+    """The parts and tasks of a node in a run. Only a role's entry point sees it, and passes on what each part needs."""
+
+    profile: Profile
+    run: Signed[Manifest]
+    entry_points: Sequence[str]
+    transport: Transport
+    folder: StateFolder
+    events: EventLog
+    random: Random
+
+    def __post_init__(self) -> None:
+        run, transport, folder, events, random = self.run, self.transport, self.folder, self.events, self.random
         self.settings = run.body.settings
-        self.transport = transport
-        self.folder = folder
-        self.events = events
-        self.random = random
         self.changes = changes = Condition()
         self.chain = chain = Chain(run)
         stored = folder.salvage_head(chain)  # and the orders and the finality
-        transport.access = access = RunAccessPolicy(chain, entry_points)
+        access = RunAccessPolicy(chain, self.entry_points)
+        transport.enforce(access)
         self.examples = ExampleStore(folder)
         scores = ScoreStore(chain, folder)
-        membership = Membership(profile, run, entry_points, transport, access, self.examples, scores, events, changes)
-        self.membership = membership
+        self.membership = membership = Membership(
+            self.profile, run, self.entry_points, transport, access, self.examples, scores, events, changes
+        )
         self.discovery = Discovery(membership, transport, folder, changes, random)
-        self.header_sync = history = HeaderSync(chain, transport, access, membership, changes)
-        self._line = BroadcastTree(transport, membership)
-        self.fetcher = fetcher = Fetcher(run.body, folder.blobs, transport, membership, self._line, events, random)
-        self._best = best = BestRounds(chain, folder, transport, membership, fetcher, random)
-        self.collector = collector = GarbageCollector(
-            run.body, chain, folder, membership, fetcher, best, events, profile.max_disk
+        self.header_sync = header_sync = HeaderSync(chain, transport, access, membership, changes)
+        self._tree = BroadcastTree(transport, membership)
+        self.fetcher = Fetcher(run.body, folder.blobs, transport, access, membership, self._tree, events, random)
+        self._best = best = BestRounds(chain, folder, transport, membership, self.fetcher, random)
+        self.collector = GarbageCollector(chain, folder, membership, self.fetcher, best, events, self.profile.max_disk)
+        self.chain_sync = chain_sync = ChainSync(
+            chain, stored, folder, transport, membership, header_sync, self.fetcher, self.collector, events, changes
         )
-        chain_sync = ChainSync(
-            chain, stored, folder, transport, membership, history, fetcher, collector, events, changes
-        )
-        self.chain_sync = chain_sync
         self.control = ControlSync(chain, folder, transport, access, membership, chain_sync, events, changes)
         self.finality = FinalityTracker(chain, folder, membership, chain_sync, events, changes)
-        self.admission = AdmissionServer(folder, transport, membership, chain_sync, best, changes)
+        self.admission = AdmissionServer(folder, transport, access, membership, chain_sync, best, changes)
         self._group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
@@ -93,24 +90,24 @@ class Member:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.fetcher.server.serve(self.transport)
-        for part in (self.header_sync, self.control, self._line, self.membership, self.admission):
+        for part in (self.header_sync, self.control, self._tree, self.membership, self.admission):
             await part.serve()
         async with self._group:
-            self.spawn(self.membership.keep_up())
-            self.spawn(self.discovery.keep_listing())
+            self.spawn(self.membership.keep_running())
+            self.spawn(self.discovery.keep_advertising())
             self.spawn(self.discovery.keep_asking())
             self.spawn(self.examples.keep_saving())
-            self.spawn(self.control.keep_listening())
-            self.spawn(self.header_sync.keep_learning())
+            self.spawn(self.control.keep_syncing())
+            self.spawn(self.header_sync.keep_syncing())
             self.spawn(self.finality.keep_adopting())
-            self.spawn(self.collector.keep_stocked())
+            self.spawn(self.collector.keep_repairing())
             try:
                 yield
             finally:
                 for task in self._tasks:
                     task.cancel()
                 await self.membership.say_goodbye()
-                self.discovery.remember()
+                self.discovery.save()
                 self.examples.save()
                 self.membership.scores.save()
                 self._best.update(self.chain_sync.stored)
@@ -126,29 +123,29 @@ async def participate(
     random: Random,
     on_run: Callable[[Manifest], None] = lambda _: None,
 ) -> AsyncIterator[Member]:
-    """Waits for an entry point or, in a run that the folder knows, for any trainer or bootstrap that it remembers.
+    """Joins a run over a transport, and yields the member once it is connected to a trainer or bootstrap.
 
-    Without entry points, the folder must hold the run already.
+    Without entry points, the folder must hold the run already. If it does, any peer that it remembers will do.
     """
-    entry = Handshake(profile, entry_points, transport, folder, events)
-    member = Member(profile, await entry.gain(on_run), entry_points, transport, folder, events, random)
+    handshake = Handshake(profile, entry_points, transport, folder, events)
+    member = Member(profile, await handshake.complete(on_run), entry_points, transport, folder, events, random)
 
-    def has_company() -> bool:
+    def has_peers() -> bool:
         return not entry_points or bool(member.membership.live("trainer", "bootstrap"))
 
-    def is_in() -> bool:
-        is_welcome = not entry_points or not member.chain.orders.objection_to(profile.identity.peer_id, profile.role)
-        return is_welcome and has_company()
+    def has_joined() -> bool:
+        is_allowed = not entry_points or not member.chain.orders.deny_reason(profile.identity.peer_id, profile.role)
+        return is_allowed and has_peers()
 
-    async def keep_knocking() -> None:
-        while not await member.changes.until(is_in, RETRY_SECONDS):
-            await entry.knock_again(member.run)
+    async def repeat_handshake() -> None:
+        while not await member.changes.until(has_joined, RETRY_SECONDS):
+            await handshake.repeat(member.run)
 
     async with member.running():
-        knocking = member.spawn(keep_knocking())
-        await member.changes.until(has_company)
-        if is_in():  # a knock that is under way would otherwise report a wait that is over
-            knocking.cancel()
+        repeating = member.spawn(repeat_handshake())
+        await member.changes.until(has_peers)
+        if has_joined():  # a handshake that is under way would otherwise report a wait that is over
+            repeating.cancel()
         await member.changes.until(member.control.is_up_to_date, member.settings.swarm.grace_seconds)
         yield member
 
@@ -161,9 +158,9 @@ async def join(
     events: EventLog,
     on_run: Callable[[Manifest], None] = lambda _: None,
 ) -> AsyncIterator[Member]:
-    network_config = replace(
-        network_config, listen=network_config.listen and first_free(network_config.listen, folder.last_port("port"))
-    )  # peers know it
+    """Opens the libp2p network, and joins a run over it."""
+    if listen := network_config.listen:  # peers remember the last port
+        network_config = replace(network_config, listen=first_free(listen, folder.last_port("port")))
     async with open_network(profile.identity, profile.role, network_config, events) as network:
         address = own_address(profile, network)
         if address and not network_config.announce:
@@ -181,6 +178,6 @@ async def join(
 
 
 def own_address(profile: Profile, transport: Transport) -> PeerAddress | None:
-    """The one that others are most likely to reach."""
+    """Returns the address of this node that other peers are most likely to reach."""
     endpoints = endpoints_in(transport.addresses)
     return PeerAddress(endpoints[0], profile.identity.peer_id) if endpoints else None

@@ -47,7 +47,7 @@ async def test_a_stranger_that_fills_the_daemon_is_disconnected_and_an_admitted_
     node = await start_peer()
     first, bystander = node.daemon, await start_peer(node, role="rollout")
     async with stranger_at(node.address) as admitted, stranger_at(node.address) as stranger:
-        node.network.access = Admitting(admitted.id)
+        node.network.enforce(Admitting(admitted.id))
         await load_until(lambda: node.events_of("warning"), stranger)
         await stranger.wait_until_disconnected()
         await eventually(lambda: first.memory_info().rss < MemoryLimit(MIN_MEMORY_BYTES).disconnect_bytes)
@@ -63,7 +63,7 @@ async def test_a_daemon_that_outgrows_its_memory_is_replaced_on_the_same_port(st
     node = await start_peer()
     first, address = node.daemon, node.address
     async with stranger_at(address) as admitted:
-        node.network.access = Admitting(admitted.id)
+        node.network.enforce(Admitting(admitted.id))
         await load_until(lambda: not first.is_running(), admitted)
     await eventually(lambda: any("took more than 200 MB" in event["text"] for event in node.events_of("warning")))
     await start_peer(node)

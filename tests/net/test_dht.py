@@ -33,7 +33,7 @@ async def test_a_node_that_knows_only_the_entry_point_finds_and_reaches_the_trai
     trainers = [await start_peer(entry) for _ in range(2)]
     for trainer in trainers:
         await trainer.network.serve(PING, pong)
-        await trainer.network.enlist("run", "trainer")
+        await trainer.network.advertise("run", "trainer")
     rollout = await start_peer(entry, role="rollout")
     assert await rollout.directory.look_up("run", "trainer") == {t.id: list(t.network.addresses) for t in trainers}
     assert await rollout.directory.look_up("other run", "trainer") == {}
@@ -43,7 +43,7 @@ async def test_a_node_that_knows_only_the_entry_point_finds_and_reaches_the_trai
 async def test_records_that_are_not_the_writers_own_or_are_outsized_are_not_stored(start_peer):
     entry = await start_peer()
     other = await start_peer(entry, role="rollout")
-    await entry.directory.enlist("run", "trainer")
+    await entry.directory.advertise("run", "trainer")
     soon = time.time() + 600
     for value, expiry, subkey in [
         (1, soon, None),
@@ -69,8 +69,8 @@ async def test_a_peer_has_only_so_many_records_and_a_key_only_so_many_peers(star
     entry = await start_peer()
     greedy, late = [await start_peer(entry, role="rollout") for _ in range(2)]
     for number in (*range(dht.MAX_RECORDS_PER_PEER + 1), 0):
-        await greedy.network.enlist(f"run {number}", "trainer")
-    await late.network.enlist("run 0", "trainer")
+        await greedy.network.advertise(f"run {number}", "trainer")
+    await late.network.advertise("run 0", "trainer")
     assert len(entry.directory._node.protocol.storage) == dht.MAX_RECORDS_PER_PEER
     assert entry.rejections == [
         (greedy.id, "more than 4 DHT records"),
@@ -80,10 +80,10 @@ async def test_a_peer_has_only_so_many_records_and_a_key_only_so_many_peers(star
 
 async def test_a_peer_that_is_not_trusted_can_read_but_not_write_or_route_or_ask_for_much(start_peer):
     entry = await start_peer()
-    await entry.network.enlist("run", "trainer")
+    await entry.network.advertise("run", "trainer")
     entry.network.access.trusts = lambda peer: False
     stranger = await start_peer(entry)
-    await stranger.network.enlist("run", "trainer")
+    await stranger.network.advertise("run", "trainer")
     assert list(await entry.network.look_up("run", "trainer")) == [entry.id]
     assert entry.id in await stranger.network.look_up("run", "trainer")
     assert not entry.directory._node.protocol.routing_table.peer_id_to_uid

@@ -40,7 +40,7 @@ def test_a_rate_allows_a_burst_and_then_so_many_a_second_to_each():
 
 
 def test_strangers_share_their_streams_and_bytes_and_cannot_crowd_out_an_admitted_peer():
-    shares = rate_limits.Limits()
+    shares = rate_limits.RequestLimits()
 
     def stream(peer, is_stranger=True):
         return shares.stream(peer, "chunk", 1000, 0, is_stranger=is_stranger)
@@ -108,7 +108,7 @@ def test_blobs_cannot_be_named_larger_than_they_can_be_or_than_their_index():
         assert is_index(reference(index, 2 * CHUNK_BYTES), index) == (chunks == 2)
 
 
-def test_a_flood_of_new_identities_pushes_nobody_out_of_the_roster_who_is_there(monkeypatch):
+def test_a_flood_of_new_identities_pushes_nobody_out_of_the_peer_table_who_is_there(monkeypatch):
     monkeypatch.setattr(peer_table, "MAX_PEERS", 5)
     peers, there = peer_table.PeerTable(), [status("trainer", "trainer"), status("rollout", "rollout")]
     for seen in (*there, status("gone", "trainer", leaving=True)):

@@ -30,7 +30,7 @@ async def test_a_relayed_connection_gives_way_to_a_direct_one_and_then_outlives_
     await public.gets_through(hidden)
     assert public.is_relayed_to(hidden)
 
-    hidden.network.locate(public.id, "rollout", public.network.addresses)  # as its greeting would
+    hidden.network.locate(public.id, "rollout", public.network.addresses)  # as its heartbeat would
     await eventually(lambda: hidden.is_relayed_to(public) is False)
     relay.daemon.suspend()
     try:

@@ -113,8 +113,8 @@ async def test_a_dead_or_frozen_daemon_is_replaced_at_the_same_address(pair, har
     assert (old.is_running(), server.network.addresses) == (False, addresses)
 
 
-async def test_a_daemon_that_shuns_a_bootstrap_that_is_back_is_replaced(pair, monkeypatch):
-    monkeypatch.setattr("pulse_swarm.net.network.MAX_SHUNNED_SECONDS", 0)
+async def test_a_daemon_that_backs_off_from_a_bootstrap_that_is_back_is_replaced(pair, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.net.network.MAX_BACKOFF_SECONDS", 0)
     server, client = pair
     server.daemon.kill()
     async with asyncio.timeout(60):

@@ -43,7 +43,7 @@ def test_no_second_carries_more_than_the_rate_however_the_bytes_are_split():
     assert sum(size for _, size in log) / (log[-1][0] - log[0][0]) > 0.9 * RATE
 
 
-def test_a_greeting_overtakes_transfers_and_too_many_of_those_are_turned_away():
+def test_a_heartbeat_overtakes_transfers_and_too_many_of_those_are_turned_away():
     async def story(uplink, log):
         assert not uplink.is_overloaded_by(10**9)
         transfers = asyncio.gather(*(uplink.send(Wire(log), bytes(RATE)) for _ in range(int(MAX_BACKLOG_SECONDS))))

@@ -77,7 +77,7 @@ def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
         grow(chain, first, ALICE, 5)
 
 
-def test_a_contribution_is_in_the_chain_or_back_in_the_residual(chain):
+def test_a_contribution_is_in_the_chain_or_back_in_the_error_buffer(chain):
     sent = contribution(RUN, ALICE, chain.root)
     with_it, without_it = chain.add(commit(RUN, ALICE, chain.root, [sent])), grow(chain, chain.root, BOB, 1)
     sent_log = SentLog().record(sent, local_copies=())

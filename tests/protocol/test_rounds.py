@@ -129,7 +129,7 @@ def test_the_deadline_follows_the_median_trainer_not_the_slowest():
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("last_word", [Plan, ShardSum])
-def test_a_trainer_that_dies_mid_exchange_is_wholly_left_out(seed, last_word):
+def test_a_trainer_that_dies_mid_all_reduce_is_wholly_left_out(seed, last_word):
     room = Room(4, seed)
     room.on_send = lambda sender, body: (
         room.died or not isinstance(body, last_word) or room.died.update({sender: room.now})

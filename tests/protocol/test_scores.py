@@ -29,11 +29,11 @@ def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, c
         world.start(world.bootstrap)
         nodes = [*world.add("trainer"), *world.add("trainer"), *world.add("rollout")]
         world.reach(2)
-        followers = [node.process.member.chain_sync for node in nodes]
+        syncs = [node.process.member.chain_sync for node in nodes]
         world.kill(world.bootstrap)
         assert world.run_until(lambda: not world.running(), 600)
-        assert {chain_sync.head.round for chain_sync in followers} == {last_scored + 1}
-        assert all(reason in chain_sync.ending for chain_sync in followers)
+        assert {chain_sync.head.round for chain_sync in syncs} == {last_scored + 1}
+        assert all(reason in chain_sync.ending for chain_sync in syncs)
 
 
 @pytest.mark.parametrize("past_snapshot", [0, 2])  # the simulator takes one every 4 rounds

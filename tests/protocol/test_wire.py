@@ -83,7 +83,7 @@ def test_a_key_file_gives_the_same_peer_and_a_damaged_one_none():
         Identity.from_key_file(ALICE.key_file()[:-1])
 
 
-def test_the_roster_keeps_the_newest_status_and_forgets_the_silent():
+def test_the_peer_table_keeps_the_newest_status_and_forgets_the_silent():
     def status(serial, **changes):
         fields = {"run": digest(), "role": "trainer", "name": "a", "device": "", "head": None, "activity": ""}
         return sign(ALICE, Status(serial=serial, **fields, **changes))

@@ -9,10 +9,12 @@ from simulator.toys import added, hash_of, next_momentum
 
 
 class InvariantError(AssertionError):
-    pass
+    """A run has broken one of the protocol's invariants."""
 
 
 class Auditor:
+    """Follows each inner step, as a numbered coin, through contributions, commits and error buffers."""
+
     def __init__(self, run):
         self.chain = Chain(run)
         self.blobs = {}
@@ -20,9 +22,9 @@ class Auditor:
         self._states = {run.id: (Counter(), "")}
         self._minted = defaultdict(list)  # by trainer
         self._minter = []  # by coin
-        self._sent = defaultdict(list)  # by trainer: the contributions that have been in its stored ledger
+        self._sent = defaultdict(list)  # by trainer: the contributions that have been in its stored sent log
         self._perishable = set()  # coins that a crash may have destroyed
-        self._spoiled = set()  # coins whose trainer's books were damaged on disk
+        self._spoiled = set()  # coins whose trainer's sent log or checkpoint was damaged on disk
         self._final = {}  # by epoch: the latest commit that the organiser has declared final
 
     def mint(self, trainer):
@@ -39,10 +41,10 @@ class Auditor:
     def on_contribution(self, trainer, contribution):
         self._sent[trainer].append(contribution)
 
-    def on_crash(self, trainer, saved_residual):
+    def on_crash(self, trainer, saved_error_buffer):
         """A crash may lose only the work that is in neither a stored contribution nor the checkpoint."""
         safe = {coin for contribution in self._sent[trainer] for coin in self._coins_in(contribution)}
-        self._perishable |= set(self._minted[trainer]) - safe - saved_residual.keys()
+        self._perishable |= set(self._minted[trainer]) - safe - saved_error_buffer.keys()
 
     def on_damage(self, trainer):
         self._spoiled |= set(self._minted[trainer])
@@ -108,7 +110,7 @@ class Auditor:
         return added(*(self.blobs[shard.hash] for shard in contribution.body.shards))
 
     def _is_excused(self, coin, head):
-        """The ledger is short: it cannot set right a contribution that a fork changes after it has left the ledger."""
+        """Returns whether a coin may be miscounted: after damage, or a fork that is older than the sent log."""
         sent = self._sent[self._minter[coin]]
         return coin in self._spoiled or any(
             coin in self._coins_in(old)

@@ -6,10 +6,12 @@ import itertools
 from contextvars import ContextVar
 
 PROCESS = ContextVar("process", default=None)
-"""Whose callback is running. While its `parked` is a list, its callbacks go there and do not run."""
+"""The process whose callback is running. While its `parked` is a list, its callbacks go there and do not run."""
 
 
 class SimulatedLoop(asyncio.BaseEventLoop):
+    """An event loop on a simulated clock."""
+
     def __init__(self):
         super().__init__()
         self._now = 0.0

@@ -11,7 +11,7 @@ from support.runs import identity
 
 
 class MemoryFolder(StateFolder):
-    """`files` outlives the process. `on_write` is called before each change, and may kill the process."""
+    """A state folder in `files`, which outlives the process. `on_write` comes before each change, and may kill it."""
 
     path = Path("memory")
     checkpoint_file = Path("/nowhere/checkpoint")
@@ -22,7 +22,7 @@ class MemoryFolder(StateFolder):
         self.blobs = MemoryBlobs(self)
 
     def unplug(self):
-        """From now on the process writes to a copy that nobody will read."""
+        """Redirects the process's writes to a copy that nobody will read."""
         self.files = dict(self.files)
         self._on_write = lambda name, content: None
 
@@ -39,7 +39,7 @@ class MemoryFolder(StateFolder):
         return 0
 
     def write(self, name, content):
-        """None deletes."""
+        """Stores a file, or deletes it if `content` is None."""
         self._on_write(name, content)
         self.files.pop(name, None) if content is None else self.files.update({name: content})
 
@@ -61,7 +61,7 @@ class MemoryFolder(StateFolder):
 
 
 class MemoryBlobs:
-    """For blobs of one chunk."""
+    """A blob store in memory, for blobs of one chunk."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -99,8 +99,8 @@ class MemoryBlobs:
         self._folder.write(f"blobs/{name}", None)
 
 
-class SimulatedWorker:
-    """As the real one: jobs run in order, and one that has started runs on even if its caller is cancelled."""
+class SimulatedComputeThread:
+    """Runs jobs one by one in simulated time. A job that has started runs on even if its caller is cancelled."""
 
     def __init__(self, loop, seconds_for):
         self._loop, self._seconds_for = loop, seconds_for

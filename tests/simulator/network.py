@@ -12,6 +12,8 @@ RECORD_SECONDS = 60
 
 
 class Internet:
+    """The links between all simulated processes, and the DHT's records."""
+
     def __init__(self, loop, random):
         self.loop, self.random = loop, random
         self.delay, self.loss, self.repeats = (0.005, 0.08), 0.0, 0.0
@@ -41,6 +43,8 @@ class Internet:
 
 
 class Call:
+    """A request in flight."""
+
     def __init__(self, caller, callee, method, request, loop):
         self.caller, self.callee, self.method, self.request = caller, callee, method, request
         self.reply = loop.create_future()
@@ -92,6 +96,9 @@ class Port:
     async def serve(self, method, handler):
         self._handlers[method.name] = handler
 
+    def enforce(self, access):
+        self.access = access
+
     def reject(self, peer, reason):
         self._process.events.emit("rejected", peer_id=peer, reason=reason)
 
@@ -106,7 +113,7 @@ class Port:
             if call.callee == peer:
                 call.fail(UnavailableError("hung up"))
 
-    async def enlist(self, run, role):
+    async def advertise(self, run, role):
         if self._reaches_the_dht():
             self._internet.records[role, self._me] = self._internet.loop.time() + RECORD_SECONDS
 
@@ -122,7 +129,7 @@ class Port:
             self._internet.carry(self._me, call.caller, call, call.fail, CutOffError("connection reset"))
 
     def _reaches_the_dht(self):
-        """It is as good as gone without the first bootstrap, which is harsher than the real one."""
+        """Returns whether the first bootstrap is reachable. The real DHT can do without it."""
         entry = (self._process.entry_points or [self._me])[0]
         return self._is_open and entry in self._internet.ports and (self._me, entry) not in self._internet.black_holes
 
@@ -137,8 +144,8 @@ class Port:
 
     async def _answer(self, call):
         try:
-            if objection := self.access.objection(call.caller, call.method.callers):
-                raise PeerError(f"a {call.method.name} request from {objection}")
+            if reason := self.access.deny_reason(call.caller, call.method.callers):
+                raise PeerError(f"a {call.method.name} request from {reason}")
             reply = await self._handlers[call.method.name](call.caller, call.request)
         except (PeerError, UnavailableError) as error:
             if isinstance(error, PeerError):

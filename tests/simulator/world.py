@@ -1,4 +1,4 @@
-"""Hosts, the processes that run on them, and the ways to harm both."""
+"""Simulated hosts, the processes that run on them, and the faults that can be injected."""
 
 import asyncio
 import contextvars
@@ -10,8 +10,7 @@ from functools import lru_cache
 from random import Random
 from unittest.mock import patch
 
-from pulse_bootstrap.admin_service import AdminService
-from pulse_bootstrap.main import mirror
+from pulse_bootstrap.main import mirror, start_admin_service
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm.monitor.events import EventLog
@@ -25,7 +24,7 @@ from pulse_swarm.swarm.member import participate
 from pulse_swarm.swarm.membership import Profile
 from simulator.auditor import Auditor, InvariantError
 from simulator.clock import PROCESS, SimulatedLoop
-from simulator.machine import MemoryFolder, SimulatedWorker
+from simulator.machine import MemoryFolder, SimulatedComputeThread
 from simulator.network import Internet, Port
 from simulator.toys import BASE_HASH, ToyLoader, added
 from support.runs import identity, manifest
@@ -39,7 +38,7 @@ SHORTENED = {
     "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
     "pulse_swarm.swarm.gc.COMMITS_IN_MEMORY": 2,
     "pulse_node.trainer.SAVE_SECONDS": 20.0,
-    "pulse_bootstrap.admin_service.LOOK_SECONDS": 2.0,
+    "pulse_bootstrap.admin_service.POLL_SECONDS": 2.0,
 }
 RUN_FILES = {"model": b"the model", "data": b"the prompts"}
 
@@ -48,6 +47,8 @@ verify_once = lru_cache(4096)(verify)  # all hosts read the same bytes, which wo
 
 @dataclass(eq=False)
 class Host:
+    """A machine: its identity and its disk, which outlive its processes."""
+
     name: str
     identity: object
     entry_points: list
@@ -92,7 +93,7 @@ class Process:
         self.task.add_done_callback(self._on_exit, context=contextvars.Context())
 
     def end(self):
-        """As by `kill -9`. Its code still unwinds, but cut off from everything."""
+        """Ends the process as `kill -9` would. Its code still unwinds, but cut off from everything."""
         self.is_dead, self._host.process = True, None
         self._world.loop.resume(self)
         self.folder.unplug()
@@ -121,17 +122,15 @@ class Process:
 
     async def _live(self):
         world, host = self._world, self._host
-        profile, random = (
-            Profile(host.identity, host.role, host.name, "cpu", host.max_disk, host.invite),
-            Random(world.random.random()),
-        )
-        compute = SimulatedWorker(
+        profile = Profile(host.identity, host.role, host.name, "cpu", host.max_disk, host.invite)
+        random = Random(world.random.random())
+        compute = SimulatedComputeThread(
             world.loop,
             lambda job: world.job_seconds.get(job, OTHER_JOB_SECONDS) * host.slowness * random.uniform(0.9, 1.1),
         )
         async with participate(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
             if host is world.bootstrap:
-                self.member.spawn(AdminService(self.member).keep_looking())
+                start_admin_service(self.member)
             await world.play_role(self.member, compute)
 
     def _on_exit(self, task):
@@ -159,7 +158,7 @@ class Process:
             self._checking(self._world.observe_event, self._host, event)
 
     def _checking(self, check, *arguments):
-        """The node's own handling of errors must not get to hide a failed check."""
+        """Runs a check and reports a failure directly, so that the node's error handling cannot hide it."""
         try:
             check(*arguments)
         except InvariantError as error:
@@ -167,6 +166,8 @@ class Process:
 
 
 class World:
+    """One simulated run: its hosts, network and clock, and the auditor of its invariants."""
+
     def __init__(self, seed=0, **settings):
         self.seed, self.random = seed, Random(seed)
         self.loop = SimulatedLoop()
@@ -260,7 +261,7 @@ class World:
             )
 
     def stop(self, host):
-        """As by Ctrl-C."""
+        """Stops a host's process as Ctrl-C would."""
         if host.process and not host.process.task.cancelling():
             self.note(host, "is told to stop")
             host.process.task.cancel()
@@ -276,7 +277,7 @@ class World:
             self.loop.resume(host.process)
 
     def flip_a_bit(self, host):
-        """In the weights that a node has in memory. A trainer may lose the steps that it takes until it notices."""
+        """Corrupts the weights in a node's memory. A trainer may lose the steps that it takes until it notices."""
         if host.process and host.process.weights:
             self.note(host, "has a bit flipped")
             host.process.weights.flipped = "x"
@@ -292,7 +293,7 @@ class World:
     # The organiser, who like the real commands works on the bootstrap's folder
 
     def order(self, action, host=None, round_number=None):
-        organiser, chain, head = self._desk()
+        organiser, chain, head = self._open_organiser()
         self.note(None, f"the organiser orders: {action} {host.name if host else round_number}")
         if action == "ban":
             self.suspects.add(host.peer_id)
@@ -315,14 +316,14 @@ class World:
     @property
     def final(self):
         """The final commit, by the bootstrap's folder."""
-        return self.auditor.chain[self._desk()[1].final.id]
+        return self.auditor.chain[self._open_organiser()[1].final.id]
 
     @property
     def invite(self):
-        organiser, chain, _ = self._desk()
+        organiser, chain, _ = self._open_organiser()
         return organiser.invite(chain.orders)
 
-    def _desk(self):
+    def _open_organiser(self):
         folder, chain = self.open_folder(self.bootstrap, lambda name, content: None), Chain(self.run)
         chain.obey(chain.orders.merged(folder.outbox()))
         return Organiser(folder), chain, folder.salvage_head(chain)
@@ -410,14 +411,14 @@ class World:
             raise InvariantError(f"an honest peer was refused by {host.name}: {event['reason']}")
 
     def _check_final(self, host, commit):
-        """A process may start from a checkpoint on a losing history."""
+        """Checks a new head against the finality, except a process's first: its checkpoint may be on a losing fork."""
         chain, is_start = host.process.member.chain, not host.process.has_arrived
         host.process.has_arrived = True
         if chain.finality and not is_start and chain.finality.body.epoch == chain.orders.epoch:
             self.auditor.check_final(host.name, commit, chain.finality.body, chain.is_stopped)
 
     def _is_uninformed(self, host, rejection):
-        """A request can overtake the order that admits its sender, and damage can destroy the only copy of that."""
+        """Returns whether a host lacks the order that admits a peer, which may be late or destroyed."""
         may_lack_it = " request from " in rejection["reason"] or self.has_lost_orders
         return may_lack_it and rejection["peer_id"] not in host.process.member.chain.orders.admitted
 

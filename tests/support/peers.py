@@ -26,23 +26,25 @@ async def eventually(condition):
 
 
 class Peer:
+    """A real network with no run, which records its events."""
+
     def __init__(self):
         self.identity, self.network = Identity.generate(), None
         self.id, self._events = self.identity.peer_id, []
 
-    async def live(self, role, reach, limit):
+    async def live(self, role, config, limit):
         async def on_hello(_peer, _request):
             return Nothing()
 
         log = EventLog(None)
         log.subscribe(self._events.append)
-        async with open_network(self.identity, role, reach, log, limit) as network:
+        async with open_network(self.identity, role, config, log, limit) as network:
             await network.serve(HELLO, on_hello)
             self.network = network
             await asyncio.Event().wait()
 
     def raw_stream(self, other_id, method):
-        """For bytes that `call` would never send. Yields the daemon's response, a reader and a writer."""
+        """Opens a stream for bytes that `call` would never send. Yields the response, a reader and a writer."""
         opening = {"peer": base58.b58decode(other_id), "proto": [path_of(method)]}
         return asking_daemon(self.p2p, "STREAM_OPEN", streamOpen=opening)
 
@@ -56,7 +58,7 @@ class Peer:
 
     @property
     def directory(self):
-        return self.network._life.directory
+        return self.network._life.dht
 
     @property
     def daemon(self):
