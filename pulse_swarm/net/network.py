@@ -38,8 +38,8 @@ CLOCK_WARNING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class _Session:
-    """The objects that end with one daemon."""
+class _Stack:
+    """One daemon, and the layers on top of it, which end with it."""
 
     p2p: P2P
     dialer: Dialer
@@ -66,16 +66,16 @@ class Network:
         self._meter = Meter()
         self._book = AddressBook(self.config.entry_points)
         self._handlers: list[tuple[Method[Any, Any], Handler[Any, Any]]] = []
-        self._life: _Session | None = None
+        self._life: _Stack | None = None
         self._renewed: dict[str, float] = {}
         self._relayed: set[str] = set()
         self._has_warned_of_clock = False
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
-        session = self._current()
-        reply = await session.rpc.call(peer, method, request)
+        stack = self._current()
+        reply = await stack.rpc.call(peer, method, request)
         if peer in self._book.relays and peer not in self._renewed:  # before anybody hears of this peer from there
-            await self._renew_relays(session)
+            await self._renew_relays(stack)
         return reply
 
     async def serve(self, method: Method[Request, Reply], handler: Handler[Request, Reply]) -> None:
@@ -118,9 +118,9 @@ class Network:
         assert task is not None
         while not task.cancelling():  # a cancellation can get lost in the ending of a daemon that Ctrl-C reached first
             try:
-                async with self._new_session() as session:
+                async with self._running_stack() as stack:
                     started.set()
-                    reason = await self._watch(session)
+                    reason = await self._watch(stack)
             except LINK_ERRORS as error:
                 if not started.is_set():
                     raise UserError(f"libp2p did not start: {error}") from None
@@ -129,13 +129,13 @@ class Network:
             if not is_stopping():  # Ctrl-C reaches the daemon too
                 self.events.warn(f"the libp2p daemon {reason}: starting another")
 
-    def _current(self) -> _Session:
+    def _current(self) -> _Stack:
         if self._life is None:
             raise UnavailableError("libp2p is restarting")
         return self._life
 
     @asynccontextmanager
-    async def _new_session(self) -> AsyncIterator[_Session]:
+    async def _running_stack(self) -> AsyncIterator[_Stack]:
         identity, listen, announce = self.identity, self._listen, self.config.announce
         # Where the entry points are on the internet, a trainer that names no address of its own may be behind a router.
         is_sure_of_address = announce or not any(entry.endpoint.is_public for entry in self.config.entry_points)
@@ -149,58 +149,56 @@ class Network:
             dialer = Dialer(p2p, self._book)
             async with asyncio.timeout(MAX_UNANSWERED_CHECKS * DAEMON_ANSWER_SECONDS):
                 dht = await Dht.start(p2p, identity, DhtLimits(self._limits, self), stores=routes)
-                session = _Session(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), dht)
-                await self._read_addresses(session)
+                stack = _Stack(p2p, dialer, Rpc(p2p, dialer, self._limits, self, self._uplink, self._meter), dht)
+                await self._read_addresses(stack)
                 for method, handler in self._handlers:
-                    await session.rpc.serve(method, handler)
+                    await stack.rpc.serve(method, handler)
             if listen and not listen.port and self.addresses:  # the next daemon takes the same port
                 self._listen = listen.on_port(endpoints_in(self.addresses)[0].port)
-            self._life, self._renewed = session, {}
+            self._life, self._renewed = stack, {}
             try:
-                yield session
+                yield stack
             finally:
                 self._life = None
 
-    async def _watch(self, session: _Session) -> str:
+    async def _watch(self, stack: _Stack) -> str:
         """Maintains the connections until something is wrong with the daemon, and returns what."""
-        watchdog = Watchdog(session.p2p, session.dialer, MemoryLimit.from_environment(), self, self.events)
+        watchdog = Watchdog(stack.p2p, stack.dialer, MemoryLimit.from_environment(), self, self.events)
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(watchdog.watch_memory()),
                 group.create_task(watchdog.disconnect_strangers_when_short()),
                 group.create_task(_repeat(watchdog.limit_connections)),
-                group.create_task(_describe_exit(session.p2p)),
-                group.create_task(self._keep_checking(session)),
-                group.create_task(_repeat(session.dialer.go_direct)),
-                group.create_task(_repeat(lambda: self._renew_relays(session))),
+                group.create_task(_describe_exit(stack.p2p)),
+                group.create_task(self._keep_checking(stack)),
+                group.create_task(_repeat(stack.dialer.go_direct)),
+                group.create_task(_repeat(lambda: self._renew_relays(stack))),
             ]
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
         return next(task for task in tasks if task in done).result()  # the watchdog's reason before the exit status
 
-    async def _keep_checking(self, session: _Session) -> str:
+    async def _keep_checking(self, stack: _Stack) -> str:
         unanswered = 0
         while unanswered < MAX_UNANSWERED_CHECKS:
             await asyncio.sleep(CHECK_SECONDS)
             try:
                 async with asyncio.timeout(DAEMON_ANSWER_SECONDS):
-                    await self._read_addresses(session)
-                    await session.dialer.refresh()
+                    await self._read_addresses(stack)
+                    await stack.dialer.refresh()
             except LINK_ERRORS:
                 unanswered += 1
                 continue
             unanswered = 0
-            self._report_routes(session.dialer)
-            backoffs = (
-                since for peer, since in session.dialer.backoff_since.items() if peer not in session.dialer.relayed
-            )
+            self._report_routes(stack.dialer)
+            backoffs = (since for peer, since in stack.dialer.backoff_since.items() if peer not in stack.dialer.relayed)
             if any(now() - since > MAX_BACKOFF_SECONDS for since in backoffs):
                 return "will not dial a bootstrap that is back"  # and nothing else makes it forget
         return "does not answer"
 
-    async def _read_addresses(self, session: _Session) -> None:
-        _, listening = await session.p2p._client.identify()
+    async def _read_addresses(self, stack: _Stack) -> None:
+        _, listening = await stack.p2p._client.identify()
         endpoints = endpoints_in(str(address) for address in listening if not is_circuit(address.to_bytes()))
         useful = [endpoint for endpoint in endpoints if not endpoint.is_loopback] or endpoints
         self.addresses = tuple(map(str, useful[:MAX_ADDRESSES]))
@@ -211,20 +209,20 @@ class Network:
                 self.events.emit("route", peer_id=peer, relayed=relayed)
         self._relayed = {peer for peer, relayed in dialer.relayed.items() if relayed}
 
-    async def _renew_relays(self, session: _Session) -> None:
-        relays = session.dialer.relays()
+    async def _renew_relays(self, stack: _Stack) -> None:
+        relays = stack.dialer.relays()
         self._renewed = {relay: when for relay, when in self._renewed.items() if relay in relays}
         due = [relay for relay in relays if now() - self._renewed.get(relay, -RENEW_SECONDS) >= RENEW_SECONDS]
         self._renewed |= dict.fromkeys(due, now())
-        await asyncio.gather(*(self._renew(session, relay, keeps_time=relay == relays[0]) for relay in due))
+        await asyncio.gather(*(self._renew(stack, relay, keeps_time=relay == relays[0]) for relay in due))
 
-    async def _renew(self, session: _Session, relay: str, *, keeps_time: bool) -> None:
+    async def _renew(self, stack: _Stack, relay: str, *, keeps_time: bool) -> None:
         with suppress(UnavailableError):
-            await reserve(session.p2p, relay)
+            await reserve(stack.p2p, relay)
         with suppress(UnavailableError):
             if keeps_time and self.config.entry_points:  # the first bootstrap's clock is the run's
-                self._warn_of_clock(await session.dht.follow_clock(relay))
-            await session.dht.meet(relay)
+                self._warn_of_clock(await stack.dht.follow_clock(relay))
+            await stack.dht.meet(relay)
 
     def _warn_of_clock(self, behind_seconds: float) -> None:
         if abs(behind_seconds) > CLOCK_WARNING_SECONDS and not self._has_warned_of_clock:

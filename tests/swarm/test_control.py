@@ -70,16 +70,16 @@ def test_a_private_run_tells_outsiders_nothing(world):
 
 
 def test_a_second_bootstrap_passes_invites_on_but_gets_no_data_and_is_not_relied_on_unless_admitted(world):
-    (helper,), (other,) = world.add("bootstrap"), friends(world, "trainer")
-    (trainer,) = friends(world, "trainer", entry_points=[helper.peer_id])
+    (second,), (other,) = world.add("bootstrap"), friends(world, "trainer")
+    (trainer,) = friends(world, "trainer", entry_points=[second.peer_id])
     world.reach(3)
     assert contributors(other) == {trainer.peer_id, other.peer_id}
-    assert (DATA in helper.files, world.story_of(trainer, "applying")) == (False, [])
-    assert list(other.process.member.membership.live("guest")) == [helper.peer_id]
+    assert (DATA in second.files, world.story_of(trainer, "applying")) == (False, [])
+    assert list(other.process.member.membership.live("guest")) == [second.peer_id]
 
-    world.order("admit", helper)
-    assert world.run_until(lambda: DATA in helper.files, 30)
-    assert world.run_until(lambda: helper.peer_id in other.process.member.membership.live("bootstrap"), 30)
+    world.order("admit", second)
+    assert world.run_until(lambda: DATA in second.files, 30)
+    assert world.run_until(lambda: second.peer_id in other.process.member.membership.live("bootstrap"), 30)
 
 
 def test_a_ban_keeps_the_history_ends_the_node_and_spoils_its_invite(world):
