@@ -40,7 +40,7 @@ soak: $(FRESH) ## 500 tiny rounds with churn, and then a flood of strangers, wat
 fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the codecs' property tests for longer, with Numba's bounds checks on.
 	cd tests && NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) ../$(BIN)/python -m fuzzing 100000
 	HYPOTHESIS_PROFILE=long NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest --timeout 0 \
-		tests/kernels/test_classed.py tests/sync tests/loco/test_shards.py -k 'not out_of_bounds' $(ARGS)
+		tests/kernels/test_entropy_coder.py tests/sync tests/loco/test_shards.py -k 'not out_of_bounds' $(ARGS)
 
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits

@@ -78,7 +78,7 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
         trainer = StateFolder(nodes[2].folder)
         chain = Chain(trainer.run())
         for link in chain.between(chain.root, trainer.load_head(chain)):
-            marks[link.round] |= {"steps": link.figures.steps, "seconds": link.figures.phases._asdict()}
+            marks[link.round] |= {"steps": link.stats.steps, "seconds": link.stats.phases._asdict()}
     return [mark | {"time": round(mark["time"] - marks[0]["time"], 1)} for mark in marks]
 
 

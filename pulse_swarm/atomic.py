@@ -22,7 +22,7 @@ def staged_file(target: Path, *, private: bool = True) -> Iterator[Path]:
     try:
         staged.touch(0o600 if private else 0o666, exist_ok=False)
         yield staged
-        settle(staged, target)
+        sync_and_rename(staged, target)
     except OSError as error:
         if error.errno:
             error.filename = target  # a failed write names no file, or else the staged one
@@ -46,7 +46,7 @@ def writing_to(target: Path) -> Iterator[None]:
         raise OSError(int(found[1]), os.strerror(int(found[1])), target) from None
 
 
-def settle(written: Path, target: Path) -> None:
+def sync_and_rename(written: Path, target: Path) -> None:
     """Syncs a written file to the disk, and then renames it to `target`."""
     _sync(written)
     written.replace(target)

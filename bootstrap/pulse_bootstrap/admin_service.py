@@ -152,11 +152,11 @@ class AdminService:
         if is_invited and peer not in orders.banned and len(orders.log) < MAX_ORDERS_BY_INVITE:
             self._issue("admit", peer)
             return Verdict(standing="admitted")
-        if peer not in self._shown and self._rates.allows(None, APPLICANTS_SHOWN_PER_SECOND, now()):
+        if peer not in self._shown and self._rates.try_acquire(None, APPLICANTS_SHOWN_PER_SECOND, now()):
             self._shown[peer] = None
             name, role, folder = application.name, application.role, str(self.folder.path)
             self.events.emit("applied", peer_id=peer, name=name, role=role, state_dir=folder)
         return Verdict(standing="wrong invite" if application.proof and not is_invited else "waiting")
 
     def _issue(self, action: Action, peer: str | None = None, anchor: str | None = None) -> None:
-        self.control.take([self.organiser.issue(self._chain.orders, action, peer, anchor)])
+        self.control.apply([self.organiser.issue(self._chain.orders, action, peer, anchor)])

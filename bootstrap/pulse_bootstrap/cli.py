@@ -18,11 +18,11 @@ from pulse_swarm.cli.options import (
     new_app,
     open_dashboard_port,
     parse_size,
+    prefer_command_line,
     read_network_config,
-    typed_wins,
 )
 from pulse_swarm.cli.process import run_until_stopped
-from pulse_swarm.config.machine import hand_back_freed_memory
+from pulse_swarm.config.machine import trim_heap
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
@@ -57,7 +57,7 @@ def bootstrap(
     invite: Invite = None,
 ) -> None:
     """Be a run's entry point and relay: serve its model and history, and show its dashboard, until Ctrl-C."""
-    run, bootstrap = typed_wins(context, run=run, bootstrap=bootstrap)
+    run, bootstrap = prefer_command_line(context, run=run, bootstrap=bootstrap)
     if (run and bootstrap) or not (run or bootstrap or _holds_own_run(state_dir)):
         raise UserError("Give either --run run.toml to start a run, or --bootstrap MADDR to help an existing one.")
     network_config = read_network_config(bootstrap or [], listen, announce)
@@ -77,7 +77,7 @@ def bootstrap(
         with showing(events):
             if run:
                 create_or_resume_run(run, folder, events)
-                hand_back_freed_memory()
+                trim_heap()
             events.working("starting libp2p")
             from pulse_bootstrap.main import run_bootstrap
             from pulse_swarm.swarm.membership import Profile

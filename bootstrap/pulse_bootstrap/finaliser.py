@@ -15,9 +15,9 @@ from pulse_swarm.swarm.header_sync import HeaderSync
 from pulse_swarm.swarm.membership import Membership
 
 # A trainer that neither confirms nor refuses a commit for this many grace periods is taken to hang, and has no vote.
-HUNG_GRACES = 4
+HUNG_GRACE_PERIODS = 4
 # A pause or stop waits this many grace periods for the trainers to agree, and then takes effect at whatever is final.
-HALT_GRACE_PERIODS = HUNG_GRACES + 1
+HALT_GRACE_PERIODS = HUNG_GRACE_PERIODS + 1
 
 
 @dataclass(eq=False)
@@ -65,7 +65,9 @@ class Finaliser:
             if head.round < tip.round and not chain.leads_to(trainers[peer].refused or "", tip)
         ]
         self._behind_since = {key: self._behind_since.get(key, now()) for key in behind}
-        hung = {peer for (peer, _), since in self._behind_since.items() if now() - since > HUNG_GRACES * self._grace}
+        hung = {
+            peer for (peer, _), since in self._behind_since.items() if now() - since > HUNG_GRACE_PERIODS * self._grace
+        }
         return [head for peer, head in heads.items() if peer not in hung]
 
     def _absent(self) -> int:

@@ -76,7 +76,7 @@ async def mirror(member: Member) -> NoReturn:
     await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
     if member.chain.orders.may_train(member.membership.me):
         await member.fetcher.files("the prompts", member.run.body.trainer_files)
-    member.chain_sync.arrive(member.chain_sync.stored)
+    member.chain_sync.record_head(member.chain_sync.stored)
     while True:
         await member.chain_sync.catch_up(Mirror())
         member.events.waiting(_waiting_for(member))

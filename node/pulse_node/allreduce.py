@@ -24,10 +24,10 @@ from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, au
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.round_events import (
+    AllGather,
     Event,
     Peers,
     Prefetch,
-    Preview,
     Previewed,
     Publish,
     Reduce,
@@ -71,7 +71,7 @@ class AllReduce:
 
     def __post_init__(self) -> None:
         self._chain = chain = self.chain_sync.chain
-        self._terms = chain.orders.terms
+        self._conditions = chain.orders.round_conditions
         self.machine = Round(self.identity, chain.run, self.chain_sync.head, now(), chain.orders.epoch)
         self._has_announced = False
         self._jobs: list[tuple[str | None, asyncio.Task[object]]] = []  # with the plan that each is for, if any
@@ -89,7 +89,7 @@ class AllReduce:
 
     def is_overruled(self) -> bool:
         """Whether the round cannot go on as it was: on an order of the organiser, or since the weights are corrupt."""
-        return self._chain.orders.terms != self._terms or self.state.self_check.failure is not None
+        return self._chain.orders.round_conditions != self._conditions or self.state.self_check.failure is not None
 
     def close(self) -> None:
         self.is_closed = True
@@ -132,7 +132,7 @@ class AllReduce:
                     self.spawn(self._send(action))
                 case Prefetch():
                     self._jobs.append((None, self.spawn(self._prefetch(action))))
-                case Reduce() | Preview():
+                case Reduce() | AllGather():
                     for plan, job in self._jobs:
                         if plan not in (None, action.plan):
                             job.cancel()
@@ -160,7 +160,7 @@ class AllReduce:
         with suppress(UnavailableError):
             await self.fetcher.shard(action.shard, blob, [holder])
 
-    async def _work(self, action: Reduce | Preview) -> None:
+    async def _work(self, action: Reduce | AllGather) -> None:
         """Reduces a shard or previews the step. If that fails for good, the state machine makes another plan."""
         job = partial(self._reduce, action) if isinstance(action, Reduce) else partial(self._preview, action)
         try:
@@ -175,7 +175,7 @@ class AllReduce:
         parts = await self._fetch_all([(action.shard, part) for part in action.parts])
         self.handle(Reduced(action.plan, action.shard, await self.compute.run(self.state.reduce, action.shard, parts)))
 
-    async def _preview(self, action: Preview) -> None:
+    async def _preview(self, action: AllGather) -> None:
         sums, parts = tuple(blob for _, blob in action.sums), action.contributions
         attesting = parts if action.is_proposer and needs_attestations(parts) else ()
         asking = [self.spawn(self._attestation(part, challenge_of(sums))) for part in attesting]
@@ -206,7 +206,7 @@ class AllReduce:
             self._bar(contribution.author, str(error))
             return None
 
-    async def _trace(self, shard: int, action: Preview, attestations: Sequence[Signed[Attestation]]) -> None:
+    async def _trace(self, shard: int, action: AllGather, attestations: Sequence[Signed[Attestation]]) -> None:
         parts = await self._fetch_all([(shard, (c.author, c.body.shards[shard])) for c in action.contributions])
         if blame := await self.attestations.trace(shard, *action.sums[shard], parts, attestations):
             self._bar(*blame)

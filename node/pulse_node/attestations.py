@@ -16,7 +16,7 @@ from pulse_swarm.protocol.validation import check_attestation
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.blobs import Blobs
 
-TIMEOUT_GRACES = 2
+TIMEOUT_GRACE_PERIODS = 2
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Attestations:
         request = AttestationRequest(contribution=contribution.id, challenge=challenge)
         if contribution.author == self.identity.peer_id:
             return (await self._on_request(contribution.author, request)).attestation
-        method = replace(ATTEST, timeout_seconds=TIMEOUT_GRACES * self.grace_seconds)
+        method = replace(ATTEST, timeout_seconds=TIMEOUT_GRACE_PERIODS * self.grace_seconds)
         attestation = (await self.transport.call(contribution.author, method, request)).attestation
         check_attestation(attestation, contribution, challenge)
         return attestation

@@ -100,7 +100,7 @@ def node(
     check_variables(reward_env or ())
     usual_folder = default_state_dir(role.value, network_config.entry_points[0])
     with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
-        folder.max_bytes, identity = disk_bytes, folder.key()
+        identity = folder.key()
         listener = open_dashboard_port(dashboard, dashboard_host or (), folder) if dashboard else None
         check_port(network_config)
         events = EventLog(folder.events_file)

@@ -15,7 +15,7 @@ from pulse_node.parts import Loader
 from pulse_node.preflight import preflight
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
-from pulse_swarm.config.machine import hand_back_freed_memory
+from pulse_swarm.config.machine import trim_heap
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig
@@ -45,7 +45,7 @@ async def run_node(
         loop.call_soon_threadsafe(events.warn, text)
 
     on_run = partial(preflight, profile=profile, folder=folder, events=events, is_strict=not options.skips_checks)
-    with closing(ComputeThread(hand_back_freed_memory)) as compute:
+    with closing(ComputeThread(trim_heap)) as compute:
         loader = replace(options.loader, warn=warn, raise_if_cancelled=compute.raise_if_cancelled)
         async with join(profile, network_config, folder, events, on_run) as member:
             join_address = network_config.entry_points[0]
@@ -58,6 +58,8 @@ async def run_node(
                 await serve_rollouts(member, compute, loader)
             head = member.chain_sync.head
             events.working("finished")
-            events.emit("finished", round=head.round, weights_hash=head.weights_hash, reason=member.chain_sync.ending)
+            events.emit(
+                "finished", round=head.round, weights_hash=head.weights_hash, reason=member.chain_sync.end_reason
+            )
             if dashboard:
                 await dashboard.linger()

@@ -19,7 +19,8 @@ from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.model.policy import Policy, VersionedWeights
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.store.checkpoint import CheckpointFile
-from pulse_swarm.store.folder import CODE_FOLDER, StateFolder
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.ownership import CODE_FOLDER
 from pulse_swarm.store.weights import BaseWeights
 from pulse_swarm.sync.hashing import weights_hash
 from pulse_swarm.sync.patch import Patch

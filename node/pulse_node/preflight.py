@@ -18,7 +18,7 @@ def preflight(manifest: Manifest, profile: Profile, folder: StateFolder, events:
         MemoryEstimate(role, manifest.parameters, manifest.settings),
         TrafficEstimate.of(manifest.parameters, manifest.settings),
     )
-    folder.checkpoint_bytes = BYTES_PER_PARAMETER * manifest.parameters if role == "trainer" else 0
+    folder.limit_disk(profile.max_disk, BYTES_PER_PARAMETER * manifest.parameters if role == "trainer" else 0)
     machine = Machine.probe(profile.device, folder.path, profile.max_disk)
     files = {*manifest.model_files.values(), *(manifest.trainer_files if role == "trainer" else ())}
     shortage = machine.shortage(needs)

@@ -21,7 +21,7 @@ async def serve_rollouts(member: Member, compute: ComputeThread, loader: Loader)
     node = RolloutNode(member, compute, *await compute.run(loader.load_rollout, member.run.body, member.folder, model))
     await member.transport.serve(SAMPLE, node.on_request)
     chain_sync = member.chain_sync
-    chain_sync.arrive(member.chain.root)
+    chain_sync.record_head(member.chain.root)
     while True:
         await chain_sync.catch_up(node)
         if chain_sync.finished:

@@ -84,7 +84,7 @@ class Trainer:
         await self._attestations.serve()
         await self._wait_for_latest_round()
         self._membership.update(evaluation=member.folder.record("score", Evaluation))  # perhaps no commit has it yet
-        chain_sync.arrive(start)
+        chain_sync.record_head(start)
         while True:
             await chain_sync.catch_up(self)
             self._report_resets()

@@ -11,7 +11,7 @@ from pulse_swarm.atomic import require_vacant
 from pulse_swarm.cli import admin, check, doctor, init, patch, status
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.demo import DemoSwarm, run_demo
-from pulse_swarm.cli.options import RewardEnv, Rounds, Tiny, new_app, typed_wins
+from pulse_swarm.cli.options import RewardEnv, Rounds, Tiny, new_app, prefer_command_line
 from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
 from pulse_swarm.envs.reward_workers.variables import check_variables
 from pulse_swarm.errors import UserError
@@ -54,7 +54,7 @@ def export(
     unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Count rounds that are not final too.")] = False,
 ) -> None:
     """Write the latest or best final round's model as a folder for `from_pretrained`."""
-    state_dir, bootstrap = typed_wins(context, state_dir=state_dir, bootstrap=bootstrap)
+    state_dir, bootstrap = prefer_command_line(context, state_dir=state_dir, bootstrap=bootstrap)
     if (state_dir is None) == (bootstrap is None):
         raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
     require_vacant(out, "Pass another --out.")

@@ -25,7 +25,8 @@ from pulse_swarm.net.address import (
     parse_host_port,
 )
 from pulse_swarm.net.bandwidth import MIN_BYTES_PER_SECOND
-from pulse_swarm.store.folder import FolderInUseError, StateFolder
+from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.ownership import FolderInUseError
 
 USUAL_DASHBOARD_PORT = 8787
 
@@ -88,7 +89,7 @@ def claim_first_free(path: Path) -> Iterator[StateFolder]:
         yield folder
 
 
-def typed_wins(context: typer.Context, **values: Any) -> list[Any]:
+def prefer_command_line(context: typer.Context, **values: Any) -> list[Any]:
     """Returns the values of flags that exclude each other. One on the command line overrules the environment's."""
     typed = [name for name in values if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"]
     return [value if name in typed or not typed else None for name, value in values.items()]

@@ -85,7 +85,7 @@ def own_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def hand_back_freed_memory() -> None:
+def trim_heap() -> None:
     """Returns freed heap memory to the operating system. Call it between steps only.
 
     glibc keeps freed tensors of up to 32 MB: 0.9 GB for the demo's trainer. Within a step, fresh pages would

@@ -12,7 +12,7 @@ from pulse_swarm.envs.datasets.rows import Row, split_rows
 from pulse_swarm.envs.groups import Group, failures_in, rewards_in, without_nan
 from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
-from pulse_swarm.envs.reward_workers.retries import Grades, grade_with_retries
+from pulse_swarm.envs.reward_workers.retries import BatchRewards, compute_with_retries
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 QUOTED_CHARACTERS = 60
@@ -87,16 +87,18 @@ class SingleTurnEnvironment:
         self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion], step: int = 0
     ) -> list[Group]:
         size = job.samples_per_prompt
-        grades = self._grade(rows, size, completions, step)
+        computed = self._compute_rewards(rows, size, completions, step)
         groups = []
         for number, (row, prompt) in enumerate(zip(rows, job.prompts, strict=True)):
             span = range(number * size, (number + 1) * size)
-            parts = {name: tuple(part[span.start : span.stop]) for name, part in grades.rewards.items()}
+            parts = {name: tuple(part[span.start : span.stop]) for name, part in computed.rewards.items()}
             own = tuple(completions[span.start : span.stop])
             rewards = tuple(
                 self._total(completion, each) for completion, *each in zip(own, *parts.values(), strict=True)
             )
-            failures = tuple(f"{_name(row)}: {grades.failures[index]}" for index in span if index in grades.failures)
+            failures = tuple(
+                f"{_name(row)}: {computed.failures[index]}" for index in span if index in computed.failures
+            )
             groups.append(Group(prompt, own, rewards, parts, failures))
         return groups
 
@@ -109,7 +111,9 @@ class SingleTurnEnvironment:
     def is_truncated(self, completion: Completion) -> bool:
         return completion.tokens[-1] not in self._stops
 
-    def _grade(self, asked: Sequence[Row], size: int, completions: Sequence[Completion], step: int) -> Grades:
+    def _compute_rewards(
+        self, asked: Sequence[Row], size: int, completions: Sequence[Completion], step: int
+    ) -> BatchRewards:
         rows = [row for row in asked for _ in range(size)]
         settings, ids = self._settings, [completion.tokens for completion in completions]
         arguments = {name: [row.columns.get(name) for row in rows] for name in rows[0].columns if name != "completion"}
@@ -121,7 +125,7 @@ class SingleTurnEnvironment:
             "max_steps": settings.rounds * settings.swarm.inner_steps,
             "epoch": step * settings.grpo.prompts_per_step / len(self.training),
         }
-        return grade_with_retries(self.reward_process, arguments, state, size)
+        return compute_with_retries(self.reward_process, arguments, state, size)
 
     def _total(self, completion: Completion, rewards: Sequence[float]) -> float:
         task = self._settings.task

@@ -81,7 +81,7 @@ class Policy:
         """Copies weights into the model, rounded to BF16."""
         self._version = None
         for name, binding in self._bindings.items():
-            binding.window(binding.home).copy_(weights[name].bfloat16())
+            binding.view_of(binding.base).copy_(weights[name].bfloat16())
 
     def use(self, weights: VersionedWeights) -> None:
         """Loads the weights, unless the model holds that version already."""
@@ -96,9 +96,9 @@ class Policy:
     def take_gradients(self) -> dict[str, Tensor]:
         """Returns the accumulated gradients by checkpoint name, and clears them in the model."""
         gradients = {
-            name: binding.window(binding.home.grad).contiguous()
+            name: binding.view_of(binding.base.grad).contiguous()
             for name, binding in self._bindings.items()
-            if binding.home.grad is not None
+            if binding.base.grad is not None
         }
         self.model.zero_grad(set_to_none=True)
         return gradients

@@ -61,7 +61,7 @@ class EventLog:
         self.rejections += 1
         reason = reason[:MAX_REASON_CHARACTERS]
         self.refusals[peer] = self.refusals.get(peer, (0, ""))[0] + 1, reason
-        if self._rates.allows(peer, PEER_REJECTIONS, now) and self._rates.allows(None, ALL_REJECTIONS, now):
+        if self._rates.try_acquire(peer, PEER_REJECTIONS, now) and self._rates.try_acquire(None, ALL_REJECTIONS, now):
             self.emit("rejected", peer_id=peer, reason=reason, total=self.rejections)
 
     def waiting(self, reason: str) -> None:

@@ -152,7 +152,7 @@ def _unsaved(saved_round: int | None) -> str:
     since = "since it first started" if saved_round is None else f"since it saved at round {saved_round}"
     return (
         "warning: this trainer did not stop cleanly. Every committed round is safe. It has lost the steps that it had "
-        f"not sent, and what its Adam state, momentum and residual had gained {since}"
+        f"not sent, and what its Adam state, momentum and error buffer had gained {since}"
     )
 
 

@@ -55,7 +55,7 @@ class Rpc:
         slot = self._slots.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
         try:
             async with asyncio.timeout(method.timeout_seconds), slot:
-                while not self._own_rates.allows((peer, method.name), method.per_second / 2, now()):
+                while not self._own_rates.try_acquire((peer, method.name), method.per_second / 2, now()):
                     await asyncio.sleep(1 / method.per_second)
                 await self.dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}

@@ -50,20 +50,20 @@ class Chain:
             self._revalidate() if header.id == self.orders.anchor else self._validate(header)
         return self._headers[commit.id]
 
-    def obey(self, orders: OrderLog) -> None:
+    def set_orders(self, orders: OrderLog) -> None:
         self.orders = orders
         self._revalidate()
 
     def is_newer(self, finality: Signed[Finality]) -> bool:
         return self.finality is None or finality.body.rank > self.finality.body.rank
 
-    def can_take(self, finality: Signed[Finality]) -> bool:
+    def can_finalise(self, finality: Signed[Finality]) -> bool:
         """Returns whether a finality is newer than the chain's, and its commit and its epoch's order are here."""
         body = finality.body
         return self.is_newer(finality) and body.epoch <= self.orders.epoch and body.position.commit in self._headers
 
     def finalise(self, finality: Signed[Finality]) -> None:
-        """Applies a finality that `can_take` accepts."""
+        """Applies a finality that `can_finalise` accepts."""
         self.finality = finality
         self._find_final()
         if self.final.id in self._void:

@@ -68,8 +68,8 @@ class RoundStats:
     patch_bytes: int = 0
     evaluations: tuple[Evaluation, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
-    changed: int | None = None
-    phases: Phases | None = None
+    changed: int = 0
+    phases: Phases = Phases(0, 0, 0, 0, 0)
 
     @classmethod
     def of(cls, commit: Commit) -> Self:
@@ -92,7 +92,7 @@ class RoundStats:
 class CommitHeader:
     """A node of the commit tree, compared by identity. The root is round 0: the base model, with the run's id."""
 
-    __slots__ = ("_commit", "_load", "epoch", "figures", "id", "parent", "round", "scoreboard", "weights_hash", "work")
+    __slots__ = ("_commit", "_load", "epoch", "id", "parent", "round", "scoreboard", "stats", "weights_hash", "work")
 
     def __init__(
         self, id: str, weights_hash: str, parent: "CommitHeader | None" = None, commit: Signed[Commit] | None = None
@@ -102,10 +102,10 @@ class CommitHeader:
         self.parent = parent
         self.epoch = commit.body.epoch if commit else 0
         self.round = commit.body.round if commit else 0
-        self.figures = RoundStats.of(commit.body) if commit else RoundStats()
-        self.work: int = parent.work + self.figures.steps if parent else 0
+        self.stats = RoundStats.of(commit.body) if commit else RoundStats()
+        self.work: int = parent.work + self.stats.steps if parent else 0
         """Inner steps contributed since the root."""
-        self.scoreboard: Scoreboard = parent._scoreboard_after(self.figures.evaluations) if parent else Scoreboard()
+        self.scoreboard: Scoreboard = parent._scoreboard_after(self.stats.evaluations) if parent else Scoreboard()
         self._commit = commit
         self._load: Callable[[str], Signed[Commit]] | None = None
 
@@ -122,7 +122,7 @@ class CommitHeader:
 
     @property
     def contributors(self) -> tuple[str, ...]:
-        return self.figures.contributors
+        return self.stats.contributors
 
     @property
     def position(self) -> Position:

@@ -177,7 +177,7 @@ class ShardSum(Signable):
 class Attestation(Signable):
     """A contributor's linear sketches of its own shards. With those of all contributors, anyone can check the sums."""
 
-    TAG = "Attestation"
+    TAG = "Witness"
     contribution: Hash
     challenge: Hash
     sketches: Annotated[Many[LinearSketch], stored_as("marks")]

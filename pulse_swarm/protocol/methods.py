@@ -170,7 +170,7 @@ class TreeParent(Frozen):
 class TreeParents(Frozen):
     """The caller's ancestors in a broadcast tree, its parent first. The root, which replies, is left out."""
 
-    suppliers: Annotated[Many[TreeParent], Field(max_length=32)]
+    parents: Annotated[Many[TreeParent], Field(max_length=32)]
 
 
 class Bytes(Frozen):
@@ -255,16 +255,16 @@ _BULK: dict[str, Any] = {"timeout_seconds": 120}
 
 APPLY = Method("apply", Application, Verdict, 20, "anyone", timeout_seconds=20)
 DESCRIBE = Method("describe", Nothing, Description, 5, "anyone", max_reply_bytes=_MIB)
-HEARTBEAT = Method("greet", Heartbeat, Heartbeat, 200, "anyone")
+HEARTBEAT = Method("greet", Heartbeat, Heartbeat, 200, "anyone")  # older nodes call this, and are told to upgrade
 ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=256 * _KIB)
-PEER_LIST = Method("census", PeerListRequest, PeerList, 4, max_reply_bytes=16 * _MIB)
+PEER_LIST = Method("peer-list", PeerListRequest, PeerList, 4, max_reply_bytes=16 * _MIB)
 COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
-JOIN_TREE = Method("line-up", TreeRequest, TreeParents, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
+JOIN_TREE = Method("join-tree", TreeRequest, TreeParents, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
 STATE = Method("state", StateRequest, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
-ATTEST = Method("witness", AttestationRequest, AttestationReply, 20, "trainers", timeout_seconds=600)
+ATTEST = Method("attest", AttestationRequest, AttestationReply, 20, "trainers", timeout_seconds=600)
 SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)
 
 

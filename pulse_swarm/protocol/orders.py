@@ -52,7 +52,7 @@ class OrderLog:
         return "open" if self.is_open else "private" if self.is_private else "approval"
 
     @property
-    def terms(self) -> object:
+    def round_conditions(self) -> object:
         """The state that a round under way depends on."""
         return self.state, self.epoch, self.banned
 

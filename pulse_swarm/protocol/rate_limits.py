@@ -27,7 +27,7 @@ class Rates:
     def __init__(self) -> None:
         self._paid_until = FIFOCache[object, float](REMEMBERED_CALLERS)
 
-    def allows(self, key: object, per_second: float, now: float) -> bool:
+    def try_acquire(self, key: object, per_second: float, now: float) -> bool:
         paid_until = max(now, self._paid_until.get(key, now))
         is_allowed = paid_until - now < BURST_SECONDS
         self._paid_until[key] = paid_until + is_allowed / per_second
@@ -53,7 +53,7 @@ class RequestLimits:
         A peer above its own limits gets `PeerError`. One that only finds the strangers' share used up is not at fault.
         """
         key, held = (peer, method), 0
-        if not self._rates.allows(key, per_second, now):
+        if not self._rates.try_acquire(key, per_second, now):
             raise PeerError(f"more than {per_second:g} {method} requests a second")
         if self._streams[key] >= MAX_STREAMS:
             raise PeerError(f"more than {MAX_STREAMS} {method} streams at once")

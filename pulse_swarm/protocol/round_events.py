@@ -35,7 +35,7 @@ class Reduced:
 
 @dataclass(frozen=True)
 class Previewed:
-    """A `Preview` is done, and its sums and patch are stored."""
+    """A `AllGather` is done, and its sums and patch are stored."""
 
     plan: str
     sums: tuple[BlobRef, ...]
@@ -53,7 +53,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Start fetching a blob that a `Reduce` or `Preview` will most likely need, while other trainers compute."""
+    """Start fetching a blob that a `Reduce` or `AllGather` will most likely need, while other trainers compute."""
 
     shard: int
     source: Source
@@ -69,7 +69,7 @@ class Reduce:
 
 
 @dataclass(frozen=True)
-class Preview:
+class AllGather:
     """The all-gather: fetch the summed shards, and compute the outer step's result without applying it."""
 
     plan: str
@@ -88,4 +88,4 @@ class Publish:
 
 # A trainer's own contribution comes in as a message too.
 Event = Peers | RoundMessage | Reduced | Previewed
-Action = Send | Prefetch | Reduce | Preview | Publish
+Action = Send | Prefetch | Reduce | AllGather | Publish

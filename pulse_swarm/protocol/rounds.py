@@ -29,10 +29,10 @@ from pulse_swarm.protocol.messages import (
 )
 from pulse_swarm.protocol.round_events import (
     Action,
+    AllGather,
     Event,
     Peers,
     Prefetch,
-    Preview,
     Previewed,
     Publish,
     Reduce,
@@ -223,7 +223,7 @@ class Round:
         self._previewing = True
         plan = self._plan.body
         sums = tuple((owner, self._sums[owner, shard].body.blob) for shard, owner in enumerate(plan.owners))
-        return [Preview(self._plan.id, sums, plan.contributions, is_proposer=self._plan.author == self._me)]
+        return [AllGather(self._plan.id, sums, plan.contributions, is_proposer=self._plan.author == self._me)]
 
     def _commit(self, plan: Plan, previewed: Previewed, now: float) -> Signed[Commit]:
         body = Commit(

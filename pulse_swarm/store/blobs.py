@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 
 from blake3 import blake3
 
-from pulse_swarm.atomic import PARTIAL_PREFIX, settle, write_file
+from pulse_swarm.atomic import PARTIAL_PREFIX, sync_and_rename, write_file
 from pulse_swarm.errors import DamageError, DiskLimitError
 from pulse_swarm.protocol.messages import BlobRef
 
@@ -85,7 +85,7 @@ class Arrival:
         self.missing.remove(number)
 
     def finish(self) -> None:
-        settle(self.path, self._target)
+        sync_and_rename(self.path, self._target)
 
 
 class Blobs:
@@ -131,7 +131,7 @@ class Blobs:
                 size = file.tell()
                 file.seek(0)
                 blob = reference(index_of(file), size)
-            settle(staged, self.path(blob))
+            sync_and_rename(staged, self.path(blob))
         return blob
 
     def read(self, blob: BlobRef) -> bytes:

@@ -111,18 +111,20 @@ class FolderFiles:
 
     def limit_disk(self, max_bytes: int | None, checkpoint_bytes: int = 0) -> None:
         """Refuses blobs that would take the folder over `max_bytes`, leaving room for a checkpoint of that size."""
-        self.max_bytes, self.checkpoint_bytes = max_bytes, checkpoint_bytes
+        self._max_bytes, self._checkpoint_bytes = max_bytes, checkpoint_bytes
 
     def bytes_besides_blobs(self) -> int:
         """Measures all but the blobs. The checkpoint counts twice, since the next is written before this one goes."""
         others = _bytes_at(self.path, besides=("blobs", MODEL_FOLDER, self.checkpoint_file.name))
-        return others + 2 * max(_bytes_at(self.checkpoint_file), self.checkpoint_bytes)
+        return others + 2 * max(_bytes_at(self.checkpoint_file), self._checkpoint_bytes)
 
     def damaged(self, what: str) -> UserError:
         return UserError(f"The state folder {self.path} is damaged: {what}. Start its process to have it repaired.")
 
     def _room(self) -> float:
-        return inf if self.max_bytes is None else self.max_bytes - self.bytes_besides_blobs() - self.blobs.total_bytes()
+        return (
+            inf if self._max_bytes is None else self._max_bytes - self.bytes_besides_blobs() - self.blobs.total_bytes()
+        )
 
     def _load(self, name: str) -> bytes | None:
         try:

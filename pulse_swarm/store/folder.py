@@ -13,9 +13,6 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Commit, Finality, Manifest, Order
 from pulse_swarm.protocol.wire import Kind, Signable, Signed, sign, verify
 from pulse_swarm.store.files import FolderFiles
-from pulse_swarm.store.ownership import CODE_FOLDER, FolderInUseError
-
-__all__ = ["CODE_FOLDER", "FolderInUseError", "StateFolder"]
 
 
 class StateFolder(FolderFiles):
@@ -111,7 +108,7 @@ class StateFolder(FolderFiles):
 
     def load_head(self, chain: Chain) -> CommitHeader:
         """Returns the best commit that this folder holds, for a command that reads it. Orders in the outbox count."""
-        chain.obey(chain.orders.merged(self.outbox()))
+        chain.set_orders(chain.orders.merged(self.outbox()))
         return self._load_head(chain)
 
     def salvage_head(self, chain: Chain) -> CommitHeader:
@@ -128,7 +125,7 @@ class StateFolder(FolderFiles):
         return chain.choose(commit.id for commit in commits)
 
     def _load_head(self, chain: Chain) -> CommitHeader:
-        chain.obey(chain.orders.merged(self.orders(chain.run)))
+        chain.set_orders(chain.orders.merged(self.orders(chain.run)))
         with suppress(DamageError):
             self.load_history(chain, chain.orders.anchor or chain.root.id)
         self._load_finality(chain)
@@ -138,7 +135,7 @@ class StateFolder(FolderFiles):
         if finality := self.finality():
             with suppress(DamageError):
                 self.load_history(chain, finality.body.position.commit)
-            if chain.can_take(finality):
+            if chain.can_finalise(finality):
                 chain.finalise(finality)
 
     @cached_property

@@ -37,7 +37,7 @@ class BroadcastTree:
             return []
         request = TreeRequest(patch=commit.body.outcome.patch, addresses=self._transport.addresses)
         with suppress(UnavailableError):
-            parents = (await self._transport.call(root, JOIN_TREE, request)).suppliers
+            parents = (await self._transport.call(root, JOIN_TREE, request)).parents
             for parent in parents:
                 self._transport.locate(parent.peer, "rollout", parent.addresses)
             return [*(parent.peer for parent in parents), root]
@@ -59,4 +59,4 @@ class BroadcastTree:
         parents = []
         while (position := position // FAN_OUT - 1) >= 0:
             parents.append(nodes[position])
-        return TreeParents(suppliers=tuple(parents))
+        return TreeParents(parents=tuple(parents))

@@ -75,10 +75,10 @@ class ChainSync:
 
     @property
     def finished(self) -> bool:
-        return self.ending is not None
+        return self.end_reason is not None
 
     @property
-    def ending(self) -> str | None:
+    def end_reason(self) -> str | None:
         """The reason why the run is over, or None."""
         if self.chain.orders.state == "stopped":
             return "the organiser has stopped it" if self.chain.is_stopped and self.head is self.chain.final else None
@@ -99,7 +99,7 @@ class ChainSync:
         self.membership.announce(stored=self.stored.position)
         self.changes.notify()
 
-    def arrive(self, header: CommitHeader) -> None:
+    def record_head(self, header: CommitHeader) -> None:
         """Records `header` as the node's head, and announces it."""
         self.head = header
         self._note_stored(header)
@@ -151,13 +151,13 @@ class ChainSync:
                     await self.resync(replica, error)
         self._stuck = None
         if self.membership.own.head != self.head.position:  # it went back for a history that then fell through
-            self.arrive(self.head)
+            self.record_head(self.head)
 
     async def resync(self, replica: ChainReplica, cause: CorruptStateError) -> None:
         """Goes back to the base model, from where `catch_up` rebuilds the weights and checks every round again."""
         self.events.emit("corrupt", what=str(cause), round=self.head.round, remedy="resync")
         await replica.jump(self.chain.root, None)
-        self.arrive(self.chain.root)
+        self.record_head(self.chain.root)
 
     def _choose(self, *heads: str) -> CommitHeader:
         set_aside = [commit for commit, until in self._set_aside.items() if until > now()]
@@ -229,7 +229,7 @@ class ChainSync:
                 if is_due and (snapshot := await replica.snapshot(header)):
                     self.collector.add(snapshot)
                 if self._is_valid(header):
-                    self.arrive(header)
+                    self.record_head(header)
 
     async def _jump(self, replica: ChainReplica, route: Route) -> bool:
         start, snapshot = route.start, route.snapshot
@@ -248,7 +248,7 @@ class ChainSync:
             return False
         if snapshot and start.round > route.fork.round:
             self.collector.add(snapshot)
-            self.arrive(start)
+            self.record_head(start)
         return True
 
     def _is_valid(self, header: CommitHeader) -> bool:

@@ -95,11 +95,11 @@ class ControlSync:
                         tasks.create_task(ask(peer, access.to_ask.pop(peer)))
                 await access.to_ask_changed.wait()
 
-    def take(self, orders: Sequence[Signed[Order]]) -> None:
+    def apply(self, orders: Sequence[Signed[Order]]) -> None:
         """Applies orders that are stored already."""
         before, chain = self.chain.orders, self.chain
         if (after := before.merged(orders)) is not before:
-            chain.obey(after)
+            chain.set_orders(after)
             known = set(before.log)
             for order in (order.body for order in after.log if order not in known):
                 anchor = chain[order.anchor].round if order.anchor and order.anchor in chain else None
@@ -130,7 +130,7 @@ class ControlSync:
             await self.chain_sync.store_history(chain[pulled.anchor])
         known = set(chain.orders.log)
         await asyncio.to_thread(self.folder.save_orders, *(order for order in pulled.log if order not in known))
-        self.take(pulled.log)
+        self.apply(pulled.log)
 
     async def _on_request(self, peer: str, request: OrdersRequest) -> OrdersPage:
         """Serves a page of orders. A banned peer gets it too, which is how it learns of its ban."""

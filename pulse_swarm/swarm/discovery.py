@@ -28,7 +28,7 @@ _LISTED: tuple[Role, ...] = ("bootstrap", "trainer")
 class KnownPeers(Signable):
     """The record `peers` of a state folder: the last status of each known peer."""
 
-    TAG = "KnownPeers"
+    TAG = "Acquaintances"
     statuses: tuple[Signed[Status], ...]
 
 

@@ -50,7 +50,7 @@ class ScoreStore:
             return
         oldest = min(score.round for score in self._by_commit.values())
         for header in self._chain.between(self._chain.ancestor_at(self._chain.final, oldest), self._chain.final):
-            for score in header.figures.evaluations:
+            for score in header.stats.evaluations:
                 self._by_commit.pop(score.commit, None)
         self._saved = self.uncommitted()
         self._folder.set_record("scores", SavedScores(scores=tuple(self._saved)))

@@ -59,9 +59,9 @@ class FinalityTracker:
     async def keep_adopting(self) -> NoReturn:
         chain = self.chain
         while True:
-            if finality := max(filter(chain.can_take, self._newer()), key=lambda f: f.body.rank, default=None):
+            if finality := max(filter(chain.can_finalise, self._newer()), key=lambda f: f.body.rank, default=None):
                 await self.chain_sync.store_history(chain[finality.body.position.commit])
-                if chain.can_take(finality):
+                if chain.can_finalise(finality):
                     self.adopt(finality)
             else:
                 await self.changes.wait()

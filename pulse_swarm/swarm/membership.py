@@ -146,8 +146,6 @@ class Membership:
             self._signed, self._signed_at = sign(self.profile.identity, self.own), now()
         return self._signed
 
-    status = refresh_status
-
     def add_contact(self, peer: str, role: Role, addresses: Sequence[str]) -> None:
         """Schedules heartbeats to a peer that discovery has found."""
         if peer != self.me and not self.peer_table.status_of(peer) and self.access.trusts(peer):

@@ -25,23 +25,23 @@ TIES_HINT = "If it is a copy of a tied weight, tie it again, as tie_weights() do
 
 @dataclass(frozen=True)
 class Binding:
-    """A checkpoint tensor as a strided view of `home`, one tensor of the model."""
+    """A checkpoint tensor as a strided view of `base`, one tensor of the model."""
 
-    home: Tensor
+    base: Tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
 
-    def window(self, like_home: Tensor) -> Tensor:
-        """Returns the view of `home`, or of a tensor with the same strides, such as its gradient."""
-        return like_home.as_strided(self.shape, self.strides, like_home.storage_offset() + self.offset)
+    def view_of(self, like_base: Tensor) -> Tensor:
+        """Returns the view of `base`, or of a tensor with the same strides, such as its gradient."""
+        return like_base.as_strided(self.shape, self.strides, like_base.storage_offset() + self.offset)
 
 
 def bind(model: Module, names: Collection[str]) -> dict[str, Binding]:
     """Finds the named tensors of the checkpoint that the model was loaded from. Raises if one is not a view."""
     state = state_of(model)
     conversion = Conversion(model, state)
-    found = {name: _whole(home) for name, home in state.items() if name not in conversion.rearranged_names}
+    found = {name: _whole(base) for name, base in state.items() if name not in conversion.rearranged_names}
     found |= conversion.bindings
     if missing := sorted(set(names) - set(found)):
         raise UserError(
@@ -56,29 +56,29 @@ class Conversion:
     def __init__(self, model: Module, state: State) -> None:
         self._model = unwrapped(model)
         ignored = getattr(self._model, "_keys_to_ignore_on_save", None) or ()
-        state = without_ties(self._model, {name: home for name, home in state.items() if name not in ignored})
+        state = without_ties(self._model, {name: base for name, base in state.items() if name not in ignored})
         self.bindings: dict[str, Binding] = {}
         self.rearranged_names: set[str] = set()
         self._sources: dict[str, Tensor] = {}
         if not _is_pretrained_model(self._model):
-            self.bindings = {name: _whole(home) for name, home in state.items()}
+            self.bindings = {name: _whole(base) for name, base in state.items()}
             return
         self._metas = {
-            name: torch.empty_strided(home.shape, home.stride(), dtype=home.dtype, device="meta")
-            for name, home in state.items()
+            name: torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+            for name, base in state.items()
         }
         homes = {meta.untyped_storage(): name for name, meta in self._metas.items()}
         covered: Counter[str] = Counter()
         with _KeepViews():
             saved = self._save({})
         for name, meta in saved.items():
-            home = homes.get(meta.untyped_storage())
-            if home is not None and meta.dtype == state[home].dtype:
-                self.bindings[name] = Binding(state[home], meta.shape, meta.stride(), int(meta.storage_offset()))
-                covered[home] += meta.numel()
+            base = homes.get(meta.untyped_storage())
+            if base is not None and meta.dtype == state[base].dtype:
+                self.bindings[name] = Binding(state[base], meta.shape, meta.stride(), int(meta.storage_offset()))
+                covered[base] += meta.numel()
             else:
                 self.rearranged_names.add(name)
-        self._sources = {name: home for name, home in state.items() if covered[name] < home.numel()}
+        self._sources = {name: base for name, base in state.items() if covered[name] < base.numel()}
 
     def rearranged(self) -> dict[str, Tensor]:
         """Returns copies of the saved tensors that are not views, as the model is now."""
@@ -90,23 +90,23 @@ class Conversion:
 
         It numbers the elements, lets transformers rearrange the numbers, and reads them off.
         """
-        sizes = [home.numel() for home in self._sources.values()]
+        sizes = [base.numel() for base in self._sources.values()]
         starts = dict(zip(self._sources, accumulate(sizes, initial=0), strict=False))
         numbers = self._save(
             {
-                source: torch.arange(starts[source], starts[source] + home.numel(), device=home.device).view(home.shape)
-                for source, home in self._sources.items()
+                source: torch.arange(starts[source], starts[source] + base.numel(), device=base.device).view(base.shape)
+                for source, base in self._sources.items()
             }
         )
         values: dict[str, Tensor] = {}
         for name, tensor in rearranged.items():
             origins = numbers[name].long()
             lowest, highest = int(origins.min()), int(origins.max())
-            for source, home in self._sources.items():
-                start, end = starts[source], starts[source] + home.numel()
-                if start <= highest and lowest < end and home.dtype == tensor.dtype:
+            for source, base in self._sources.items():
+                start, end = starts[source], starts[source] + base.numel()
+                if start <= highest and lowest < end and base.dtype == tensor.dtype:
                     if source not in values:
-                        values[source] = contiguous_copy(home)
+                        values[source] = contiguous_copy(base)
                     inside = (start <= origins) & (origins < end)
                     as_integers(values[source]).view(-1)[origins[inside] - start] = as_integers(tensor)[inside]
         return [(self._sources[source], value) for source, value in values.items()]
@@ -137,8 +137,8 @@ class _KeepViews(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _whole(home: Tensor) -> Binding:
-    return Binding(home, home.shape, home.stride())
+def _whole(base: Tensor) -> Binding:
+    return Binding(base, base.shape, base.stride())
 
 
 def _is_pretrained_model(module: Module) -> bool:
@@ -201,6 +201,6 @@ def tensors_named(weights: Module | State, names: Set[str], former_ties: Ties) -
 def _namings(weights: Module | State, state: State, untied: list[tuple[Tensor, Tensor]]) -> Iterator[NamedTensors]:
     if isinstance(weights, Module):
         conversion = Conversion(weights, state)
-        views = {name: binding.window(binding.home.detach()) for name, binding in conversion.bindings.items()}
+        views = {name: binding.view_of(binding.base.detach()) for name, binding in conversion.bindings.items()}
         yield NamedTensors(views | validated(conversion.rearranged()), conversion, untied)
     yield NamedTensors(state, None, untied)

@@ -145,8 +145,8 @@ class _ModuleTarget:
         """Writes rearranged tensors back by inverting the conversion, and checks that the module has all `copies`."""
         if conversion := named.conversion:
             rearranged = {name: tensor for name, tensor in copies.items() if name in conversion.rearranged_names}
-            for home, values in conversion.restored(rearranged) if rearranged else ():
-                undo_log.write(as_integers(home), as_integers(values))
+            for base, values in conversion.restored(rearranged) if rearranged else ():
+                undo_log.write(as_integers(base), as_integers(values))
         now = tensors_of(self._module) if conversion else state_of(self._module)
         for name in sorted(copies):
             if not same_bits(now[name], copies[name]):

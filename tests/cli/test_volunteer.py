@@ -67,7 +67,7 @@ def test_a_node_that_does_not_fit_stops_before_it_downloads(tmp_path, monkeypatc
 
 def test_nothing_is_stored_beyond_max_disk(tmp_path):
     with StateFolder.claim(tmp_path) as folder:
-        folder.max_bytes, folder.checkpoint_bytes = 10_000, 2_000
+        folder.limit_disk(10_000, 2_000)
         kept = folder.blobs.put(bytes(3_000))
         (tmp_path / "wandb" / "run").mkdir(parents=True)
         (tmp_path / "wandb" / "run" / "log").write_bytes(bytes(2_000))

@@ -13,7 +13,7 @@ import pytest
 
 from pulse_swarm.config.settings import TaskSettings
 from pulse_swarm.envs.reward_workers.process import RewardError, RewardProcess
-from pulse_swarm.envs.reward_workers.retries import MAX_FRUITLESS_RESTARTS, grade_with_retries
+from pulse_swarm.envs.reward_workers.retries import MAX_FRUITLESS_RESTARTS, compute_with_retries
 from support.processes import is_running, wait_until
 
 CODE = """
@@ -113,7 +113,9 @@ def test_a_failure_costs_only_its_completion(code, fault):
     with reward_process_for(
         code, "rewards.py:each", reward_timeout_seconds=1 if fault == HANG else 60
     ) as reward_process:
-        grades = grade_with_retries(reward_process, {"prompts": [""] * 6, "completions": completions}, {}, group_size=2)
+        grades = compute_with_retries(
+            reward_process, {"prompts": [""] * 6, "completions": completions}, {}, group_size=2
+        )
     rewards = grades.rewards["each"]
     assert (list(grades.failures), isnan(rewards.pop(3)), rewards) == ([3], True, [0, 1, 2, 4, 5])
     sizes = [int(line) for line in (code / "log").read_text().splitlines() if line.isdigit()]
@@ -124,7 +126,7 @@ def test_a_failure_costs_only_its_completion(code, fault):
 def test_a_function_that_always_crashes_is_given_up_but_one_bad_row_is_not(code, last, failures):
     batch = {"prompts": [""] * 24, "completions": ["os._exit(3)"] * 12 + [last] * 12}
     with reward_process_for(code, "rewards.py:each") as reward_process:
-        assert len(grade_with_retries(reward_process, batch, {}, group_size=12).failures) == failures
+        assert len(compute_with_retries(reward_process, batch, {}, group_size=12).failures) == failures
     lone_calls = (code / "log").read_text().split().count("1")
     assert lone_calls == (MAX_FRUITLESS_RESTARTS if failures == 24 else 12)
 

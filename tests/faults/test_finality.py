@@ -2,7 +2,7 @@
 
 import pytest
 
-from pulse_bootstrap.finaliser import HUNG_GRACES
+from pulse_bootstrap.finaliser import HUNG_GRACE_PERIODS
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Finality
@@ -106,7 +106,7 @@ def test_a_trainer_that_hangs_holds_finality_up_for_a_bounded_time(world):
     hung.slowness = 1e6
     world.job_seconds["reduce"] = world.job_seconds["contribute"] = 0  # so it hangs in a step, and owns no shard
     world.reach(6, [working], seconds=2000)
-    assert world.run_until(lambda: world.final.round >= 6, (HUNG_GRACES + 1) * GRACE)
+    assert world.run_until(lambda: world.final.round >= 6, (HUNG_GRACE_PERIODS + 1) * GRACE)
 
 
 def test_every_node_keeps_the_way_to_the_final_round_while_the_bootstrap_is_away(world):

@@ -148,8 +148,8 @@ def test_status_claims_no_health_or_pace_while_the_bootstrap_is_silent():
 def test_solved_and_too_hard_are_told_apart_and_hide_nothing(first, latest, level, words):
     run = FakeRun()
     for rounds, rewards in ((1, first), (5, latest)):
-        figures = dict(zip(map(reward_metric, FUNCTIONS), rewards, strict=True)) | {WITHOUT_SIGNAL: 1.0}
-        run.commit(rounds, reward=sum(rewards), metrics=figures, seconds=(12, 4, 0))
+        stats = dict(zip(map(reward_metric, FUNCTIONS), rewards, strict=True)) | {WITHOUT_SIGNAL: 1.0}
+        run.commit(rounds, reward=sum(rewards), metrics=stats, seconds=(12, 4, 0))
     run.heartbeat()
     run.change("trainer-2", online=False, age_seconds=20)
     state = swarm_state(run.view())

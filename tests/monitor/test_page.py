@@ -97,7 +97,7 @@ def test_from_empty_to_stale_to_finished(browser):
     expect(page.locator("#stale")).to_contain_text(re.compile(r"does not answer\. What you see is \d+ s old"))
     assert [claim for claim in CLAIMS_OF_A_LIVE_RUN if claim in page.inner_text("body")] == []
     assert "no answer" in page.title()
-    with serving(lambda: run.view(ending="its rounds are done"), port):
+    with serving(lambda: run.view(end_reason="its rounds are done"), port):
         expect(page.locator("#connection")).to_have_text("finished")
         expect(page.locator("#timeline li")).to_have_count(3)
         expect(page.locator("#stale")).to_be_hidden()

@@ -63,7 +63,7 @@ def test_health_names_what_is_wrong(run):
         run.change(name, online=False)
     waiting = [Applicant(peer=run.me, role="trainer", name="")]
     assert health_of(run.view(applicants=waiting)).text.endswith("being learned: admit the one waiting.")
-    assert health_of(run.view(ending="its rounds are done")) == (
+    assert health_of(run.view(end_reason="its rounds are done")) == (
         "good",
         "The run ended at round 3: its rounds are done.",
     )
@@ -113,7 +113,7 @@ def test_the_last_rounds_come_with_the_base_models_score(run):
 def test_curves_are_means_that_cover_every_round_once(run):
     run.commit(MAX_POINTS * 2 + 3)
     series = run.view().series
-    found, rewards = curves(series, None), [header.figures.reward for header in series.headers]
+    found, rewards = curves(series, None), [header.stats.reward for header in series.headers]
     assert (found["width"], found["rounds"][:2], found["rounds"][-2:]) == (4, [0, 4], [400, 403])
     means = [sum(rewards[start : start + 4]) / len(rewards[start : start + 4]) for start in range(1, 404, 4)]
     assert found["rewards"][0]["training"] == [None, *(pytest.approx(mean, rel=1e-3) for mean in means)]

@@ -34,9 +34,9 @@ def status(name, role, **changes):
 
 def test_a_rate_allows_a_burst_and_then_so_many_a_second_to_each():
     rates = rate_limits.Rates()
-    assert sum(rates.allows("a", 2, now=0) for _ in range(100)) == 2 * rate_limits.BURST_SECONDS
-    assert sum(rates.allows("a", 2, now=5) for _ in range(100)) == 10
-    assert rates.allows("b", 2, now=5)
+    assert sum(rates.try_acquire("a", 2, now=0) for _ in range(100)) == 2 * rate_limits.BURST_SECONDS
+    assert sum(rates.try_acquire("a", 2, now=5) for _ in range(100)) == 10
+    assert rates.try_acquire("b", 2, now=5)
 
 
 def test_strangers_share_their_streams_and_bytes_and_cannot_crowd_out_an_admitted_peer():

@@ -144,7 +144,7 @@ def test_corrupt_state_of_its_own_is_reset_and_reported_and_never_saved(folder, 
     buffer, adam = saved_state(trainer, folder)
     assert all(tensor.abs().max() < 1e3 for tensor in (buffer, *adam.values()))
     assert len(trainer.self_check.resets) == 1
-    assert play_a_round(trainer, folder, chain, head).figures.changed
+    assert play_a_round(trainer, folder, chain, head).stats.changed
 
 
 @pytest.mark.parametrize("folder", [True], indirect=True)

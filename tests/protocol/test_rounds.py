@@ -9,7 +9,7 @@ import pytest
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Outcome, Plan, ShardSum, authors
-from pulse_swarm.protocol.round_events import Peers, Prefetch, Preview, Previewed, Publish, Reduce, Reduced, Send
+from pulse_swarm.protocol.round_events import AllGather, Peers, Prefetch, Previewed, Publish, Reduce, Reduced, Send
 from pulse_swarm.protocol.rounds import Round
 from pulse_swarm.protocol.wire import sign
 from support.runs import blank_attestation, blob, commit, contribution, digest, identity, manifest
@@ -66,7 +66,7 @@ class Room:
                 self.reductions.append((peer, action.shard))
                 self.wanted += [(peer, part) for part in action.parts]
                 self._at(soon, peer, Reduced(action.plan, action.shard, sum_of([part for _, part in action.parts])))
-            case Preview() if not self.died.keys() & dict(action.sums):
+            case AllGather() if not self.died.keys() & dict(action.sums):
                 self.sums |= {total for _, total in action.sums}
                 sums = tuple(total for _, total in action.sums)
                 outcome = Outcome(weights_hash=digest(sums), state_hash=digest(sums), patch=blob(), changed=0)

@@ -33,7 +33,7 @@ def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, c
         world.kill(world.bootstrap)
         assert world.run_until(lambda: not world.running(), 600)
         assert {chain_sync.head.round for chain_sync in syncs} == {last_scored + 1}
-        assert all(reason in chain_sync.ending for chain_sync in syncs)
+        assert all(reason in chain_sync.end_reason for chain_sync in syncs)
 
 
 @pytest.mark.parametrize("past_snapshot", [0, 2])  # the simulator takes one every 4 rounds
@@ -97,7 +97,7 @@ def test_a_score_that_no_commit_carries_outlives_its_trainer_and_the_bootstrap(m
             world.reach(max(world.rounds()) + 5)
         member = world.bootstrap.process.member
         carried = [
-            score for header in member.chain.ancestry(member.chain_sync.head) for score in header.figures.evaluations
+            score for header in member.chain.ancestry(member.chain_sync.head) for score in header.stats.evaluations
         ]
         assert {0, 2, 4} <= {score.round for score in (*carried, *member.membership.scores.uncommitted())}
 

@@ -325,7 +325,7 @@ class World:
 
     def _open_organiser(self):
         folder, chain = self.open_folder(self.bootstrap, lambda name, content: None), Chain(self.run)
-        chain.obey(chain.orders.merged(folder.outbox()))
+        chain.set_orders(chain.orders.merged(folder.outbox()))
         return Organiser(folder), chain, folder.salvage_head(chain)
 
     # Time

@@ -55,7 +55,7 @@ class Puppet(Peer):
         plain = {"run": self.run.id, "serial": time.time_ns(), "name": "puppet", "device": "", "activity": ""}
         return sign(self.identity, Status(**{**plain, "role": role, "head": None, "orders": self.orders, **fields}))
 
-    async def greet(self, process, role, **fields):
+    async def send_heartbeat(self, process, role, **fields):
         """Returns whether it was answered."""
         with suppress(UnavailableError):
             reply = await self.network.call(process.peer_id, HEARTBEAT, Heartbeat(status=self.status(role, **fields)))
@@ -63,15 +63,15 @@ class Puppet(Peer):
             return True
         return False
 
-    async def keep_greeting(self, processes, role, **fields):
+    async def keep_sending_heartbeats(self, processes, role, **fields):
         try:
             while True:
                 for process in processes:
-                    await self.greet(process, role, **fields)
+                    await self.send_heartbeat(process, role, **fields)
                 await asyncio.sleep(0.5)
         finally:
             for process in processes:
-                await self.greet(process, role, leaving=True)
+                await self.send_heartbeat(process, role, leaving=True)
 
     async def use_invite(self, bootstrap):
         application = Application(peer=self.id, role="trainer", name="", proof=proof_of(bootstrap.invite, self.id))

@@ -123,7 +123,7 @@ EXCHANGES = [
     (
         to.JOIN_TREE,
         to.TreeRequest(patch=blob(), addresses=_ADDRESSES),
-        to.TreeParents(suppliers=[to.TreeParent(peer=BOB.peer_id, addresses=_ADDRESSES)]),
+        to.TreeParents(parents=[to.TreeParent(peer=BOB.peer_id, addresses=_ADDRESSES)]),
     ),
     (to.STATE, to.StateRequest(last=1), to.Bytes(data=b"{}")),
     *((to.ROUND, to.RoundPost.of(message), to.Nothing()) for message in (_PARTS[0], _PLAN, _SUM)),

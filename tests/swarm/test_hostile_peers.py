@@ -252,9 +252,9 @@ async def offering(puppet, honest, false):
 
     await puppet.network.serve(methods.COMMITS, on_commits)
     await puppet.use_invite(honest.bootstrap)
-    await puppet.greet(honest.bootstrap, "rollout")
+    await puppet.send_heartbeat(honest.bootstrap, "rollout")
     head = Position(round=false.body.round, commit=false.id, weights_hash=false.body.outcome.weights_hash)
-    await puppet.keep_greeting(list(honest), "trainer", stored=head)
+    await puppet.keep_sending_heartbeats(list(honest), "trainer", stored=head)
 
 
 @pytest.mark.parametrize("name", FALSE_COMMITS)
@@ -330,7 +330,7 @@ async def test_a_forged_order(honest, puppet):
 
     await puppet.network.serve(methods.ORDERS, on_orders)
     for process in honest:
-        await puppet.greet(process, "rollout", orders=digest("more"), leaving=True)
+        await puppet.send_heartbeat(process, "rollout", orders=digest("more"), leaving=True)
         await refuses(process, puppet.id, "the organiser did not sign")
 
 

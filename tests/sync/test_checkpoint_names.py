@@ -110,8 +110,8 @@ def test_bindings_are_views_of_the_model_and_of_its_gradients(tmp_path):
     stored = saved(model, tmp_path / "fused")
     sum(parameter.square().sum() for parameter in model.parameters()).backward()
     bindings = bind(model, stored.keys())
-    assert same_state({name: found.window(found.home) for name, found in bindings.items()}, stored)
-    assert all(torch.equal(found.window(found.home.grad), 2 * stored[name]) for name, found in bindings.items())
+    assert same_state({name: found.view_of(found.base) for name, found in bindings.items()}, stored)
+    assert all(torch.equal(found.view_of(found.base.grad), 2 * stored[name]) for name, found in bindings.items())
     model = model_of("rearranged")
     with pytest.raises(UserError, match="gate_up"):
         bind(model, saved(model, tmp_path / "joined").keys())

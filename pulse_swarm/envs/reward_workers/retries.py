@@ -17,7 +17,7 @@ MAX_FRUITLESS_RESTARTS = 8
 
 
 @dataclass(frozen=True)
-class Grades:
+class BatchRewards:
     """A batch's rewards, and the causes of those that are missing."""
 
     rewards: dict[str, list[float]]
@@ -26,18 +26,18 @@ class Grades:
     """Why a completion has no reward, by its index."""
 
 
-def grade_with_retries(
+def compute_with_retries(
     reward_process: RewardProcess,
     arguments: Mapping[str, Sequence[Any]],
     trainer_state: Mapping[str, Any],
     group_size: int,
-) -> Grades:
+) -> BatchRewards:
     """Computes a batch's rewards. If that fails, it retries halves of it down to groups, and then lone completions.
 
     Groups stay whole for as long as they can, since a function may compare a prompt's completions.
     """
     size, settings = len(arguments["prompts"]), reward_process.settings
-    result = Grades({name: [math.nan] * size for name in settings.reward_labels}, {})
+    result = BatchRewards({name: [math.nan] * size for name in settings.reward_labels}, {})
     seconds_left, restarts = max(FAILING_SECONDS, FAILING_LIMITS * settings.reward_timeout_seconds), 0
 
     def attempt(span: range) -> bool:

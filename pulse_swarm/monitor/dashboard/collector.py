@@ -164,7 +164,7 @@ class Collector:
             self.membership.me,
             self._peers(),
             applicants=[applicants[peer] for peer in sorted(applicants)],
-            ending=self.chain_sync.ending,
+            end_reason=self.chain_sync.end_reason,
             head_seconds=now() - self._round_began,
             past_names=self._feed.names,
             rejected=self.events.rejections,

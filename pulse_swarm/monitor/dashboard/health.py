@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple, get_args
 
-from pulse_swarm.monitor.dashboard.timeseries import TYPICAL_ROUNDS, phases_of
+from pulse_swarm.monitor.dashboard.timeseries import TYPICAL_ROUNDS
 from pulse_swarm.monitor.dashboard.view import SwarmView
 from pulse_swarm.monitor.format import counted
 from pulse_swarm.protocol.header import CommitHeader, Phases
@@ -32,7 +32,7 @@ def findings(view: SwarmView) -> list[Health]:
     """Returns the health sentences, the worst first. There is at least one, and none hides another."""
     found = [_restoring(view), _dispute(view) or _disagreement(view), _unconfirmed(view), _skipping(view)]
     if view.progress == "finished":
-        found.append(Health("good", f"The run ended at round {view.series.head.round:,}: {view.ending}."))
+        found.append(Health("good", f"The run ended at round {view.series.head.round:,}: {view.end_reason}."))
     elif view.progress == "paused":
         doing = "has paused" if view.series.chain.orders.state == "paused" else "is stopping"
         found += [Health("note", f"The organiser {doing} the run."), *_departures(view)]
@@ -114,9 +114,9 @@ def _lack_of_signal(view: SwarmView) -> Health | None:
     """
     series = view.series
     first, latest = series.headers[1:2], series.latest(TYPICAL_ROUNDS)
-    if not latest or fmean(header.figures.metrics.get(WITHOUT_SIGNAL, 0.0) for header in latest) < HARDLY_ANY_SIGNAL:
+    if not latest or fmean(header.stats.metrics.get(WITHOUT_SIGNAL, 0.0) for header in latest) < HARDLY_ANY_SIGNAL:
         return None
-    before, reward = first[0].figures.reward, fmean(header.figures.reward for header in latest)
+    before, reward = first[0].stats.reward, fmean(header.stats.reward for header in latest)
     means, first_means = _function_means(view, latest), _function_means(view, first)
     stuck = "Nearly every prompt's samples get equal rewards, which teaches nothing"
     if not all(0 <= round(mean, 6) <= 1 for mean in means + first_means):
@@ -136,14 +136,14 @@ def _function_means(view: SwarmView, headers: Sequence[CommitHeader]) -> list[fl
     functions = view.series.functions
     weights = view.series.settings.task.reward_weights or [1.0] * len(functions)
     metrics = [reward_metric(name) for name, weight in zip(functions, weights, strict=True) if weight > 0]
-    rounds = [header.figures.metrics for header in headers]
+    rounds = [header.stats.metrics for header in headers]
     values = [[each[name] for each in rounds if name in each] for name in metrics]
-    return [fmean(some) for some in values if some] or [fmean(header.figures.reward for header in headers)]
+    return [fmean(some) for some in values if some] or [fmean(header.stats.reward for header in headers)]
 
 
 def _bottleneck(view: SwarmView) -> Health:
     """Names the phase that took most of the latest rounds' time, and its remedy."""
-    timed = [phases_of(header) for header in view.series.latest(TYPICAL_ROUNDS)]
+    timed = [header.stats.phases for header in view.series.latest(TYPICAL_ROUNDS)]
     if not (whole := sum(map(sum, timed))):
         return Health("good", f"Round {view.series.head.round + 1:,} is under way.")
     shares = Phases(*(sum(seconds) / whole for seconds in zip(*timed, strict=True)))

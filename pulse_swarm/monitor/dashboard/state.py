@@ -6,7 +6,7 @@ from heapq import nlargest
 from typing import get_args
 
 from pulse_swarm.monitor.dashboard.health import findings
-from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries, phases_of
+from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries
 from pulse_swarm.monitor.dashboard.view import PeerView, SwarmView, Sync, name_sort_key, without_addresses
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Evaluation, Role, Status
@@ -58,7 +58,7 @@ def run_status(view: SwarmView) -> Json:
         "weights_hash": head.weights_hash,
         "final_round": view.final_round,
         "state": series.chain.orders.state,
-        "ending": view.ending,
+        "ending": view.end_reason,
         "progress": view.progress,
         "round_seconds": pace and round(pace, 3),
         "seconds_left": pace and round(pace * max(0, series.settings.rounds - head.round), 1),
@@ -75,18 +75,18 @@ def applicant_rows(view: SwarmView) -> list[Json]:
 
 
 def round_row(series: Timeseries, header: CommitHeader) -> Json:
-    figures = header.figures
+    stats = header.stats
     return {
         "round": header.round,
         "commit": header.id,
         "weights_hash": header.weights_hash,
-        "contributors": figures.contributors,
-        "steps": figures.steps,
-        "samples": figures.samples,
-        "reward": figures.reward,
-        "rewards": _by_function(series, figures.metrics),
+        "contributors": stats.contributors,
+        "steps": stats.steps,
+        "samples": stats.samples,
+        "reward": stats.reward,
+        "rewards": _by_function(series, stats.metrics),
         "changed": series.changed_share(header),
-        "seconds": {phase: round(spent, 3) for phase, spent in phases_of(header)._asdict().items()},
+        "seconds": {phase: round(spent, 3) for phase, spent in header.stats.phases._asdict().items()},
         "bytes": series.sizes_of(header),
     }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.credit import Credits
-from pulse_swarm.protocol.header import CommitHeader, Phases
+from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.reports import reward_metric
 
@@ -40,7 +40,7 @@ class Timeseries:
     @property
     def round_seconds(self) -> float | None:
         """The median duration of the latest rounds, or None before the first."""
-        return median(sum(phases_of(header)) for header in self.latest(TYPICAL_ROUNDS)) if self.head.round else None
+        return median(sum(header.stats.phases) for header in self.latest(TYPICAL_ROUNDS)) if self.head.round else None
 
     def latest(self, rounds: int | None) -> list[CommitHeader]:
         """Returns the latest commit headers, oldest first. Round 0 is never among them."""
@@ -57,7 +57,7 @@ class Timeseries:
         for header in self.chain.between(fork, head):
             self.headers.append(header)
             self._count(header, 1)
-            self.scores |= {score.round: score for score in header.figures.evaluations if self._is_of_history(score)}
+            self.scores |= {score.round: score for score in header.stats.evaluations if self._is_of_history(score)}
         for score in reported:
             if score.round not in self.scores and self._is_of_history(score):
                 self.scores[score.round] = score
@@ -72,15 +72,15 @@ class Timeseries:
 
     def sizes_of(self, header: CommitHeader) -> Sizes:
         """Returns the bytes of the blobs that a commit names. Each counts once, however many peers fetched it."""
-        figures, parameters = header.figures, self.manifest.parameters
+        stats, parameters = header.stats, self.manifest.parameters
         return {
-            "updates": {"sent": figures.update_bytes, "dense": 4 * parameters * (len(header.contributors) + 1)},
-            "patches": {"sent": figures.patch_bytes, "dense": 2 * parameters},
+            "updates": {"sent": stats.update_bytes, "dense": 4 * parameters * (len(header.contributors) + 1)},
+            "patches": {"sent": stats.patch_bytes, "dense": 2 * parameters},
         }
 
     def changed_share(self, header: CommitHeader) -> float:
         """Returns the share of the BF16 weights that a round changed. Round 0 changed none."""
-        return (header.figures.changed or 0) / max(1, self.manifest.parameters)
+        return header.stats.changed / max(1, self.manifest.parameters)
 
     def _count(self, header: CommitHeader, sign: int) -> None:
         self.version += 1
@@ -90,11 +90,6 @@ class Timeseries:
 
     def _is_of_history(self, score: Evaluation) -> bool:
         return score.round < len(self.headers) and self.headers[score.round].id == score.commit
-
-
-def phases_of(header: CommitHeader) -> Phases:
-    """Returns the seconds that a round spent in each phase. Round 0 took none."""
-    return header.figures.phases or Phases(0, 0, 0, 0, 0)
 
 
 def curves(series: Timeseries, last: int | None) -> Json:
@@ -115,7 +110,7 @@ def curves(series: Timeseries, last: int | None) -> Json:
             return metrics.get(metric) if metric else total
 
         return {
-            "training": _means([pick(h.figures.reward, h.figures.metrics) for h in headers] for headers in rounds),
+            "training": _means([pick(h.stats.reward, h.stats.metrics) for h in headers] for headers in rounds),
             "held_out": _means([pick(score.score, score.metrics) for score in some] for some in scores),
             "base": base and pick(base.score, base.metrics),
         }

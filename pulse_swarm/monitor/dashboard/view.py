@@ -57,7 +57,7 @@ class SwarmView:
     me: str
     peers: Mapping[str, PeerView]
     applicants: Sequence[Applicant] = ()
-    ending: str | None = None
+    end_reason: str | None = None
     """Why the run is over, if it is."""
     head_seconds: float = 0.0
     """The time since this node reached the latest round, or since the first trainer joined it."""
@@ -120,7 +120,7 @@ class SwarmView:
     def progress(self) -> Progress:
         """Whether the run makes rounds. It is `waiting` if too few trainers are in sync with the serving node."""
         rules, typical = self.series.settings.swarm, self.series.round_seconds
-        if self.ending:
+        if self.end_reason:
             return "finished"
         if self.series.chain.orders.state != "running":  # a stop ends the run only once it has taken effect
             return "paused"

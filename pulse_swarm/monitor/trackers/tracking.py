@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from pulse_swarm.condition import run_uncancelled
-from pulse_swarm.monitor.dashboard.timeseries import Timeseries, phases_of
+from pulse_swarm.monitor.dashboard.timeseries import Timeseries
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.trackers.child import STEP, Scalars
 from pulse_swarm.protocol.header import CommitHeader
@@ -136,12 +136,12 @@ class TrackerLogger:
 
 
 def _round_scalars(series: Timeseries, header: CommitHeader) -> Scalars:
-    figures = header.figures
-    swarm: Scalars = {"round": header.round, "trainers": len(header.contributors), "samples": figures.samples}
+    stats = header.stats
+    swarm: Scalars = {"round": header.round, "trainers": len(header.contributors), "samples": stats.samples}
     swarm |= {f"bytes/{channel}": sizes["sent"] for channel, sizes in series.sizes_of(header).items()}
     swarm["weights_changed"] = series.changed_share(header)
-    swarm |= {f"seconds/{phase}": spent for phase, spent in phases_of(header)._asdict().items()}
-    training = _trl_scalars(series, "train", header.round, figures.reward, figures.metrics)
+    swarm |= {f"seconds/{phase}": spent for phase, spent in header.stats.phases._asdict().items()}
+    training = _trl_scalars(series, "train", header.round, stats.reward, stats.metrics)
     return training | {f"swarm/{name}": value for name, value in swarm.items()}
 
 
