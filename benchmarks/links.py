@@ -77,8 +77,8 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
         assert not any(node.events("rejected") or node.events("fork") for node in nodes)
         trainer = StateFolder(nodes[2].folder)
         chain = Chain(trainer.run())
-        for link in chain.between(chain.root, trainer.load_head(chain)):
-            marks[link.round] |= {"steps": link.stats.steps, "seconds": link.stats.phases._asdict()}
+        for header in chain.between(chain.root, trainer.load_head(chain)):
+            marks[header.round] |= {"steps": header.stats.steps, "seconds": header.stats.phases._asdict()}
     return [mark | {"time": round(mark["time"] - marks[0]["time"], 1)} for mark in marks]
 
 

@@ -34,8 +34,8 @@ MAX_ORDERS_BY_INVITE = MAX_ORDERS // 2
 class RestartBarrier:
     """Waits for the trainers of the latest final round, and for their orders, finality and commits.
 
-    After a restart they get one grace period. A folder from a backup may lack anything, so there the grace period
-    begins only when half of them are back.
+    After a restart they get one grace period. A folder from a backup, or whose finality is damaged, may lack anything,
+    so there the grace period begins only when half of them are back.
     """
 
     folder: StateFolder
@@ -46,6 +46,8 @@ class RestartBarrier:
     finality: FinalityTracker
 
     def __post_init__(self) -> None:
+        if self.folder.has_finality() and not self.folder.finality():  # so it does not know what it has made final
+            self.folder.mark_restored()
         self._since = now()
         self._caught_up_with: set[str] = set()  # in a run that is stopped, trainers leave again at once
 

@@ -117,7 +117,7 @@ def recover(state_dir: StateDir = None) -> None:
     """Go on from a backup although the run's trainers are gone. Later rounds are undone, and the invite changes."""
     admin = _AdminClient(state_dir)
     if not admin.folder.is_restored:
-        print("There is nothing to recover: the bootstrap is not waiting to catch up from a backup.")
+        print("There is nothing to recover: the bootstrap is not waiting to catch up with the run's trainers.")
         return
     admin.send(admin.organiser.post(admin.chain.orders, "recover", anchor=admin.head))
     admin.report(

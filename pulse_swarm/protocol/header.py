@@ -37,11 +37,11 @@ class Scoreboard:
 class Phases(NamedTuple):
     """A round's seconds, as the mean over its trainers. Waiting is what the others leave."""
 
-    sampling: float
-    training: float
-    scoring: float
-    waiting: float
-    exchanging: float
+    sampling: float = 0.0
+    training: float = 0.0
+    scoring: float = 0.0
+    waiting: float = 0.0
+    exchanging: float = 0.0
 
     @classmethod
     def of(cls, commit: Commit) -> Self:
@@ -69,7 +69,7 @@ class RoundStats:
     evaluations: tuple[Evaluation, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
     changed: int = 0
-    phases: Phases = Phases(0, 0, 0, 0, 0)
+    phases: Phases = field(default_factory=Phases)
 
     @classmethod
     def of(cls, commit: Commit) -> Self:

@@ -45,7 +45,7 @@ class FolderFiles:
             folder = cls(path)
             remove_partials(path)
             if folder.has_key("organiser") and not (path / "blobs").is_dir():  # only its keys were backed up
-                folder.set_note(RESTORED_NOTE, "")
+                folder.mark_restored()
             (path / "blobs").mkdir(exist_ok=True)
             folder.blobs.scrub()
             yield folder
@@ -57,8 +57,12 @@ class FolderFiles:
 
     @cached_property
     def is_restored(self) -> bool:
-        """Whether this is a backup of the organiser's folder, which may lack orders and final commits."""
+        """Whether this is the organiser's folder, and may lack orders and final commits: a backup, or damaged."""
         return self.note(RESTORED_NOTE) is not None
+
+    def mark_restored(self) -> None:
+        self.set_note(RESTORED_NOTE, "")
+        self.is_restored = True
 
     def mark_caught_up(self) -> None:
         self._delete(RESTORED_NOTE)

@@ -46,7 +46,7 @@ class ControlSync:
         """What the run must wait for before any round can start, or None."""
         chain, final = self.chain, self.chain.final
         if self.folder.is_restored:
-            return "the run's trainers, to catch up from its backup. If they are gone for good: pulse-swarm recover"
+            return "the run's trainers, to catch up with them. If they are gone for good: pulse-swarm recover"
         if chain.choose([final.id]) is not final:
             return f"a rollback: round {final.round} is final, but this node has found it or an earlier one wrong"
         if chain.orders.state != "running":

@@ -46,6 +46,25 @@ def test_a_stopped_run_can_be_resumed_though_its_trainers_leave_as_soon_as_they_
         world.reach(world.final.round + 2)
 
 
+def test_a_bootstrap_that_has_lost_its_finality_waits_like_a_restored_one():
+    with World() as world:
+        world.start(world.bootstrap)
+        trainers = world.add("trainer", 2)
+        world.reach(4)
+        last = world.final
+        for host in world.hosts:
+            world.kill(host)
+        world.bootstrap.files |= {"final": b"junk", "head": b"junk", f"commits/{last.id}": b"junk"}
+        before = len(world.story_of(world.bootstrap, "final"))
+        world.start(world.bootstrap)
+        world.run_for(100)
+        assert len(world.story_of(world.bootstrap, "final")) == before
+        for host in trainers:
+            world.start(host)
+        assert world.run_until(lambda: world.final.round > last.round + 2, 120)
+        assert world.auditor.chain.leads_to(last.id, world.final)
+
+
 def test_it_admits_orders_and_finalises_only_once_it_has_caught_up(restored):
     world, (kept, banned) = restored, restored.trainers
     before = len(world.story)

@@ -114,7 +114,7 @@ def test_a_serving_node_that_is_far_behind_does_not_count_itself():
         (lambda run: run.change("trainer-1", online=False), {}, "waiting"),
         (lambda run: run.change("trainer-1", head=position_at(run, 0)), {}, "waiting"),
         (lambda run: None, {"head_seconds": 999}, "overdue"),
-        (lambda run: None, {"ending": "the organiser has stopped it"}, "finished"),
+        (lambda run: None, {"end_reason": "the organiser has stopped it"}, "finished"),
     ],
 )
 def test_only_a_run_that_is_training_has_a_pace(change, fields, progress):
@@ -223,7 +223,7 @@ def test_trainers_that_refuse_a_round_are_not_blamed_for_their_weights():
 
 def test_skipped_steps_and_a_restore_are_not_healthy():
     run = trained_run()
-    assert "restored from a backup" in findings(run.view(is_restored=True))[0].text
+    assert "restored or damaged" in findings(run.view(is_restored=True))[0].text
     run.change("trainer-2", skipped_steps=2)
     assert findings(run.view())[0] == (
         "bad",

@@ -176,7 +176,7 @@ def _slowest(view: SwarmView) -> str | None:
 
 def _restoring(view: SwarmView) -> Health | None:
     text = (
-        "This bootstrap was restored from a backup, and waits for the run's trainers. It admits nobody and gives no "
+        "This bootstrap was restored or damaged, and waits for the run's trainers. It admits nobody and gives no "
         "order until then. If they are gone for good, run pulse-swarm recover."
     )
     return Health("bad", text) if view.is_restored else None

@@ -67,7 +67,7 @@ class Timeseries:
         """Returns whether the round after `number` is older than the limit, if the head is `head_seconds` old."""
         seconds, later = head_seconds, self.head.round
         while seconds <= limit_seconds and later > number + 1:
-            seconds, later = seconds + sum(phases_of(self.headers[later])), later - 1
+            seconds, later = seconds + sum(self.headers[later].stats.phases), later - 1
         return seconds > limit_seconds
 
     def sizes_of(self, header: CommitHeader) -> Sizes:
