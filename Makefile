@@ -14,7 +14,7 @@ demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass fl
 
 test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
 	@$(BIN)/python -m compileall -q pulse_swarm kernels node bootstrap # for the many processes that tests start
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
 	$(BIN)/pytest -m slow $(ARGS)

@@ -26,8 +26,7 @@ from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.grpo import SCREENED_RIVALS
 from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.audit_policy import PROBATION_GROUPS, AuditPolicy
-from pulse_swarm.verify.jitter import jittered
-from pulse_swarm.verify.replay import DeviationMeter, replay
+from pulse_swarm.verify.replay import DeviationMeter, jittered, replay
 from pulse_swarm.verify.rollouts import AuditVerdict, audit, problem_with_form
 from support import cheats
 from support.architectures import CONFIGS, MIXTURES, random_model

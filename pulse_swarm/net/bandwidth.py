@@ -9,7 +9,7 @@ from cachetools import FIFOCache
 
 from pulse_swarm.condition import now
 from pulse_swarm.protocol.peer_table import MAX_PEERS
-from pulse_swarm.protocol.vitals import MAX_PEERS_NAMED, Connection, Traffic
+from pulse_swarm.protocol.reports import MAX_PEERS_NAMED, Connection, Traffic
 
 FADE_SECONDS = 10.0  # the time constant of a measured rate
 MIN_BYTES_PER_SECOND = 20_000  # or a chunk would not get through before its request times out

@@ -42,6 +42,8 @@ async def running_daemon(
         write_file(key_file, identity.key_file())
 
         class PrivateP2P(P2P):  # type: ignore[misc]
+            """Keeps the daemon's sockets in a private folder."""
+
             _UNIX_SOCKET_PREFIX = f"/unix{private}/"
 
             @staticmethod

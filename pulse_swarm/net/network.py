@@ -26,7 +26,7 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import MAX_ADDRESSES, Role
 from pulse_swarm.protocol.methods import Method, Reply, Request
 from pulse_swarm.protocol.rate_limits import RequestLimits
-from pulse_swarm.protocol.vitals import Traffic
+from pulse_swarm.protocol.reports import Traffic
 
 CHECK_SECONDS = 1.0
 DAEMON_ANSWER_SECONDS = 5.0

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from pulse_swarm.protocol.messages import Role
 from pulse_swarm.protocol.methods import Callers, Method, Reply, Request
-from pulse_swarm.protocol.vitals import Traffic
+from pulse_swarm.protocol.reports import Traffic
 
 Handler = Callable[[str, Request], Awaitable[Reply]]
 """Answers a request, given the caller's authenticated id. It refuses with `PeerError` or `UnavailableError`."""

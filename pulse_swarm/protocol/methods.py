@@ -25,8 +25,8 @@ from pulse_swarm.protocol.messages import (
     Status,
 )
 from pulse_swarm.protocol.peer_table import MAX_PEERS
+from pulse_swarm.protocol.reports import Vitals
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
-from pulse_swarm.protocol.vitals import Vitals
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 

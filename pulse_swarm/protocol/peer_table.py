@@ -7,7 +7,7 @@ from cachetools import FIFOCache
 
 from pulse_swarm.config.settings import SwarmSettings
 from pulse_swarm.protocol.messages import Role, Status
-from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.protocol.reports import Vitals
 from pulse_swarm.protocol.wire import Signed
 
 LIVE_SECONDS = 15.0

@@ -1,4 +1,4 @@
-"""A trainer's report on its steps, for people to read. It is stored in the chain, but no rule depends on it."""
+"""What nodes report for people to read: a trainer's steps, in the chain, and vitals. No rule depends on either."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,12 +9,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pulse_swarm.protocol.identity import PeerId
-from pulse_swarm.schema import MAX_FIGURE, MAX_LABEL, Count, Figure, Frozen, Label, Many, Seconds
+from pulse_swarm.schema import MAX_FIGURE, MAX_LABEL, Count, Figure, Frozen, Hash, Label, Many, Seconds
 
 MAX_METRICS = 64
 MAX_CREDITS = 256
+MAX_PEERS_NAMED = 8
 WITHOUT_SIGNAL = "frac_reward_zero_std"
 
+Rate = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 Fate = Literal["accepted", "stale", "rejected"]
 Metrics = Annotated[dict[Label, Figure], Field(max_length=MAX_METRICS)]
 """Training metrics, under TRL's names."""
@@ -82,3 +84,32 @@ def _merged(credits: Iterable[Credit]) -> tuple[Credit, ...]:
         earlier = found.get(key := (credit.peer, credit.fate))
         found[key] = credit.model_copy(update={"samples": earlier.samples + credit.samples}) if earlier else credit
     return tuple(sorted(found.values(), key=lambda credit: credit.fate != "accepted")[:MAX_CREDITS])
+
+
+class Connection(Frozen):
+    """A connection to one peer, and its rates in bytes a second."""
+
+    peer: PeerId
+    relayed: bool
+    received_per_second: Count
+    sent_per_second: Count
+
+
+class Traffic(Frozen):
+    """The bytes of messages since the process started, without libp2p's own and what a bootstrap relays."""
+
+    sent: Count = 0
+    received: Count = 0
+    connections: Annotated[Many[Connection], Field(max_length=MAX_PEERS_NAMED)] = ()
+    """The busiest connections."""
+
+
+class Vitals(Frozen):
+    """A node's samples, delivered or trained on since it started, its traffic, and the peers that its round awaits."""
+
+    samples: Count = 0
+    samples_per_second: Rate = 0.0
+    traffic: Traffic = Traffic()
+    announced: Hash | None = None
+    """The commit on which a trainer last announced a contribution."""
+    awaiting: Annotated[Many[PeerId], Field(max_length=MAX_PEERS_NAMED)] = ()

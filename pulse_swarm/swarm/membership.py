@@ -18,7 +18,7 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Manifest, Role, Status
 from pulse_swarm.protocol.methods import HEARTBEAT, Heartbeat
 from pulse_swarm.protocol.peer_table import DuplicateDetector, PeerTable, Standing, proves_duplicate, silence_allowed
-from pulse_swarm.protocol.vitals import MAX_PEERS_NAMED, Vitals
+from pulse_swarm.protocol.reports import MAX_PEERS_NAMED, Vitals
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.evaluations import ExampleStore, ScoreStore

@@ -1,19 +1,25 @@
-"""Replaying rollouts: how far their log-probs and tokens are from what the seed and the weights give."""
+"""Replaying rollouts: how far their log-probs and tokens are from what the seed and the weights give.
+
+In a mixture of experts, rounding decides between experts that are nearly tied, and the log-probs that follow jump.
+Jittered replays, with noise like BF16's rounding, show where the model could have routed otherwise.
+"""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.inference.sampling import draw, noise_at
 from pulse_swarm.model.logprobs import LogprobChunk, PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
-from pulse_swarm.verify.jitter import has_routers, jittered
 
 # In nats at temperature 1. They are about twice the worst that `make audits` sees of honest BF16 samplers.
 MAX_ERROR = 1.5
@@ -23,6 +29,9 @@ MEAN_ERROR = 0.06, 0.45
 MEAN_MARGIN = 0.003, 0.03  # besides one token's MAX_MARGIN
 # For one group on a mixture of experts. Each is a forward pass, and only a group that fails takes them all.
 MAX_JITTERED_REPLAYS = 32
+# Relative noise of 2**-8 on each layer's input moves router logits about as far as computing in BF16 does. These are
+# two and four times that, so that a few passes meet the flips that a sampler met by chance.
+NOISE_SIZES = 2**-7, 2**-6
 
 
 class AuditFinding(NamedTuple):
@@ -143,3 +152,30 @@ def _replay_once(
 
     policy.limits.run_micro_batches(attempt)
     return meter.deviations()
+
+
+def has_routers(model: torch.nn.Module) -> bool:
+    names = (f"{name} {type(module).__name__}" for name, module in model.named_modules())
+    return any(re.search("expert|router", name, re.IGNORECASE) for name in names)
+
+
+@contextmanager
+def jittered(model: torch.nn.Module, device: torch.device, number: int) -> Iterator[None]:
+    """Adds this pass's noise to each layer's input. Passes come in opposite pairs, so each tie is tried both ways."""
+    pair, is_opposite = divmod(number, 2)
+    size = NOISE_SIZES[pair % len(NOISE_SIZES)] * (-1 if is_opposite else 1)
+    generator = torch.Generator(device).manual_seed(pair)
+
+    def shaken(states: Tensor) -> Tensor:
+        return (states * (1 + size * torch.randn(states.shape, generator=generator, device=device))).to(states.dtype)
+
+    def shake(_layer: torch.nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if given:
+            return (shaken(given[0]), *given[1:]), named
+        return given, named | {"hidden_states": shaken(named["hidden_states"])}
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                hooks.enter_context(module.register_forward_pre_hook(shake, with_kwargs=True))
+        yield

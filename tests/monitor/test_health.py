@@ -14,8 +14,7 @@ from pulse_swarm.monitor.dashboard.metrics import render_metrics
 from pulse_swarm.monitor.dashboard.page import short_names
 from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.protocol.messages import Position
-from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, reward_metric
-from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, Vitals, reward_metric
 from support.fake_run import FUNCTIONS, FakeRun
 from support.runs import digest
 

@@ -12,8 +12,7 @@ from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.monitor.dashboard.timeseries import MAX_POINTS, curves
 from pulse_swarm.protocol.messages import Evaluation, Position
 from pulse_swarm.protocol.methods import Applicant
-from pulse_swarm.protocol.reports import MAX_CREDITS, WITHOUT_SIGNAL, Credit, Report, crediting, mean_metrics
-from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.protocol.reports import MAX_CREDITS, WITHOUT_SIGNAL, Credit, Report, Vitals, crediting, mean_metrics
 from support.fake_run import PARAMETERS, SAMPLES, FakeRun
 from support.runs import digest, identity
 

@@ -6,7 +6,7 @@ from contextvars import Context
 
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import AccessPolicy
-from pulse_swarm.protocol.vitals import Traffic
+from pulse_swarm.protocol.reports import Traffic
 
 RECORD_SECONDS = 60
 

@@ -24,9 +24,8 @@ from pulse_swarm.protocol.messages import (
     Status,
     Timing,
 )
-from pulse_swarm.protocol.reports import Credit, Report, reward_metric
+from pulse_swarm.protocol.reports import Connection, Credit, Report, Traffic, Vitals, reward_metric
 from pulse_swarm.protocol.validation import challenge_of
-from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import Signed, sign
 from support.runs import digest, identity, manifest
 

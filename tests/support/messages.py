@@ -3,10 +3,9 @@
 from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.reports import Credit, Report
+from pulse_swarm.protocol.reports import Connection, Credit, Report, Traffic, Vitals
 from pulse_swarm.protocol.sampling import Completion
 from pulse_swarm.protocol.validation import challenge_of
-from pulse_swarm.protocol.vitals import Connection, Traffic, Vitals
 from pulse_swarm.protocol.wire import sign
 from support.groups import job
 from support.runs import blob, commit, contribution, digest, identity, manifest, settings_with

@@ -224,7 +224,7 @@ def forged(run, who, head):
 def with_a_forged_contribution(run, who, head):
     real = contribution(run, who, head)
     false = Signed(real.id, "", real.body, real.raw.replace(who.peer_id.encode(), head.commit.author.encode(), 1))
-    return commit(run, who, head, [real, false])
+    return commit(run, who, head, [real, false], attestations=())
 
 
 FALSE_COMMITS = {
@@ -236,7 +236,12 @@ FALSE_COMMITS = {
     ),
     "with a replayed contribution": (
         lambda run, who, head: commit(
-            run, who, head, [contribution(run, who, head), *head.contributions], sums=head.commit.body.sums
+            run,
+            who,
+            head,
+            [contribution(run, who, head), *head.contributions],
+            sums=head.commit.body.sums,
+            attestations=(),
         ),
         "a contribution to another round",
     ),
@@ -348,7 +353,7 @@ def of_version(number, puppet):
 
 FALSE_MESSAGES = {
     "empty": (lambda _: framed(b""), "not MessagePack"),
-    "null": (lambda _: framed(msgpack.packb(None)), "invalid Greeting"),
+    "null": (lambda _: framed(msgpack.packb(None)), "invalid Heartbeat"),
     "truncated": (lambda _: framed(b"\x81", length=100), "cut short"),
     "oversized": (lambda _: framed(b"", length=2**32 - 1), "where the limit is"),
     "nested": (lambda _: framed(b"\x91" * 500 + b"\xc0"), "nested"),

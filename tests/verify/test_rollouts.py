@@ -18,8 +18,7 @@ from pulse_swarm.protocol.sampling import Completion
 from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.audit_policy import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, AuditPolicy
-from pulse_swarm.verify.jitter import jittered
-from pulse_swarm.verify.replay import replay
+from pulse_swarm.verify.replay import jittered, replay
 from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, audit, problem_with_form
 from simulator.clock import PROCESS
 from simulator.toys import COMPLETION, ToyEngine

@@ -11,8 +11,7 @@ from pulse_swarm.monitor.dashboard.view import PeerView, SwarmView, Sync, name_s
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Evaluation, Role, Status
 from pulse_swarm.protocol.peer_table import MAX_PEERS
-from pulse_swarm.protocol.reports import reward_metric
-from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.protocol.reports import Vitals, reward_metric
 
 ROLE_RANK = {"trainer": 0, "rollout": 1, "bootstrap": 2}
 

@@ -11,7 +11,7 @@ from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries
 from pulse_swarm.monitor.format import counted
 from pulse_swarm.protocol.messages import Example, Position, Status
 from pulse_swarm.protocol.methods import Applicant
-from pulse_swarm.protocol.vitals import Vitals
+from pulse_swarm.protocol.reports import Vitals
 
 MAX_NAMES = 3
 ID_LETTERS = 6
