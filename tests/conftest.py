@@ -59,5 +59,5 @@ def policy(tiny_model, tiny_weights):
 def swarm(tmp_path, tiny_model):
     from support.processes import Swarm
 
-    with Swarm(tmp_path, tiny_model) as swarm:
+    with Swarm(tmp_path, tiny_model, forks=True) as swarm:
         yield swarm

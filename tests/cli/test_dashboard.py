@@ -32,7 +32,7 @@ def live(tmp_path_factory, tiny_model):
     """The trainer's wandb crashes. The rollout node joins late."""
     broken = tmp_path_factory.mktemp("broken")
     (broken / "wandb.py").write_text("import os, sys; print('no luck', file=sys.stderr, flush=True); os._exit(9)")
-    with Swarm(tmp_path_factory.mktemp("dashboard"), tiny_model) as swarm:
+    with Swarm(tmp_path_factory.mktemp("dashboard"), tiny_model, forks=True) as swarm:
         swarm.write_run(rounds=ENDLESS, inner_steps=INNER_STEPS, reward_funcs=FUNCTIONS)
         trackers = "--report-to", "tensorboard", "--report-to", "wandb"
         offline = {"WANDB_MODE": "offline", **{f"WANDB_{kind}_DIR": str(swarm.folder) for kind in ("CACHE", "CONFIG")}}

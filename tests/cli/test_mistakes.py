@@ -138,7 +138,7 @@ def test_folders_that_would_be_overwritten_or_hold_nothing(tmp_path):
 
 @pytest.mark.parametrize(("moment", "status"), [("working", 130), ("waiting", 0)])
 def test_ctrl_c_while_starting_or_waiting(swarm, dead_address, moment, status):
-    node = swarm.node("trainer-1", dead_address)
+    node = swarm.node("trainer-1", dead_address, forks=moment != "working")
     node.expect(moment)
     node.interrupt(status)
 

@@ -25,7 +25,7 @@ def test_failing_rows_cost_only_themselves_and_held_out_rows_stay_with_the_admit
     flags = "--invite", bootstrap.invite, "--trust-code", bootstrap.expect("inviting")["code_hash"]
     assert "will see the training prompts" in bootstrap.output
 
-    broken = swarm.node("trainer-1", bootstrap.address, *flags)  # without the variable, every call fails
+    broken = swarm.node("trainer-1", bootstrap.address, *flags, forks=False)  # without the variable, every call fails
     stranger = swarm.node("rollout-1", bootstrap.address, "--dashboard", "127.0.0.1:0")
     broken.expect("joined")
     process = psutil.Process(broken.popen.pid)

@@ -48,7 +48,7 @@ def test_the_tiny_demo_runs_and_serves_its_dashboard(scratch, source):
     with subprocess.Popen([programs / "pulse-swarm", "demo", "--tiny", "--out", out], cwd=scratch) as demo:
         try:
             (dashboard,) = wait_until(lambda: events_in(out / "bootstrap", "dashboard"), "the dashboard")
-            url, static = dashboard["url"], ROOT / "pulse_swarm" / "dashboard" / "static"
+            url, static = dashboard["url"], ROOT / "pulse_swarm/monitor/dashboard/static"
             assert fetch(url) == (static / "index.html").read_text()
             for asset in filter(Path.is_file, static.rglob("*")):
                 assert fetch(f"{url}/static/{asset.relative_to(static)}") == asset.read_text()

@@ -17,6 +17,7 @@ from pulse_swarm.config import presets
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.envs.datasets.rows import format_rows
 from pulse_swarm.monitor.events import EventReader
+from support.forked import MAIN_MODULES, Forked
 from support.runs import settings_with
 
 PATIENCE_SECONDS = 150
@@ -68,16 +69,21 @@ def is_running(process):
 
 
 class Process:
-    """In its own process group, as under a shell. Sees only the events of this start."""
+    """In its own process group, as under a shell. Sees only the events of this start.
 
-    def __init__(self, folder, *arguments, wrapper=(), variables=None):
+    It is the installed command, unless `forks` lets it be forked and nothing has to affect its start.
+    """
+
+    def __init__(self, folder, *arguments, wrapper=(), variables=None, forks=False):
         self.folder = folder
         self._reader = EventReader(folder / "events.jsonl")
         list(self._reader.new_events())
         self._events = []
         self._output = folder.with_name(f"{folder.name}.out")
-        if "trainer" in arguments:  # it trains through every wait, and would starve the processes that are awaited
-            wrapper = ["nice", *wrapper]
+        if forks and arguments[0] in MAIN_MODULES and not (wrapper or variables):
+            self._output.write_text("")
+            self.popen = Forked(list(map(str, arguments)), self._output)
+            return
         with self._output.open("w") as output:
             self.popen = subprocess.Popen(
                 [*map(str, wrapper), *command_line(*arguments)],
@@ -168,8 +174,8 @@ class Process:
 class Swarm:
     """Starts processes for one tiny run under a folder, and kills what is left at the end."""
 
-    def __init__(self, folder, model):
-        self.folder = folder
+    def __init__(self, folder, model, forks=False):
+        self.folder, self._forks = folder, forks
         self._model = model
         self._processes = []
 
@@ -190,7 +196,7 @@ class Swarm:
         return self.folder / "run.toml"
 
     def start(self, name, *arguments, **options):
-        self._processes.append(Process(self.folder / name, *arguments, **options))
+        self._processes.append(Process(self.folder / name, *arguments, **{"forks": self._forks} | options))
         return self._processes[-1]
 
     def bootstrap(self, name="bootstrap", *flags, helping=None, **options):

@@ -73,7 +73,7 @@ async def refuses(process, peer, *reasons):
 @pytest.fixture(scope="module")
 def honest(tmp_path_factory, tiny_model):
     """`exact`, since only FP32 shards can hold NaN. The steps are many, so that rounds leave a core to the cheats."""
-    with Swarm(tmp_path_factory.mktemp("hostile"), tiny_model) as swarm:
+    with Swarm(tmp_path_factory.mktemp("hostile"), tiny_model, forks=True) as swarm:
         swarm.write_run(open=False, rounds=ENDLESS, exchange="exact", outer_momentum=0.5, inner_steps=8)
         bootstrap = swarm.bootstrap()
         rollout = swarm.node("rollout-1", bootstrap.address)
