@@ -251,7 +251,7 @@ FALSE_COMMITS = {
 }
 
 
-async def offering(puppet, honest, false):
+async def offering(puppet, honest, false, audience=None):
     async def on_commits(_peer, _request):
         return methods.Commits(commits=[false])
 
@@ -259,7 +259,7 @@ async def offering(puppet, honest, false):
     await puppet.use_invite(honest.bootstrap)
     await puppet.send_heartbeat(honest.bootstrap, "rollout")
     head = Position(round=false.body.round, commit=false.id, weights_hash=false.body.outcome.weights_hash)
-    await puppet.keep_sending_heartbeats(list(honest), "trainer", stored=head)
+    await puppet.keep_sending_heartbeats(audience or list(honest), "trainer", stored=head)
 
 
 @pytest.mark.parametrize("name", FALSE_COMMITS)
@@ -290,10 +290,11 @@ async def test_false_blobs(honest, puppet, is_corrupt):
         return methods.Bytes(data=blobs[request.blob][:: -1 if is_corrupt else 1])
 
     await puppet.network.serve(methods.BLOB_CHUNK, on_chunk)
-    async with running(
-        offering(puppet, honest, commit(run, puppet.identity, head, parts, sums=shards, outcome=outcome))
-    ):
+    false = commit(run, puppet.identity, head, parts, sums=shards, outcome=outcome)
+    audience = [honest.rollout]  # first, as it would not try a commit that the trainer has refused
+    async with running(offering(puppet, honest, false, audience)):
         await refuses(honest.rollout, puppet.id, "a corrupt piece" if is_corrupt else "the patch is for weights")
+        audience += [honest.bootstrap, honest.trainer]
         await refuses(honest.trainer, puppet.id, "a corrupt piece" if is_corrupt else "its hashes differ")
     honest.bootstrap.order("resume")
 
