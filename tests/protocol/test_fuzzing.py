@@ -53,7 +53,7 @@ def babble(seed, monkeypatch):
         keys, random, call, delivered = {host.peer_id: host.identity for host in babblers}, Random(seed), Port.call, []
         world.suspects |= {host.peer_id for host in world.hosts}  # a wrong blob hash makes its honest holder look bad
         world.observe_write = lambda *_: None  # the auditor cannot follow what such peers commit
-        world.auditor.check_weights = world.auditor.check_books = world.auditor.check_final = lambda *_: None
+        world.auditor.check_weights = world.auditor.check_books = lambda *_: None
         world.commit_of = defaultdict(str)
 
         def spoil(kind, message):

@@ -88,10 +88,10 @@ class Auditor:
         """The organiser has lost its record, perhaps before any peer had heard of it."""
         self._final.clear()
 
-    def check_final(self, name, commit, finality, is_stopped):
+    def check_final(self, name, chain, commit):
         """A node moves only along the history of the finality that it has, and not beyond it in a stopped run."""
-        final, header = self.chain[finality.position.commit], self.chain[commit]
-        if not self.chain.leads_to(header.id, final) and (is_stopped or not self.chain.leads_to(final.id, header)):
+        final, header = chain[chain.finality.body.position.commit], chain[commit]
+        if not chain.leads_to(header.id, final) and (chain.is_stopped or not chain.leads_to(final.id, header)):
             raise InvariantError(f"finality: {name} is at a round {header.round} that leaves the final {final.round}")
 
     def check_books(self, name, trainer, commit, holdings):

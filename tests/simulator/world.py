@@ -415,7 +415,7 @@ class World:
         chain, is_start = host.process.member.chain, not host.process.has_arrived
         host.process.has_arrived = True
         if chain.finality and not is_start and chain.finality.body.epoch == chain.orders.epoch:
-            self.auditor.check_final(host.name, commit, chain.finality.body, chain.is_stopped)
+            self.auditor.check_final(host.name, chain, commit)
 
     def _is_uninformed(self, host, rejection):
         """Returns whether a host lacks the order that admits a peer, which may be late or destroyed."""
