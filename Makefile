@@ -57,7 +57,7 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))
 gpu-check: ## The Triton kernels' tests and benchmarks on a real card. It installs nothing.
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no CUDA device here.")'
-	$(GPU_PYTHON) -m pytest -rs tests/kernels/test_kernels.py tests/kernels/test_on_device.py $(ARGS)
+	$(GPU_PYTHON) -m pytest -rs tests/kernels/test_kernels.py tests/kernels/test_inference_kernels.py tests/kernels/test_on_device.py $(ARGS)
 	$(GPU_PYTHON) benchmarks/passes.py
 
 lint: $(DEV_TOOLS)
@@ -86,6 +86,6 @@ $(BENCH_TOOLS): $(DEV_TOOLS)
 	@touch $@
 
 # Numba renews a cached loop when the loop's own file changes, but not when a helper's does.
-$(FRESH): $(INSTALLED) $(wildcard kernels/pulse_kernels/*.py)
-	@rm -f kernels/pulse_kernels/__pycache__/*.nb[ic]
+$(FRESH): $(INSTALLED) $(wildcard kernels/pulse_kernels/*.py kernels/pulse_kernels/*/*.py)
+	@find kernels -name '*.nb[ic]' -delete
 	@touch $@

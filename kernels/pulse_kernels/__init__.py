@@ -5,14 +5,13 @@ Tensors are flat and contiguous, and floating-point inputs are finite.
 """
 
 from collections.abc import Sequence
-from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Protocol, cast
 
 from torch import Tensor
 
 from pulse_kernels import cpu, reference
+from pulse_kernels.triton_check import runs_triton
 from pulse_kernels.types import Gate, Nesterov, Sparse
 
 __all__ = ["Gate", "Nesterov", "Sparse", "apply", "diff", "gate", "outer_step", "sparse_sum"]
@@ -59,13 +58,9 @@ class _Backend(Protocol):
 
 
 def _backend(tensor: Tensor) -> _Backend:
-    return cpu if tensor.is_cpu else _cuda_backend() if tensor.is_cuda else reference
-
-
-@cache
-def _cuda_backend() -> _Backend:
-    """Returns the Triton backend if Triton is installed, as it is with PyTorch's CUDA builds for Linux."""
-    return cast(_Backend, import_module("pulse_kernels.gpu")) if find_spec("triton") else reference
+    if tensor.is_cpu:
+        return cpu
+    return cast(_Backend, import_module("pulse_kernels.gpu")) if runs_triton(tensor.device) else reference
 
 
 def _check_alike(*tensors: Tensor) -> None:

@@ -15,6 +15,12 @@ def compiled(loop: Loop) -> Loop:
     return cast(Loop, numba.njit(nogil=True, cache=True, error_model="numpy")(loop))
 
 
+def reassociated(loop: Loop) -> Loop:
+    """Compiles as `compiled` does, but lets sums be reordered and fused, for results that need only be close."""
+    options = {"nogil": True, "cache": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+    return cast(Loop, numba.njit(**options)(loop))
+
+
 def inlined(loop: Loop) -> Loop:
     """Compiles a function to be inlined in an inner loop. It may not allocate, so arrays need no reference counts."""
     return cast(Loop, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(loop))

@@ -43,3 +43,14 @@ class Nesterov:
     """The factor that turns a summed entry into a mean pseudo-gradient."""
     rate: float
     momentum: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """How one layer's queries weigh its keys."""
+
+    scale: float
+    softcap: float = 0.0
+    """Unless it is 0, scores pass through a tanh that keeps them within this."""
+    window: int = 2**31 - 1
+    """How many tokens a query sees, its own included."""

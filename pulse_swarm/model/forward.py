@@ -18,6 +18,9 @@ Forward = Callable[[Pick, dict[str, Any]], tuple[Tensor, Any]]
 class Decoder(Protocol):
     """Runs a model over growing sequences. Its results are logits or last hidden states."""
 
+    can_add_rows: bool
+    """Whether `prefill` may be called again, for more rows after those that it has."""
+
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Starts a row for each prompt, and returns the result that follows it, [prompts, 1, width]."""
 
@@ -30,6 +33,8 @@ class Decoder(Protocol):
 
 class CachedDecoder:
     """Decodes with a KV cache. A prompt is left-padded and prefilled once for all its samples, gradient included."""
+
+    can_add_rows = False
 
     def __init__(self, forward: Forward, device: torch.device, cache_name: str) -> None:
         self.cache: Any = None
@@ -58,6 +63,8 @@ class CachedDecoder:
 
 class UncachedDecoder:
     """Recomputes whole sequences at each call. It needs only a causal model, for which right padding is harmless."""
+
+    can_add_rows = False
 
     def __init__(self, forward: Forward, device: torch.device) -> None:
         self._forward, self._device = forward, device

@@ -20,6 +20,7 @@ from pulse_swarm.model.base_model import check_self_contained, is_multimodal, pr
 from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.model.forward import CachedDecoder, Decoder, Pick, RopeSwitches, UncachedDecoder
 from pulse_swarm.model.head import keep_logits_in_fp32
+from pulse_swarm.model.paged_decoder import PAGED_MODEL_TYPES, PagedDecoder
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.sync.binding import bind
 from pulse_swarm.sync.tensors import State
@@ -104,7 +105,10 @@ class Policy:
         return gradients
 
     def logits_decoder(self) -> Decoder:
+        """Returns the fastest decoder that samples rightly from this model."""
         forward = partial(self._forward, to_logits=True)
+        if self._takes_paged_cache:
+            return PagedDecoder(forward, self.device, self.model.config)
         if self._cache_kinds is None:
             return UncachedDecoder(forward, self.device)
         return CachedDecoder(forward, self.device, self._cache_name)
@@ -138,23 +142,33 @@ class Policy:
             return torch.equal(self._by_head(states), self._by_model(states))
 
     @cached_property
+    def _takes_paged_cache(self) -> bool:
+        config = self.model.config
+        is_known = config.get_text_config().model_type in PAGED_MODEL_TYPES
+        return is_known and self._decodes_rightly(PagedDecoder(self._forward, self.device, config))
+
+    @cached_property
     def _cache_kinds(self) -> set[type] | None:
-        """The classes of the KV cache's layers, or None if a probe shows that cached decoding gives wrong results."""
+        """The classes of the layers of the model's own KV cache, or None if decoding with it gives wrong results."""
+        cached = CachedDecoder(self._forward, self.device, self._cache_name)
+        layers = getattr(cached.cache, "layers", None) if self._decodes_rightly(cached) else None
+        return None if layers is None else {type(layer) for layer in layers}
+
+    @torch.no_grad()
+    def _decodes_rightly(self, decoder: Decoder) -> bool:
+        """Whether a decoder agrees, on a short probe, with recomputing whole sequences."""
 
         def probe(decoder: Decoder) -> Tensor:
             decoder.prefill(_PROBE_PROMPTS)
             decoder.reorder(torch.tensor([1, 0, 1], device=self.device))
             return decoder.decode(torch.tensor([[6], [7], [8]], device=self.device)).float()
 
-        cached = CachedDecoder(self._forward, self.device, self._cache_name)
-        with torch.no_grad():
-            expected = probe(UncachedDecoder(self._forward, self.device))
-            try:
-                error = (probe(cached) - expected).norm() / expected.norm()
-                kinds = {type(layer) for layer in cached.cache.layers}
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-                return None
-        return kinds if error < (0.1 if self._bf16_compute else 1e-3) else None
+        expected = probe(UncachedDecoder(self._forward, self.device))
+        try:
+            error = (probe(decoder) - expected).norm() / expected.norm()
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return False
+        return bool(error < (0.1 if self._bf16_compute else 1e-3))
 
     def _forward(self, pick: Pick, inputs: dict[str, Any], *, to_logits: bool = False) -> tuple[Tensor, Any]:
         picked: list[Tensor] = []

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from pulse_kernels.inference import draw, gumbel_noise, sample_keys
 from pulse_swarm.envs.groups import Group
-from pulse_swarm.inference.sampling import draw, noise_at
 from pulse_swarm.model.logprobs import LogprobChunk, PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
@@ -88,17 +88,17 @@ class DeviationMeter:
     """Collects a packed batch's deviations, chunk by chunk. With `rivals`, only so many likeliest tokens compete."""
 
     def __init__(self, job: SamplingJob, packed: PackedBatch, rivals: int | None = None) -> None:
-        self._job, self._packed, self._rivals = job, packed, rivals
-        self._samples = packed.group_numbers * job.samples_per_prompt + packed.offsets
-        unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._samples.device)
+        self._packed, self._rivals = packed, rivals
+        self._keys = sample_keys(job.seed, packed.group_numbers * job.samples_per_prompt + packed.offsets)
+        unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._keys.device)
         self._differences, self._margins = unseen
 
     @torch.no_grad()
     def add(self, chunk: LogprobChunk) -> None:
-        seed, at, logprobs = self._job.seed, chunk.at, chunk.logprobs
-        samples, positions = self._samples[at], self._packed.positions[at]
-        drawn = logprobs + noise_at(seed, samples, positions, chunk.tokens[:, None])[:, 0]
-        self._margins[at] = (self._winning_draws(samples, positions, chunk) - drawn).clamp(min=0)
+        at, logprobs = chunk.at, chunk.logprobs
+        keys, positions = self._keys[at], self._packed.positions[at]
+        drawn = logprobs + gumbel_noise(keys, positions, chunk.tokens[:, None])[:, 0]
+        self._margins[at] = (self._winning_draws(keys, positions, chunk) - drawn).clamp(min=0)
         self._differences[at] = self._packed.inference_logprobs[at] - logprobs
 
     def deviations(self) -> dict[int, Deviation]:
@@ -109,12 +109,12 @@ class DeviationMeter:
             found[number] = Deviation(self._differences[own], self._margins[own], distinct)
         return found
 
-    def _winning_draws(self, samples: Tensor, positions: Tensor, chunk: LogprobChunk) -> Tensor:
+    def _winning_draws(self, keys: Tensor, positions: Tensor, chunk: LogprobChunk) -> Tensor:
         if self._rivals and self._rivals < chunk.table.shape[1]:
             table, tokens = (part[chunk.places] for part in chunk.table.topk(self._rivals, sorted=False))
-            return (table + noise_at(self._job.seed, samples, positions, tokens)).amax(dim=1)
-        winners = draw(chunk.table, chunk.places, self._job.seed, samples, positions)
-        return chunk.table[chunk.places, winners] + noise_at(self._job.seed, samples, positions, winners[:, None])[:, 0]
+            return (table + gumbel_noise(keys, positions, tokens)).amax(dim=1)
+        winners, _ = draw(chunk.table, chunk.places, chunk.table.new_ones(len(keys)), keys, positions)
+        return chunk.table[chunk.places, winners] + gumbel_noise(keys, positions, winners[:, None])[:, 0]
 
 
 def replay(

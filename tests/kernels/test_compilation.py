@@ -28,23 +28,31 @@ def variants():
         yield "outer_step", ["*fp32", "*fp32", "*i16", size, "*i64", "*i64", values, *["fp32"] * 3]
 
 
+def decode_variants():
+    for numbers in ("*fp32", "*bf16"):
+        yield "draw", [numbers, "i32", "i32", "*i64", "*fp32", "*i64", "*i64", "*i64", "*fp32"]
+        yield "paged_attention", [numbers, numbers, "*i64", "i32", "*i64", numbers, "fp32", "fp32", "i32", 3, 96, 128]
+
+
 def compile_all():
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from pulse_kernels import gpu_triton
+    from pulse_kernels.inference import gpu_triton as decode_triton
 
     def ptx(name, kinds, architecture, options):
-        kernel = getattr(gpu_triton, name)
+        kernel = getattr(gpu_triton if hasattr(gpu_triton, name) else decode_triton, name)
         arguments = dict(zip(kernel.arg_names, kinds, strict=True))
-        constants = {argument: kind for argument, kind in arguments.items() if isinstance(kind, bool)}
+        constants = {argument: kind for argument, kind in arguments.items() if isinstance(kind, int)}
         source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
         compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
         assert compiled.asm["cubin"]
         return compiled.asm["ptx"]
 
     built = [[name, sm, ptx(name, kinds, sm, gpu_triton.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
+    built += [[name, sm, ptx(name, kinds, sm, {})] for sm in ARCHITECTURES for name, kinds in decode_variants()]
     return [*built, ["fused", 80, ptx("outer_step", dict(variants())["outer_step"], 80, {})]]
 
 
@@ -77,6 +85,14 @@ def test_a_kernel_compiles_without_fused_or_approximate_operations(built, kernel
         arithmetic = {name for name in used if name.startswith(("add", "sub", "mul"))}
         assert all(".rn." in name for name in arithmetic)
         assert arithmetic or kernel in ("diff", "apply")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", ["draw", "paged_attention"])
+def test_a_decode_kernel_compiles_without_fp64(built, kernel, architecture):
+    listings = [ptx for name, sm, ptx in built if (name, sm) == (kernel, architecture)]
+    assert len(listings) == 2
+    assert not [name for ptx in listings for name in float_instructions(ptx) if "f64" in name]
 
 
 def test_the_check_would_see_a_fused_multiply_add(built):
