@@ -33,7 +33,7 @@ def lanes_between(_typing: Any, array: Any, _start: Any, _low: Any, _high: Any) 
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, array, *arguments[:2])
-        low, high = (_broadcast(builder, bound, vector.type) for bound in arguments[2:])
+        low, high = (broadcast(builder, bound, vector.type) for bound in arguments[2:])
         found = builder.icmp_unsigned("<=", builder.sub(vector, low), builder.sub(high, low))
         return builder.bitcast(found, ir.IntType(LANES))
 
@@ -46,13 +46,13 @@ def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: An
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         vector = _load(context, builder, source, arguments[0], arguments[2])
-        shift, mask = (_broadcast(builder, argument, vector.type) for argument in arguments[3:5])
+        shift, mask = (broadcast(builder, argument, vector.type) for argument in arguments[3:5])
         fields = builder.and_(builder.lshr(vector, shift), mask)
         if source.dtype.bitwidth > 8:
             fields = builder.trunc(fields, ir.VectorType(ir.IntType(8), LANES))
-        cap = _broadcast(builder, arguments[5], fields.type)
+        cap = broadcast(builder, arguments[5], fields.type)
         capped = builder.select(builder.icmp_unsigned("<", fields, cap), fields, cap)
-        builder.store(capped, _address(context, builder, target, arguments[1], arguments[2], LANES), align=1)
+        builder.store(capped, vector_address(context, builder, target, arguments[1], arguments[2], LANES), align=1)
         return context.get_dummy_value()
 
     return types.void(source, target, types.int64, source.dtype, source.dtype, types.uint8), generate
@@ -82,8 +82,8 @@ def count_up_to(_typing: Any, array: Any, _start: Any, _limit: Any) -> Any:
     """Counts how many of `SYMBOLS` elements are at most `limit`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_address(context, builder, array, arguments[0], arguments[1], SYMBOLS), align=1)
-        found = builder.icmp_signed("<=", vector, _broadcast(builder, arguments[2], vector.type))
+        vector = builder.load(vector_address(context, builder, array, arguments[0], arguments[1], SYMBOLS), align=1)
+        found = builder.icmp_signed("<=", vector, broadcast(builder, arguments[2], vector.type))
         return builder.ctpop(builder.zext(builder.bitcast(found, ir.IntType(SYMBOLS)), _INT64))
 
     return types.int64(array, types.int64, array.dtype), generate
@@ -94,9 +94,9 @@ def adapt_distribution(_typing: Any, starts: Any, _symbol: Any, _total: Any, _ra
     """Moves a cumulative distribution 2^-`rate` of the way to one that gives `symbol` all but 1 for each other."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS)
+        address = vector_address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS)
         vector = builder.load(address, align=1)
-        symbol, total, rate = (_broadcast(builder, argument, vector.type) for argument in arguments[1:])
+        symbol, total, rate = (broadcast(builder, argument, vector.type) for argument in arguments[1:])
         before, after = (ir.Constant(vector.type, list(range(low, low + SYMBOLS))) for low in (0, -SYMBOLS))
         target = builder.select(builder.icmp_signed("<=", before, symbol), before, builder.add(after, total))
         builder.store(builder.add(vector, builder.ashr(builder.sub(target, vector), rate)), address, align=1)
@@ -106,10 +106,10 @@ def adapt_distribution(_typing: Any, starts: Any, _symbol: Any, _total: Any, _ra
 
 
 def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
-    return builder.load(_address(context, builder, kind, array, start, LANES), align=1)
+    return builder.load(vector_address(context, builder, kind, array, start, LANES), align=1)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, count: int) -> Any:
+def vector_address(context: Any, builder: Any, kind: Any, array: Any, start: Any, count: int) -> Any:
     fields = context.make_array(kind)(context, builder, array)
     if context.enable_boundscheck:  # so NUMBA_BOUNDSCHECK=1 covers vectors too
         for index in (start, builder.add(start, _INT64(count - 1))):
@@ -118,6 +118,6 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, coun
     return builder.bitcast(builder.gep(fields.data, [start]), vector.as_pointer())
 
 
-def _broadcast(builder: Any, value: Any, vector: Any) -> Any:
+def broadcast(builder: Any, value: Any, vector: Any) -> Any:
     first = builder.insert_element(ir.Constant(vector, None), value, _INT64(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pulse_kernels.inference import cpu_numba
-from pulse_kernels.threads import parallel_map
+from pulse_kernels.openmp import parallel_for
 from pulse_kernels.types import Attention
 
-MIN_ELEMENTS_PER_THREAD = 1 << 20  # about half a millisecond's work; starting a thread takes a fifth of that
+MIN_ELEMENTS_PER_THREAD = 1 << 17  # about 0.1 ms of work
 
 
 def draw(logits: Tensor, rows: Tensor, temperatures: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,10 +22,10 @@ def draw(logits: Tensor, rows: Tensor, temperatures: Tensor, keys: Tensor, posit
 
 
 def paged_attention(queries: Tensor, cache: Tensor, slots: Tensor, lengths: Tensor, rule: Attention) -> Tensor:
-    result = torch.empty(queries.shape)
+    result = torch.zeros(queries.shape)
     bits = cache.view({torch.float32: torch.int32, torch.bfloat16: torch.int16}[cache.dtype]).numpy()
     columns = [column.numpy() for column in (queries.float(), slots, lengths, result)]
-    constants = np.float32(rule.scale), np.float32(rule.softcap), rule.window
+    constants = (0,) * queries.shape[2], np.float32(rule.scale), np.float32(rule.softcap), rule.window
 
     def run(some: slice) -> None:
         cpu_numba.paged_attention(bits, *constants, *(column[some] for column in columns))
@@ -36,4 +36,4 @@ def paged_attention(queries: Tensor, cache: Tensor, slots: Tensor, lengths: Tens
 
 def _share_rows(run: Callable[[slice], None], rows: int, elements_per_row: int) -> None:
     shares = max(1, min(torch.get_num_threads(), rows, rows * elements_per_row // MIN_ELEMENTS_PER_THREAD))
-    parallel_map(run, [slice(rows * share // shares, rows * (share + 1) // shares) for share in range(shares)])
+    parallel_for(run, [slice(rows * share // shares, rows * (share + 1) // shares) for share in range(shares)])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pulse_kernels.inference.noise import NOISE_BITS
+from pulse_kernels.inference.simd import add_scaled, dot
 from pulse_kernels.jit import Array, reassociated
 
 Float = np.float32
@@ -61,36 +62,40 @@ def _splitmix(key: np.uint64, counter: int) -> np.uint64:
 
 @reassociated
 def paged_attention(
-    cache: Array, scale: Float, softcap: Float, window: int, queries: Array, slots: Array, lengths: Array, result: Array
+    cache: Array,
+    lanes: tuple[int, ...],
+    scale: Float,
+    softcap: Float,
+    window: int,
+    queries: Array,
+    slots: Array,
+    lengths: Array,
+    result: Array,
 ) -> None:
-    """Writes each row's attention to `result`. `cache` holds the bits of FP32 or BF16 numbers."""
-    _, heads, width = queries.shape
-    sharing = heads // cache.shape[2]
-    scores, totals = np.empty((heads, slots.shape[1]), np.float32), np.empty(heads, np.float32)
+    """Adds each row's attention to `result`. `cache` holds bits, and `lanes` has an entry for each column of a head."""
+    heads, kv_heads, width = queries.shape[1], cache.shape[2], len(lanes)
+    key_starts = np.arange(heads) // (heads // kv_heads) * width
+    scores = np.empty((heads, slots.shape[1]), np.float32)
     for row in range(len(queries)):
-        seen = slots[row, max(0, lengths[row] - window) : lengths[row]]
+        seen, first = slots[row, max(0, lengths[row] - window) : lengths[row]], row * heads * width
         for token, slot in enumerate(seen):
             for head in range(heads):
-                shared, product = head // sharing, np.float32(0)
-                for column in range(width):
-                    product += queries[row, head, column] * _widen(cache[slot, 0, shared, column], cache.itemsize)
-                scores[head, token] = product * scale
+                key_start = 2 * slot * kv_heads * width + key_starts[head]
+                scores[head, token] = dot(queries, first + head * width, cache, key_start, lanes) * scale
         for head in range(heads):
-            own = scores[head, : len(seen)]
-            if softcap:
-                own[:] = np.tanh(own / softcap) * softcap
-            totals[head] = _exponentiate(own, own[_argmax(own)], np.float32(1), own)
-        result[row] = 0
+            _softmax(scores[head, : len(seen)], softcap)
         for token, slot in enumerate(seen):
             for head in range(heads):
-                shared, weight = head // sharing, scores[head, token] / totals[head]
-                for column in range(width):
-                    result[row, head, column] += weight * _widen(cache[slot, 1, shared, column], cache.itemsize)
+                value_start = (2 * slot + 1) * kv_heads * width + key_starts[head]
+                add_scaled(result, first + head * width, scores[head, token], cache, value_start, lanes)
 
 
 @reassociated
-def _widen(bits: int, size: int) -> Float:
-    return np.int32(bits << (32 - 8 * size)).view(np.float32)
+def _softmax(scores: Array, softcap: Float) -> None:
+    weights = np.tanh(scores / softcap) * softcap if softcap else scores.copy()
+    share = np.float32(1) / _exponentiate(weights, weights[_argmax(weights)], np.float32(1), scores)
+    for token in range(len(scores)):
+        scores[token] *= share
 
 
 @reassociated
