@@ -23,16 +23,16 @@ from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.protocol.sampling import SamplingJob
 from timing import print_machine, print_table
 
-TURNS = 3
+TURNS, PROMPTS = 3, 4
 RELEASE = "3008c3a"
 HERE = Path(__file__).parent
 
 
 def write_job(folder: Path, data: str) -> None:
-    """Writes the model, and one inner step's job at the default settings."""
+    """Writes the model, and a job with the default group size, length and temperature."""
     write_base_model(DEMO_MODEL, None, folder / "model")
     tokenizer, grpo = AutoTokenizer.from_pretrained(folder / "model"), GrpoSettings()
-    questions = [json.loads(line)["question"] for line in data.splitlines()[: grpo.prompts_per_step]]
+    questions = [json.loads(line)["question"] for line in data.splitlines()[:PROMPTS]]
     chats = [[{"role": "user", "content": question}] for question in questions]
     job = SamplingJob(
         prompts=[tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats],

@@ -61,7 +61,7 @@ def transformers(model: Path) -> Generate:
 
 def vllm(model: Path) -> Generate:
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    # By default it leaves one core to its front end, which halves its speed on a small machine.
+    # By default it keeps a core for its front end, and would compute on one fewer than the others.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
     from vllm import LLM, SamplingParams
 

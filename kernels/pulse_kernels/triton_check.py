@@ -10,6 +10,15 @@ def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda" and problem_with_triton(device) is None
 
 
+def fallback_notice(device: torch.device) -> str | None:
+    """Returns what to tell the user if a CUDA device has to do with the reference kernels."""
+    if device.type != "cuda" or not (problem := problem_with_triton(device)):
+        return None
+    return (
+        f"Triton does not run here, so slower PyTorch kernels stand in. It needs a C compiler, such as gcc: {problem}"
+    )
+
+
 @cache
 def problem_with_triton(device: torch.device) -> str | None:
     """Launches a kernel on a CUDA device, and returns why that failed, if it did."""

@@ -7,6 +7,7 @@ from typing import IO, Literal
 
 import torch
 
+from pulse_kernels.triton_check import fallback_notice
 from pulse_swarm.config.machine import available_memory
 from pulse_swarm.config.resources import MemoryEstimate, NodeRole
 from pulse_swarm.envs.datasets.rows import parse_rows
@@ -114,6 +115,8 @@ class Loader:
     def _load_policy(self, manifest: Manifest, model: Path, role: NodeRole) -> Policy:
         """Loads the model, with batches sized to a CPU's free memory. A GPU starts at full size, and shrinks them."""
         device, needs = torch.device(self.device), MemoryEstimate(role, manifest.parameters, manifest.settings)
+        if notice := fallback_notice(device):
+            self.warn(notice)
         tokens, samples = needs.batch_sizes(available_memory() - needs.least_memory if device.type == "cpu" else 1e30)
         limits = BatchLimits(self.micro_batch_tokens or tokens, self.gradient_checkpointing, samples, self.warn)
         bf16 = None if self.dtype == "auto" else self.dtype == "bfloat16"

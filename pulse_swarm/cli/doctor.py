@@ -91,6 +91,7 @@ def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
     """Returns the device that a node would use, or the CPU if that fails, and what there is to say of it."""
     import torch
 
+    from pulse_kernels.triton_check import fallback_notice
     from pulse_swarm.model.policy import choose_device
 
     try:
@@ -100,7 +101,9 @@ def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
         return "cpu", [Diagnosis("problem", "device", str(error).splitlines()[0])]
     if device.type == "cuda":
         text = f"{torch.cuda.get_device_name(device)}, with {size(torch.cuda.mem_get_info(device)[0])} free"
-        return str(device), [Diagnosis("ok", "device", text)]
+        notice = fallback_notice(device)
+        kernels = Diagnosis("note" if notice else "ok", "kernels", notice or "a Triton kernel compiles and runs")
+        return str(device), [Diagnosis("ok", "device", text), kernels]
     found = [Diagnosis("ok", "device", f"the CPU, with {counted(torch.get_num_threads(), 'thread')}")]
     if name == "auto" and shutil.which("nvidia-smi"):
         text = f"there is an NVIDIA driver, but PyTorch {torch.__version__} sees no GPU. Is it a CUDA build?"

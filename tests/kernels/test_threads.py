@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 
+from pulse_kernels import openmp
 from pulse_kernels.threads import parallel_stream
 
 
@@ -39,3 +40,21 @@ def test_ctrl_c_while_a_thread_starts_leaves_no_work_running(monkeypatch):
     for thread in threads:
         thread.join()
     assert begun == []
+
+
+@pytest.fixture(params=["OpenMP", "a thread pool"])
+def parallel_for(request, monkeypatch):
+    if request.param != "OpenMP":
+        monkeypatch.setattr(openmp, "_run_on_each_thread", None)
+    return openmp.parallel_for
+
+
+def test_parallel_for_does_each_item_once_and_several_at_a_time(parallel_for):
+    all_there, done = threading.Barrier(3, timeout=60), []
+    parallel_for(lambda item: (all_there.wait(), done.append(item)), range(9))
+    assert sorted(done) == list(range(9))
+
+
+def test_parallel_for_passes_an_error_on(parallel_for):
+    with pytest.raises(ZeroDivisionError):
+        parallel_for(lambda item: 1 / item, [2, 1, 0])

@@ -21,10 +21,8 @@ def dot(_typing: Any, numbers: Any, _start: Any, bits: Any, _bits_start: Any, la
     """Returns the dot product of FP32 `numbers` and `bits`, each from its start."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        left, right = (
-            _load_floats(context, builder, kind, *where, len(lanes))
-            for kind, where in ((numbers, arguments[:2]), (bits, arguments[2:4]))
-        )
+        left = _load_floats(context, builder, numbers, arguments[0], arguments[1], len(lanes))
+        right = _load_floats(context, builder, bits, arguments[2], arguments[3], len(lanes))
         kind = ir.FunctionType(_FLOAT, [_FLOAT, left.type])
         total = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{len(lanes)}f32")
         return builder.call(total, [_FLOAT(0), builder.fmul(left, right, flags=_FAST)], fastmath=_FAST)
@@ -37,10 +35,10 @@ def add_scaled(_typing: Any, numbers: Any, _start: Any, _factor: Any, bits: Any,
     """Adds `factor` times `bits` to FP32 `numbers`, each from its start."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        before = _load_floats(context, builder, numbers, *arguments[:2], len(lanes))
-        added = _load_floats(context, builder, bits, *arguments[3:5], len(lanes))
+        before = _load_floats(context, builder, numbers, arguments[0], arguments[1], len(lanes))
+        added = _load_floats(context, builder, bits, arguments[3], arguments[4], len(lanes))
         added = builder.fmul(added, broadcast(builder, arguments[2], added.type), flags=_FAST)
-        address = vector_address(context, builder, numbers, *arguments[:2], len(lanes))
+        address = vector_address(context, builder, numbers, arguments[0], arguments[1], len(lanes))
         builder.store(builder.bitcast(builder.fadd(before, added, flags=_FAST), address.type.pointee), address, align=1)
         return context.get_dummy_value()
 
