@@ -54,6 +54,7 @@ class GarbageCollector:
         self._bad: set[Snapshot] = set()
         self._times_over_limit = 0
         self._has_warned = False
+        self._finality_at_start = self.folder.finality()
         self._snapshots = load_snapshots(self.folder)
         self._offer()
 
@@ -81,6 +82,8 @@ class GarbageCollector:
         """Deletes unneeded blobs, between rounds. One that is new since the last call stays: a round may need it."""
         self.best.update(head)
         if head is self._head or self.folder.outbox():  # which may hold a rollback
+            return
+        if self._is_short_of_final(head):
             return
         sizes, own = self.folder.blobs.sizes(), leading_to(head, self.chain, self._snapshots)
         # The next snapshot is written before the last one goes.
@@ -129,6 +132,13 @@ class GarbageCollector:
                         for blob in self._blobs_to_final(self._head):
                             await self.fetcher.file(blob)
             await asyncio.sleep(REPAIR_SECONDS)
+
+    def _is_short_of_final(self, head: CommitHeader) -> bool:
+        """Returns whether the folder held final rounds beyond `head`. A damaged commit below them hides their blobs."""
+        finality = self._finality_at_start
+        if finality is None or finality.body.epoch < self.chain.orders.epoch:
+            return False
+        return self.chain.is_newer(finality) or head.round < finality.body.position.round
 
     def _blobs_to_final(self, head: CommitHeader) -> Iterable[BlobRef]:
         """Returns the blobs that lead to the final round, if it is older than the newest snapshot."""

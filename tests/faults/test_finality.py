@@ -191,3 +191,50 @@ def test_a_finality_counts_only_from_this_runs_organiser(signer, other_run):
     body = Finality(run=other_run or run.id, epoch=0, position=Chain(run).root.position, bootstrap=run.author)
     with pytest.raises(PeerError, match=r"did not sign|another run"):
         check_finality(run, sign(identity(signer), body))
+
+
+def lose_the_last_final_round_but_for_the_bootstrap(world):
+    """Leaves one trainer that knows only the rounds before, and stops the bootstrap. Returns the final commit."""
+    early, late = world.add("trainer", 2)
+    world.reach(2)
+    world.kill(early)
+    world.run_until(lambda: world.final.round == 3, 120)
+    final = world.final
+    for host in (late, world.bootstrap):
+        world.kill(host)
+    world.start(early)
+    return early, final
+
+
+def test_a_final_round_above_a_damaged_commit_stays_final(world):
+    trainer, final = lose_the_last_final_round_but_for_the_bootstrap(world)
+    world.bootstrap.files[f"commits/{world.auditor.chain.ancestor_at(final, 1).id}"] = b"junk"
+    world.start(world.bootstrap)
+    world.reach(8)
+    assert follows(world, trainer, final)
+    assert world.final.round >= 7
+
+
+def test_the_organiser_is_told_of_a_final_commit_that_is_lost_and_can_roll_back(world):
+    _, final = lose_the_last_final_round_but_for_the_bootstrap(world)
+    world.bootstrap.files[f"commits/{final.id}"] = b"junk"
+    world.start(world.bootstrap)
+    world.run_for(6 * GRACE)
+    (warning,) = world.story_of(world.bootstrap, "warning")
+    assert "round 3, which is final, is damaged here" in warning["text"]
+    world.order("rollback", round_number=2)
+    assert world.run_until(lambda: world.final.round >= 6, 120)
+
+
+def test_a_damaged_commit_costs_no_blob_or_snapshot_of_the_final_rounds_above_it(world):
+    (trainer,) = world.add("trainer")
+    world.reach(10)
+    world.kill(trainer)
+    world.run_for(GRACE)
+    world.kill(world.bootstrap)
+    files = world.bootstrap.files
+    files[f"commits/{world.auditor.chain.ancestor_at(world.final, 3).id}"] = b"junk"
+    held = {name: content for name, content in files.items() if name.startswith(("blobs/", "snapshots"))}
+    world.start(world.bootstrap)
+    world.run_for(6 * GRACE)
+    assert "snapshots" in held and held.items() <= files.items()

@@ -3,7 +3,9 @@
 from contextlib import suppress
 
 from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.messages import Finality
 from pulse_swarm.protocol.methods import CATCHING_UP
+from pulse_swarm.protocol.wire import verify
 from simulator.auditor import InvariantError
 from simulator.world import World
 
@@ -31,6 +33,7 @@ class _Storm:
     def __init__(self, world):
         self._world, self._random = world, world.random
         self._is_over = False
+        self._damaged = set()  # the names of files, on any host
 
     def blow(self):
         world, random, internet = self._world, self._random, self._world.internet
@@ -96,9 +99,25 @@ class _Storm:
                 world.order("recover")
                 self._agree_beyond(goal)
                 return
+            if self._has_lost_a_final_round():
+                world.order("rollback", round_number=0)
+                self._damaged.clear()
+                self._agree_beyond(goal)
+                return
             world.order("pause")
             world.reach(max(goal, *world.rounds()), seconds=TRAILING_SECONDS)
             world.order("resume")
+
+    def _has_lost_a_final_round(self):
+        """Returns whether damage has destroyed every copy of part of the final round, and the organiser is told."""
+        world = self._world
+        if not any("which is final" in event["text"] for event in world.story_of(world.bootstrap, "warning")):
+            return False
+        commit = world.auditor.chain[verify(Finality, world.bootstrap.files["final"]).body.position.commit].commit
+        blobs = (*commit.body.sums, commit.body.outcome.patch)
+        needed = {f"commits/{commit.id}", *(f"blobs/{blob.hash}" for blob in blobs)}
+        files = (file for host in world.hosts if host.role != "rollout" for file in host.files.items())
+        return bool((needed & self._damaged) - {name for name, content in files if content != b"junk"})
 
     def _victim(self, role=None):
         return self._random.choice([host for host in self._world.hosts if role in (None, host.role)])
@@ -151,6 +170,7 @@ class _Storm:
         names = [name for name in host.files if host.entry_points or name not in spared]
         for name in self._random.sample(names, min(len(names), self._random.choice([1, 5, 30]))):
             self._world.note(host, f"loses {name}")
+            self._damaged.add(name)
             self._world.has_lost_orders |= name.startswith("orders/")
             if host is self._world.bootstrap and name == "final":
                 self._world.auditor.forget_finality()
