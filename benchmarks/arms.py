@@ -16,7 +16,7 @@ from pulse_swarm.config.settings import Exchange
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.environment import SingleTurnEnvironment
 from pulse_swarm.envs.groups import rewards_in
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.shards import sum_shards
 from pulse_swarm.loco.shared_state import SharedState

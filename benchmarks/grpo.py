@@ -10,7 +10,7 @@ from pulse_swarm.atomic import staged_folder
 from pulse_swarm.config import presets
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.model.policy import Policy

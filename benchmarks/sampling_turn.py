@@ -18,7 +18,7 @@ Generate = Callable[[dict], int]
 def builtin(model: Path) -> Generate:
     import torch
 
-    from pulse_swarm.inference.sampling import sample
+    from pulse_swarm.inference.builtin import sample
     from pulse_swarm.model.policy import Policy
     from pulse_swarm.protocol.sampling import SamplingJob
 

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pulse_swarm.config import presets
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.base_model import write_base_model
@@ -30,6 +30,7 @@ from pulse_swarm.verify.replay import DeviationMeter, jittered, replay
 from pulse_swarm.verify.rollouts import AuditVerdict, audit, problem_with_form
 from support import cheats
 from support.architectures import CONFIGS, MIXTURES, random_model
+from support.groups import jobs_of, plan_for
 from support.runs import settings_with
 
 CPU = torch.device("cpu")
@@ -55,7 +56,7 @@ def honest_deviations(folder, prompt, groups, rng, longest):
         completions = sample(sampler, job)
         assert problem_with_form(job, completions, sampler.stop_tokens) is None
         for number, group in enumerate(cheats.groups_of(job, completions)):
-            yield job.temperature, dict(replay(auditor, job, {number: group}))[number]
+            yield job.temperature, dict(replay(auditor, jobs_of(job), {number: group}))[number]
         groups -= len(job.prompts)
 
 
@@ -108,7 +109,7 @@ def rejected(auditor, work):
     severities = []
     with mock.patch("pulse_swarm.verify.replay.jittered", wraps=jittered) as jitter:
         for job, completions in work:
-            found = replay(auditor, job, dict(enumerate(cheats.groups_of(job, completions))))
+            found = replay(auditor, jobs_of(job), dict(enumerate(cheats.groups_of(job, completions))))
             severities += [deviation.finding(job.temperature).severity for _, deviation in found]
     return sum(severity > 1 for severity in severities), f"{1 + jitter.call_count / len(severities):.2f}"
 
@@ -136,6 +137,10 @@ def mixtures(scratch, kinds=tuple(MIXTURES)):
             work = [(job, cheat(Policy(folder, CPU, trainable=False), job)) for job in jobs]
             cells.append(f"{rejected(exact, work)[0]} of {CHEATING_GROUPS}")
         print_row(*cells)
+
+
+def draw_plan(audit_policy, job):
+    return audit_policy.plan(plan_for(job, [audit_policy.draw_tier("peer") for _ in job.prompts]).groups)
 
 
 class Bench:
@@ -168,17 +173,17 @@ class Bench:
         rows = self.rng.sample(self.task.training, GROUPS_PER_BATCH)
         job = self.task.training_job(rows, self.rng.getrandbits(63))
         groups = self.task.reward(rows, job, cheat(self.named, job))
-        plan, screened = audit_policy.draw_plan("peer", job, 0), {}
+        plan, screened = draw_plan(audit_policy, job), {}
         if trained_on := {number: group for number, group in enumerate(groups) if group.has_signal}:
-            meter = DeviationMeter(job, packed := PackedBatch(trained_on, CPU), SCREENED_RIVALS)
+            meter = DeviationMeter(plan.jobs, packed := PackedBatch(trained_on, CPU), SCREENED_RIVALS)
             for chunk in iter_logprobs(self.trainer, packed, job.temperature):
                 meter.add(chunk)
             screened = {number: each.finding(job.temperature).severity for number, each in meter.deviations().items()}
-        due = {number: groups[number] for number in sorted(plan.due(screened))}
-        replays = replay(self.named, job, due) if due else ()
+        due = {number: groups[number] for number in plan.on_probation + plan.due(screened)}
+        replays = replay(self.named, plan.jobs, due) if due else ()
         verdict = audit(((number, each.finding(job.temperature)) for number, each in replays), plan.tolerance)
         if not verdict.fault:
-            audit_policy.passed("peer", plan, screened, verdict)
+            audit_policy.passed(plan, screened, verdict)
         return not verdict.fault
 
     def groups_until_caught(self, cheat):
@@ -186,8 +191,8 @@ class Bench:
         audit_policy = AuditPolicy(1.0, self.rng)
         audit_policy._honest_screenings += self._veteran._honest_screenings
         for size in (PROBATION_GROUPS, self.rng.randint(20, 60)):
-            plan = audit_policy.draw_plan("peer", self.task.training_job(self.task.training[:1] * size, 0), 0)
-            audit_policy.passed("peer", plan, {}, AuditVerdict())
+            plan = draw_plan(audit_policy, self.task.training_job(self.task.training[:1] * size, 0))
+            audit_policy.passed(plan, {}, AuditVerdict())
         for groups in range(GROUPS_PER_BATCH, GROUPS_ALLOWED + 1, GROUPS_PER_BATCH):
             if not self.inspect(audit_policy, cheat):
                 return groups
@@ -246,12 +251,12 @@ def cost(scratch):
                 backend.start_from(shared.theta)
             job = task.training_job(rows := task.draw(Share(0, 1), number), rng.getrandbits(63))
             kind = "proven" if audit_policy.is_proven("peer") else "newcomer"
-            plan, groups = audit_policy.draw_plan("peer", job, 0), task.reward(rows, job, sample(sampler, job))
+            plan, groups = draw_plan(audit_policy, job), task.reward(rows, job, sample(sampler, job))
             began = time.perf_counter()
-            result = train_step(backend, groups, plan, shared.history.weights(0))
+            result = train_step(backend, groups, plan, shared.history.weights)
             figures = len(rows), len(result.verdict.cleared), result.audit_seconds, time.perf_counter() - began
             totals[kind] = totals.get(kind, 0) + torch.tensor(figures)
-            audit_policy.passed("peer", plan, result.loss.screened, result.verdict)
+            audit_policy.passed(plan, result.loss.screened, result.verdict)
         for kind, (groups, audited, spent, in_all) in totals.items():
             print_row(name, kind, int(groups), int(audited), f"{spent / in_all:.1%}")
 

@@ -47,6 +47,14 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Engine(StrEnum):
+    """The values of --engine."""
+
+    auto = "auto"
+    builtin = "builtin"
+    vllm = "vllm"
+
+
 @app.command()
 def node(
     role: Annotated[RoleFlag, typer.Option(help="A trainer learns. A rollout node only samples, in far less memory.")],
@@ -62,6 +70,10 @@ def node(
     dtype: Annotated[
         Dtype, typer.Option(help="What it computes in. auto is bfloat16 on a GPU that has it, and otherwise float32.")
     ] = Dtype.auto,
+    engine: Annotated[
+        Engine,
+        typer.Option(help="What a rollout node samples with. auto is vllm if that is installed and fits the GPU."),
+    ] = Engine.auto,
     threads: Annotated[
         int | None,
         typer.Option(min=1, help="CPU threads to compute on. Default: an equal share with the other nodes here."),
@@ -113,17 +125,19 @@ def node(
             import torch
 
             from pulse_node.consent import Consent
+            from pulse_node.engine_choice import check_choice
             from pulse_node.main import NodeOptions, run_node
             from pulse_node.parts import Loader
-            from pulse_swarm.model.policy import choose_device
+            from pulse_swarm.model.devices import choose_device
             from pulse_swarm.swarm.membership import Profile
 
             if threads:
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
             profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
+            check_choice(engine.value, role.value, profile.device)
             memory_flags = micro_batch_tokens, gradient_checkpointing, outer_state_on_host
-            loader = Loader(profile.device, dtype.value, *memory_flags, reward_variables=reward_env or ())
+            loader = Loader(profile.device, dtype.value, *memory_flags, engine.value, reward_env or ())
             trusted = [code.strip().lower() for code in trust_code or ()]
             consent = Consent(trusted, display.ask if display.can_ask else None)
             options = NodeOptions(loader, consent, listener, report_to or (), not threads, skip_checks)

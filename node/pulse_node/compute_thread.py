@@ -20,19 +20,21 @@ class StoppingError(Exception):
 class ComputeThread:
     """Runs jobs one at a time, in order. A job that has started runs on even if its caller is cancelled."""
 
-    def __init__(self, after_long_job: Callable[[], None] = lambda: None) -> None:
-        self._after_long_job = after_long_job
+    def __init__(self, trim_heap: Callable[[], None] = lambda: None) -> None:
+        self._trim_heap = trim_heap
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
         self._stopping = threading.Event()
 
-    async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments, trims: bool = True) -> Result:
+        """Runs a job. Without `trims`, the memory that it frees is kept for the next, as a decode step needs."""
+
         def work() -> Result:
             began = time.monotonic()
             try:
                 return job(*arguments)
             finally:
-                if time.monotonic() - began > LONG_JOB_SECONDS:
-                    self._after_long_job()
+                if trims and time.monotonic() - began > LONG_JOB_SECONDS:
+                    self._trim_heap()
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 

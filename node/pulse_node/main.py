@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -19,6 +18,7 @@ from pulse_swarm.config.machine import trim_heap
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig
+from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.member import join
 from pulse_swarm.swarm.membership import Profile
@@ -44,7 +44,9 @@ async def run_node(
     def warn(text: str) -> None:
         loop.call_soon_threadsafe(events.warn, text)
 
-    on_run = partial(preflight, profile=profile, folder=folder, events=events, is_strict=not options.skips_checks)
+    def on_run(manifest: Manifest) -> None:
+        preflight(manifest, profile, folder, events, is_strict=not options.skips_checks, bf16=options.loader.bf16)
+
     with closing(ComputeThread(trim_heap)) as compute:
         loader = replace(options.loader, warn=warn, raise_if_cancelled=compute.raise_if_cancelled)
         async with join(profile, network_config, folder, events, on_run) as member:

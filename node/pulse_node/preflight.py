@@ -11,11 +11,13 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.membership import Profile
 
 
-def preflight(manifest: Manifest, profile: Profile, folder: StateFolder, events: EventLog, *, is_strict: bool) -> None:
+def preflight(
+    manifest: Manifest, profile: Profile, folder: StateFolder, events: EventLog, *, is_strict: bool, bf16: bool = False
+) -> None:
     """Reports what the role takes. If it does not fit here, raises `UserError` if `is_strict`, and else warns."""
     role: NodeRole = "trainer" if profile.role == "trainer" else "rollout"
     needs, traffic = (
-        MemoryEstimate(role, manifest.parameters, manifest.settings),
+        MemoryEstimate(role, manifest.parameters, manifest.settings, bf16),
         TrafficEstimate.of(manifest.parameters, manifest.settings),
     )
     folder.limit_disk(profile.max_disk, BYTES_PER_PARAMETER * manifest.parameters if role == "trainer" else 0)

@@ -1,29 +1,41 @@
 """The rollout role: hold the latest committed weights, and sample from them for any trainer that asks."""
 
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
 from pulse_node.compute_thread import ComputeThread, StoppingError
-from pulse_node.parts import Loader, RolloutWeights
+from pulse_node.engine_loop import EngineLoop
+from pulse_node.parts import Loader
 from pulse_swarm.errors import CorruptStateError, NotFiniteError, PatchError, PeerError, UnavailableError
-from pulse_swarm.inference.engine import InferenceEngine
+from pulse_swarm.inference.engine import InferenceEngine, RolloutWeights
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
+from pulse_swarm.protocol.sampling import Completion, PackedCompletion
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member
 
-MAX_WAITING_JOBS = 16
-CATCH_UP_SECONDS = 120.0
+MAX_OPEN_GROUPS = 512
+CATCH_UP_SECONDS = 120.0  # besides the time that running groups take to finish
 
 
 async def serve_rollouts(member: Member, compute: ComputeThread, loader: Loader) -> None:
     """Runs the rollout role until the run is over."""
     model = await member.fetch_model()
     member.events.working("loading the model")
-    node = RolloutNode(member, compute, *await compute.run(loader.load_rollout, member.run.body, member.folder, model))
+    parts = await compute.run(loader.load_rollout, member.run.body, member.folder, model)
+    member.events.emit("engine", name=parts.name, reason=parts.reason)
+    node = RolloutNode(member, compute, parts.engine, parts.weights)
+    member.spawn(node.engine_loop.run())
     await member.transport.serve(SAMPLE, node.on_request)
     chain_sync = member.chain_sync
     chain_sync.record_head(member.chain.root)
     while True:
         await chain_sync.catch_up(node)
+        if node.failure:
+            await chain_sync.resync(node, node.failure)
+            continue
         if chain_sync.finished:
             await member.changes.until(
                 lambda: not member.control.unaware_of_stop() and not member.finality.is_pending(),
@@ -47,13 +59,20 @@ class RolloutNode:
         self._engine = engine
         self._weights = weights
         self._commit = member.run.id
-        self._jobs = 0
+        self._open_groups = Counter[str]()
+        self._explained: NotFiniteError | None = None
+        self.engine_loop = EngineLoop(engine, compute, lambda: self._commit)
+        self.failure: CorruptStateError | None = None
+        """Set from when sampling finds the weights lost or corrupt until they have been replaced."""
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
-        await self._compute.run(self._apply, commit)
+        async with self.engine_loop.drained():
+            await self._compute.run(self._apply, commit)
 
     async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
-        await self._compute.run(self._jump, header, snapshot)
+        async with self.engine_loop.drained():
+            self.failure = None
+            await self._compute.run(self._jump, header, snapshot)
 
     async def snapshot(self, header: CommitHeader) -> Snapshot:
         weights = await self._compute.run(self._member.folder.blobs.put_written, self._weights.write_weights)
@@ -63,56 +82,75 @@ class RolloutNode:
         return ()
 
     def report_idle(self) -> None:
-        if not self._jobs:
+        if not self._open_groups:
             trainers = self._member.membership.live("trainer")
             usual = "a trainer's next request" if trainers else "a trainer to join"
             self._member.events.waiting(self._member.control.blocked_on or usual)
 
     async def on_request(self, peer: str, request: SampleRequest) -> Samples:
-        member = self._member
+        """Samples one group. It is cancelled if the trainer hangs up."""
         self._check(request)
-        if self._jobs >= MAX_WAITING_JOBS:
+        if self._open_groups.total() >= MAX_OPEN_GROUPS:
             raise UnavailableError("too busy")
-        self._jobs += 1
+        self._open_groups[peer] += 1
         try:
-            if not await member.changes.until(lambda: member.chain_sync.head.round >= request.round, CATCH_UP_SECONDS):
-                raise UnavailableError(f"still behind round {request.round}")
-            member.events.working(f"sampling for {member.membership.names([peer])}")
-            samples = await self._compute.run(self._sample, request)
+            await self._wait_for_round(request.round)
+            commit, completions = await self._generate(request)
+        finally:
+            self._open_groups -= Counter([peer])
+            self._member.changes.notify()
+        if self._member.chain[commit].round < request.round:
+            raise UnavailableError("going back for another history")
+        samples = await asyncio.to_thread(_pack, commit, completions)
+        tokens = sum(len(completion.tokens) for completion in completions)
+        self._member.events.emit("sampled", peer_id=peer, commit=commit, samples=len(completions), tokens=tokens)
+        return samples
+
+    async def _wait_for_round(self, number: int) -> None:
+        member = self._member
+        while not await member.changes.until(lambda: member.chain_sync.head.round >= number, CATCH_UP_SECONDS):
+            if not self.engine_loop.is_draining:
+                raise UnavailableError(f"still behind round {number}")
+
+    async def _generate(self, request: SampleRequest) -> tuple[str, list[Completion]]:
+        member = self._member
+        member.events.working(f"sampling for {member.membership.names(sorted(self._open_groups))}")
+        try:
+            try:
+                return await self.engine_loop.generate(request.job)
+            except NotFiniteError as error:
+                if error is not self._explained:  # every running group gets the same one
+                    self._explained = error
+                    await self._compute.run(self._check_weights)
+                    member.events.warn("the model's log-probs are not finite here, so this node has turned work down")
+                raise UnavailableError("its log-probs are not finite") from None
+        except CorruptStateError as error:
+            self.failure = error
+            raise UnavailableError("it has to rebuild its weights") from None
         except StoppingError:
             raise UnavailableError("stopping") from None
-        except NotFiniteError:
-            member.events.warn("the model's log-probs are not finite here, so this node has turned a job down")
-            raise UnavailableError("its log-probs are not finite") from None
-        finally:
-            self._jobs -= 1
-            member.changes.notify()
-        tokens = sum(len(completion.tokens) for completion in samples.completions)
-        member.events.emit(
-            "sampled", peer_id=peer, commit=samples.commit, samples=len(samples.completions), tokens=tokens
-        )
-        return samples
 
     def _check(self, request: SampleRequest) -> None:
         job, limits = request.job, self._member.settings.grpo
         if request.run != self._member.run.id:
             raise PeerError("a sampling request of another run")
         if (
-            len(job.prompts) > limits.prompts_per_step
+            len(job.prompts) > 1
             or job.samples_per_prompt > limits.num_generations
             or job.max_tokens > limits.max_completion_length
         ):
             raise PeerError("a sampling request above the run's limits")
         if problem := self._engine.problem_with(job.prompts, job.max_tokens):
             raise PeerError(f"a sampling request with {problem}")
+        if len(job.prompts[0]) + job.max_tokens > self._engine.max_length:
+            raise UnavailableError("it has no room for so long a sequence")
 
     def _apply(self, commit: Signed[Commit]) -> None:
         outcome = commit.body.outcome
         try:
             self._weights.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
         except PatchError:
-            if self._weights.weights_hash() != self._member.chain[self._commit].weights_hash:
-                raise CorruptStateError("the weights") from None
+            self._check_weights()
             raise
         self._commit = commit.id
 
@@ -123,8 +161,10 @@ class RolloutNode:
             self._weights.apply(self._member.folder.blobs.mapped(snapshot.weights), header.weights_hash)
             self._commit = header.id
 
-    def _sample(self, request: SampleRequest) -> Samples:
-        if self._member.chain[self._commit].round < request.round:
-            raise UnavailableError("going back for another history")
-        self._engine.update_weights(self._weights.current)
-        return Samples(commit=self._commit, completions=tuple(self._engine.generate(request.job)))
+    def _check_weights(self) -> None:
+        if self._weights.weights_hash() != self._member.chain[self._commit].weights_hash:
+            raise CorruptStateError("the weights")
+
+
+def _pack(commit: str, completions: Sequence[Completion]) -> Samples:
+    return Samples(commit=commit, completions=tuple(map(PackedCompletion.of, completions)))

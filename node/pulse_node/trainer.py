@@ -15,7 +15,7 @@ from pulse_node.consent import NO_CONSENT, Consent
 from pulse_node.evaluation import Evaluator
 from pulse_node.parts import Loader
 from pulse_node.reward_health import RewardHealth
-from pulse_node.rollout_scheduler import RolloutScheduler
+from pulse_node.rollout_scheduler import RolloutScheduler, samples_by_peer
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import now, run_uncancelled
 from pulse_swarm.envs.groups import parts_in, rewards_in
@@ -206,14 +206,14 @@ class Trainer:
         if (batch := await self._scheduler.next_batch(full_steps - done)) is None:
             return
         self._events.working(f"round {number}: training", done, full_steps)
-        rollout_node = batch.sampler if batch.plan else None
-        result = await self._compute.run(self._state.step, batch.groups, began, batch.plan, rollout_node)
+        result = await self._compute.run(self._state.step, batch.groups, began, batch.plan)
         self._scheduler.record(batch, result)
         if result.verdict.fault:
             return
         self._report_resets()
         skipped_steps = self._membership.own.skipped_steps + 1 if result.is_skipped else 0
         self._membership.update(pace_seconds=self._state.pace_seconds, skipped_steps=skipped_steps)
+        samplers = samples_by_peer(batch.rollouts)
         self._events.emit(
             "step",
             round=number,
@@ -223,9 +223,10 @@ class Trainer:
             loss=result.loss.value,
             ratio=result.loss.mean_ratio,
             skipped=result.is_skipped,
-            samples=batch.samples,
-            sampler=batch.sampler,
-            staleness=batch.plan.staleness if batch.plan else 0,
+            samples=sum(samplers.values()),
+            sampler=next(iter(samplers)),
+            samplers=samplers,
+            staleness=max((each.staleness for each in batch.plan.groups.values()), default=0),
             audited=len(result.verdict.cleared),
             audit_seconds=result.audit_seconds,
             seconds=now() - began,

@@ -11,6 +11,7 @@ from pulse_node.parts import TrainerParts
 from pulse_node.self_check import SelfCheck
 from pulse_swarm.envs.groups import Group, metrics_of, rewards_in
 from pulse_swarm.errors import CorruptStateError, DamageError, PatchError, PeerError
+from pulse_swarm.inference.engine import generate
 from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
@@ -26,14 +27,14 @@ from pulse_swarm.protocol.messages import (
     Snapshot,
     total_steps,
 )
-from pulse_swarm.protocol.reports import Report, crediting
+from pulse_swarm.protocol.reports import Credit, Report, merged_credits
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.checkpoint import CheckpointMetadata, PendingSteps
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.train.backend import StepResult, train_step
-from pulse_swarm.verify.rollouts import AuditPlan
+from pulse_swarm.verify.rollouts import NO_AUDITS, AuditPlan
 
 MAX_EXTRA_REPORTS = 1024
 _UNSAVED_NOTE = "unsaved"  # 1 while the trainer has taken steps that its checkpoint lacks
@@ -97,11 +98,11 @@ class TrainerState:
     def sample(self, job: SamplingJob) -> list[Completion]:
         """Generates completions from the master weights."""
 
-        def generate() -> list[Completion]:
+        def attempt() -> list[Completion]:
             self.parts.engine.update_weights(self._backend.weights)
-            return self.parts.engine.generate(job)
+            return generate(self.parts.engine, job)
 
-        return self.self_check.sampling(generate)
+        return self.self_check.sampling(attempt)
 
     def evaluate(self) -> list[Group]:
         """Samples and rewards the held-out prompts."""
@@ -110,26 +111,25 @@ class TrainerState:
         job = environment.held_out_job()
         return environment.reward(environment.held_out, job, self.sample(job), self._backend.steps)
 
-    def step(
-        self, groups: Sequence[Group], began: float, plan: AuditPlan | None = None, sampler: str | None = None
-    ) -> StepResult:
+    def step(self, groups: Sequence[Group], began: float, plan: AuditPlan = NO_AUDITS) -> StepResult:
         """Takes an inner step, unless the audit fails. `began` is when the wait for these groups started."""
         ready = self._clock()
         self._note_unsaved(True)
-        sampled_at = self._outer.weights_at(plan.staleness) if plan else None
-        result = train_step(self._backend, groups, plan, sampled_at, self._clock)
+        result = train_step(self._backend, groups, plan, self._outer.weights_at, self._clock)
         if result.verdict.fault:
             self.self_check.check_shared()  # before a peer is blamed
             return result
         self._has_progress = True
         if result.is_skipped or not self._backend.is_sane():
             self.self_check.check_all()
-        done, samples = self._clock(), sum(len(group.completions) for group in groups)
+        done = self._clock()
         report = Report(
             metrics=metrics_of(groups, loss=result.loss.value),
             sampling_seconds=ready - began,
             training_seconds=done - ready,
-            credits=crediting(sampler, "accepted", samples).credits if sampler else (),
+            credits=merged_credits(
+                Credit(peer=each.sampler, fate="accepted", samples=each.job.samples) for each in plan.groups.values()
+            ),
         )
         # A step without signal computes next to nothing. Taken at its own time, it would make other trainers seem slow.
         if any(group.has_signal for group in groups):

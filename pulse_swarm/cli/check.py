@@ -45,7 +45,7 @@ def check(
         draft = Draft.read(run_file, events.working)
         events.working("loading PyTorch")
         from pulse_swarm.cli.dry_run import try_run
-        from pulse_swarm.model.policy import choose_device
+        from pulse_swarm.model.devices import choose_device
 
         start_collecting_garbage()
         with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch:

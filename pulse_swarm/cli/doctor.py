@@ -45,7 +45,7 @@ def doctor(
 ) -> None:
     """Check this machine's device, disk, clock and reachability. The exit status is 1 if there is a problem."""
     address = PeerAddress.parse(bootstrap) if bootstrap else None
-    for slow in ("pulse_swarm.model.policy", "pulse_swarm.net.network"):  # while Ctrl-C still exits at once
+    for slow in ("pulse_swarm.model.devices", "pulse_swarm.net.network"):  # while Ctrl-C still exits at once
         import_module(slow)
     found = run_interruptibly(examine(address, state_dir or state_home(), device))
     if as_json:
@@ -65,6 +65,7 @@ class Diagnosis(NamedTuple):
 
 
 async def examine(address: PeerAddress | None, folder: Path, device_name: str) -> list[Diagnosis]:
+    from pulse_swarm.model.devices import computes_in_bf16
     from pulse_swarm.net.network import open_network
 
     device, found = _check_device(device_name)
@@ -84,7 +85,7 @@ async def examine(address: PeerAddress | None, folder: Path, device_name: str) -
         except UnavailableError as error:
             fix = "Check the address, that pulse-bootstrap is running, and that no firewall blocks its port"
             return [*found, Diagnosis("problem", "network", f"the bootstrap is not reachable: {error}. {fix}")]
-    return [*found, *_check_roles(manifest, machine)]
+    return [*found, *_check_roles(manifest, machine, computes_in_bf16(device))]
 
 
 def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
@@ -92,7 +93,7 @@ def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
     import torch
 
     from pulse_kernels.triton_check import fallback_notice
-    from pulse_swarm.model.policy import choose_device
+    from pulse_swarm.model.devices import choose_device
 
     try:
         device = choose_device(name)
@@ -104,6 +105,8 @@ def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
         notice = fallback_notice(device)
         kernels = Diagnosis("note" if notice else "ok", "kernels", notice or "a Triton kernel compiles and runs")
         return str(device), [Diagnosis("ok", "device", text), kernels]
+    if device.type == "mps":
+        return "mps", [Diagnosis("note", "device", "Apple's GPU, which is untested. --device cpu avoids it")]
     found = [Diagnosis("ok", "device", f"the CPU, with {counted(torch.get_num_threads(), 'thread')}")]
     if name == "auto" and shutil.which("nvidia-smi"):
         text = f"there is an NVIDIA driver, but PyTorch {torch.__version__} sees no GPU. Is it a CUDA build?"
@@ -148,14 +151,14 @@ async def _check_link(network: "Network", address: PeerAddress) -> list[Diagnosi
     return [*found, Diagnosis("ok", "clock", gap)]
 
 
-def _check_roles(manifest: Manifest | None, machine: Machine) -> Iterator[Diagnosis]:
+def _check_roles(manifest: Manifest | None, machine: Machine, bf16: bool) -> Iterator[Diagnosis]:
     if manifest is None:
         yield Diagnosis("note", "run", "it is private, so what it takes is known only once a node is admitted")
         return
     model = f"{manifest.model_name}, {parameters(manifest.parameters)}"
     yield Diagnosis("ok", "run", f"{manifest.settings.name!r}: {model}")
     for role in get_args(NodeRole):
-        needs = MemoryEstimate(role, manifest.parameters, manifest.settings)
+        needs = MemoryEstimate(role, manifest.parameters, manifest.settings, bf16)
         if shortage := machine.shortage(needs):
             yield Diagnosis("note" if role == "trainer" else "problem", role, f"{shortage} {machine.advice(needs)}")
         else:

@@ -21,7 +21,7 @@ from pulse_swarm.envs.datasets.table import OnProgress
 from pulse_swarm.envs.environment import SingleTurnEnvironment, why_unrewarded
 from pulse_swarm.envs.groups import Group, failures_in, parts_in, rewards_in
 from pulse_swarm.envs.reward_workers.process import RewardError
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.messages import WEIGHTS_FILE
 

@@ -59,7 +59,7 @@ RewardEnv = Annotated[
 
 Tiny = Annotated[bool, typer.Option("--tiny", help="A built-in toy model and task, with no download.")]
 Rounds = Annotated[int | None, typer.Option(min=1, help="How many rounds the run lasts.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -43,6 +43,7 @@ def run_command(module: str, *, takes_invite: bool = False) -> None:
         _restart_without_invite()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have letters that the locale lacks
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # the CPU runs what Apple's GPU cannot
     gc.disable()  # until `run_interruptibly`: collecting garbage takes a third of the time to import torch
     try:
         command_of(module)()

@@ -58,7 +58,7 @@ class Machine:
         rollout = replace(needs, role="rollout")
         if needs.role == "trainer" and not self.shortage(rollout):
             return f"Use --role rollout, which fits: it needs {size(self.wanted(rollout))} of memory."
-        if self.gpu_memory is not None and not replace(self, gpu_memory=None).shortage(needs):
+        if self.gpu_memory is not None and not replace(self, gpu_memory=None).shortage(replace(needs, bf16=False)):
             return "It fits with --device cpu, which is far slower."
         if needs.role == "trainer":
             return f"Even --role rollout does not fit. {self.shortage(rollout)}"

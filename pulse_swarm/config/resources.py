@@ -11,10 +11,11 @@ SAMPLES_AT_ONCE = 256
 
 # Peaks, from benchmarks/memory.py.
 PROCESS_BYTES = 500e6
-BYTES_PER_PARAMETER = {"trainer": 37, "rollout": 7}
+TRAINER_BYTES_PER_PARAMETER = 37
 # Of those, what goes on a GPU at the least, and what then stays in host memory.
-GPU_BYTES_PER_PARAMETER = {"trainer": 22, "rollout": 2}
-HOST_BYTES_PER_PARAMETER = {"trainer": 20, "rollout": 4}
+TRAINER_GPU_BYTES_PER_PARAMETER, TRAINER_HOST_BYTES_PER_PARAMETER = 22, 20
+# A rollout node holds the model once, in the dtype that it computes in, and on the host one patch.
+PATCH_BYTES_PER_PARAMETER = 0.5
 # A checkpoint counts twice, since the next is written before it goes.
 DISK_BYTES_PER_PARAMETER = {"trainer": 42, "rollout": 2}
 # For one token, in training and in the cache, as multiples of the number of parameters to the power of 2/3.
@@ -32,6 +33,8 @@ class MemoryEstimate:
     role: NodeRole
     parameters: int
     settings: Settings
+    bf16: bool = False
+    """Whether it computes in BF16. A trainer's tensors are FP32 either way."""
 
     @property
     def memory(self) -> int:
@@ -47,12 +50,14 @@ class MemoryEstimate:
 
     @property
     def least_gpu_memory(self) -> int:
-        return int(GPU_BYTES_PER_PARAMETER[self.role] * self.parameters + self._working(self._sequence, 1))
+        per_parameter = TRAINER_GPU_BYTES_PER_PARAMETER if self.role == "trainer" else self._weight_bytes
+        return int(per_parameter * self.parameters + self._working(self._sequence, 1))
 
     @property
     def host_memory(self) -> int:
         """The host memory used when the model is on a GPU."""
-        return int(2 * PROCESS_BYTES + HOST_BYTES_PER_PARAMETER[self.role] * self.parameters)
+        per_parameter = TRAINER_HOST_BYTES_PER_PARAMETER if self.role == "trainer" else PATCH_BYTES_PER_PARAMETER
+        return int(2 * PROCESS_BYTES + per_parameter * self.parameters)
 
     @property
     def least_disk(self) -> int:
@@ -71,7 +76,12 @@ class MemoryEstimate:
 
     @property
     def _resident(self) -> float:
-        return PROCESS_BYTES + BYTES_PER_PARAMETER[self.role] * self.parameters
+        rollout = self._weight_bytes + PATCH_BYTES_PER_PARAMETER
+        return PROCESS_BYTES + (TRAINER_BYTES_PER_PARAMETER if self.role == "trainer" else rollout) * self.parameters
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 2 if self.bf16 else 4
 
     @property
     def _width(self) -> float:

@@ -1,50 +1,86 @@
-"""The interface of an inference engine, and the built-in one."""
+"""The interfaces of an inference engine and of its weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import IO, Protocol
 
-from pulse_swarm.errors import NotFiniteError
-from pulse_swarm.inference.sampling import sample
-from pulse_swarm.model.policy import Policy, VersionedWeights
+import torch
+from torch import Tensor
+
+from pulse_kernels.inference import sample_keys
+from pulse_swarm.model.policy import VersionedWeights
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 
 class InferenceEngine(Protocol):
-    """Generates completions from one version of the weights. It knows nothing of rewards or peers."""
+    """Generates the completions of many jobs at once, in a running batch. It knows nothing of rewards or peers.
+
+    One thread calls its methods. Its weights change only while it has no job.
+    """
 
     @property
     def stop_tokens(self) -> frozenset[int]: ...
 
+    @property
+    def max_samples(self) -> int:
+        """How many samples it decodes at once. More would only wait. Any thread may read it."""
+
+    @property
+    def max_length(self) -> float:
+        """The most tokens that it has room for in one sequence, which may be fewer than the model's context."""
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        """Returns why the model cannot read these sequences and add `new_tokens` to each, if it cannot. Any thread."""
+
+    def add(self, number: int, job: SamplingJob) -> None:
+        """Queues a job under a number that no other unfinished job has."""
+
+    def abort(self, number: int) -> None:
+        """Drops a job, unless it has finished. It works after any error of `step`."""
+
+    def step(self) -> dict[int, list[Completion]]:
+        """Decodes for a moment, and returns the jobs that have finished, by number, each with its groups end to end.
+
+        Raises `NotFiniteError` if the log-probs are NaN, and `CorruptStateError` if it has lost its weights.
+        """
+
+
+class ColocatedEngine(InferenceEngine, Protocol):
+    """An engine in a trainer's process, which samples from the trainer's own tensors."""
+
     def update_weights(self, weights: VersionedWeights) -> None:
         """Sets the weights of later jobs. The tensors must not change until the next call."""
 
-    def generate(self, job: SamplingJob) -> list[Completion]:
-        """Returns the groups of a job's prompts, end to end. Raises `NotFiniteError` if the log-probs are NaN."""
 
-    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
-        """Returns why the model cannot read these sequences and add `new_tokens` to each, if it cannot."""
+class RolloutWeights(Protocol):
+    """The weights that a rollout node's engine computes with, which patches move from commit to commit."""
+
+    def reset(self) -> None:
+        """Goes back to the base model, from any state."""
+
+    def apply(self, patch: bytes, result_hash: str) -> None:
+        """Applies a patch that leads to `result_hash`, or raises `PatchError` and changes nothing.
+
+        It may also raise `CorruptStateError`, which calls for a `reset`.
+        """
+
+    def weights_hash(self) -> str:
+        """Hashes what the engine computes with now."""
+
+    def write_weights(self, file: IO[bytes]) -> None:
+        """Writes the patch from the base model to these weights."""
 
 
-class BuiltinEngine:
-    """Samples with a transformers model. It loads new weights only when a job needs them."""
+def noise_keys(job: SamplingJob) -> Tensor:
+    """Returns the key of the noise with which each of a job's samples must be drawn."""
+    return sample_keys(job.seed, torch.arange(job.first_sample, job.first_sample + job.samples))
 
-    def __init__(self, policy: Policy, raise_if_cancelled: Callable[[], None] = lambda: None) -> None:
-        self.policy = policy
-        self.stop_tokens = policy.stop_tokens
-        self._raise_if_cancelled = raise_if_cancelled
-        self._weights: VersionedWeights | None = None
 
-    def update_weights(self, weights: VersionedWeights) -> None:
-        self._weights = weights
-
-    def generate(self, job: SamplingJob) -> list[Completion]:
-        if self._weights:
-            self.policy.use(self._weights)
-        try:
-            return sample(self.policy, job, self._raise_if_cancelled)
-        except NotFiniteError:
-            self.policy.invalidate()
-            raise
-
-    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
-        return self.policy.problem_with(sequences, new_tokens)
+def generate(engine: InferenceEngine, job: SamplingJob) -> list[Completion]:
+    """Runs one job on an engine that has no other, and returns its completions."""
+    engine.add(0, job)
+    try:
+        while not (finished := engine.step()):
+            pass
+    finally:
+        engine.abort(0)
+    return finished[0]

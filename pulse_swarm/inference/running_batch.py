@@ -14,7 +14,7 @@ from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 # Decode steps between two reads of the tokens. A read waits for the device, and a sample that has stopped keeps its
 # place until the next one. A CPU has nothing to wait for.
-STEPS_PER_READ = {"cpu": 1, "cuda": 16}
+STEPS_PER_READ = {"cpu": 1, "cuda": 16, "mps": 16}
 
 
 @dataclass

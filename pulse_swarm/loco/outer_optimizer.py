@@ -15,7 +15,7 @@ from pulse_swarm.loco.shared_state import SharedState, StepPreview
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.messages import Attestation, LinearSketch
 from pulse_swarm.store.weights import BaseWeights
-from pulse_swarm.sync.tensors import State
+from pulse_swarm.sync.tensors import InMemory, State
 from pulse_swarm.verify.sums import check_bound, check_part, check_sketches, sketch_of
 
 
@@ -135,7 +135,7 @@ class PulseLoco(SharedState):
         write_state(self.layout.flatten(self._base.load()), self.theta, self.momentum, file.write)
 
     def write_weights(self, file: IO[bytes]) -> None:
-        self._base.write_patch_to(self.weights(), file)
+        self._base.write_patch_to(InMemory(self.weights()), file)
 
     def load_snapshot(self, snapshot: bytes | None) -> None:
         self.set_theta(self.layout.flatten(self._base.load()))

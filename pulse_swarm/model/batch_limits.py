@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from pulse_swarm.config.resources import MICRO_BATCH_TOKENS, MIN_MICRO_BATCH_TOKENS, SAMPLES_AT_ONCE
 from pulse_swarm.errors import UserError
+from pulse_swarm.model.devices import is_out_of_memory, release_cached_memory
 
 Result = TypeVar("Result")
 
@@ -36,10 +35,10 @@ class BatchLimits:
             try:
                 return attempt()
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             gc.collect()  # not in the handler, where the traceback still holds the tensors
-            torch.cuda.empty_cache()
+            release_cached_memory()
             if not (remedy := shrink()):
                 raise UserError(
                     "This machine ran out of memory, even for one completion at a time. "
@@ -61,8 +60,3 @@ class BatchLimits:
             return None
         self.samples //= 2
         return f"{self.samples} samples at a time"
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Recognises a failed allocation. PyTorch's CPU allocator raises a plain `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

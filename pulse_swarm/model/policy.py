@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from pulse_swarm.errors import UserError
-from pulse_swarm.model.base_model import check_self_contained, is_multimodal, problem_with_tokens, quiet_transformers
+from pulse_swarm.model.base_model import problem_with_tokens
 from pulse_swarm.model.batch_limits import BatchLimits
+from pulse_swarm.model.devices import computes_in_bf16
 from pulse_swarm.model.forward import CachedDecoder, Decoder, Pick, RopeSwitches, UncachedDecoder
 from pulse_swarm.model.head import keep_logits_in_fp32
 from pulse_swarm.model.linear import transpose_thin_products
+from pulse_swarm.model.loading import load_model, read_stop_tokens
 from pulse_swarm.model.paged_decoder import PAGED_MODEL_TYPES, PagedDecoder
-from pulse_swarm.protocol.messages import WEIGHTS_FILE
-from pulse_swarm.sync.binding import bind
 from pulse_swarm.sync.tensors import State
 
 _PROBE_PROMPTS = (1, 2, 3, 4), (5,)
@@ -53,26 +51,20 @@ class Policy:
         limits: BatchLimits | None = None,
     ) -> None:
         """Computes in BF16 or FP32 as `bf16` says. By default that is BF16 on a GPU that has it, and otherwise FP32."""
-        if bf16 is None:
-            bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self._bf16_compute = bf16
-        model = _load(folder, torch.bfloat16 if bf16 and not trainable else torch.float32)
+        self._bf16_compute = bf16 = computes_in_bf16(device) if bf16 is None else bf16
+        loaded = load_model(folder, device, torch.bfloat16 if bf16 and not trainable else torch.float32)
         self.device = device
         self.limits = limits or BatchLimits()
-        self.model: PreTrainedModel = model.to(device).eval().requires_grad_(trainable)
-        for parameter in self.model.parameters():  # so that its gradient has the same strides
-            parameter.data = parameter.data.contiguous()
-        with safe_open(folder / WEIGHTS_FILE, "pt") as stored:
-            self._bindings = bind(self.model, set(stored.keys()))
+        self.model: PreTrainedModel = loaded.model.requires_grad_(trainable)
+        self.weights, self.loaded_hash, self._bindings = loaded.weights, loaded.weights_hash, loaded.bindings
         self._head: torch.nn.Module = self.model.get_output_embeddings()
         if bf16:
             keep_logits_in_fp32(self._head)
         elif device.type == "cpu" and torch.backends.mkl.is_available():
             transpose_thin_products(self.model)
         # transformers renamed this argument, and the output that goes with it, during its 5.x releases.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        stops = self.model.generation_config.eos_token_id
-        self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
+        self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self.stop_tokens = read_stop_tokens(folder)
         self.vocabulary_size: int = self.model.config.get_text_config().vocab_size
         self.rope = RopeSwitches(self.model.config)
         self._version: object = None
@@ -113,8 +105,12 @@ class Policy:
         if self._takes_paged_cache:
             return PagedDecoder(forward, self.device, self.model.config)
         if self._cache_kinds is None:
-            return UncachedDecoder(forward, self.device)
+            return self.uncached_decoder()
         return CachedDecoder(forward, self.device, self._cache_name)
+
+    def uncached_decoder(self) -> Decoder:
+        """Returns a decoder that reads each whole sequence again for every token's logits."""
+        return UncachedDecoder(partial(self._forward, to_logits=True), self.device)
 
     def hidden_state_decoder(self) -> Decoder:
         """Returns a decoder that stops at the last hidden states, since all tokens' logits would not fit in memory."""
@@ -203,26 +199,3 @@ class Policy:
         finally:
             for layer in layers:
                 del vars(layer)["forward"]
-
-
-def _load(folder: Path, dtype: torch.dtype) -> Any:
-    """Loads every tensor of a run's model, with an attention that computes what its config describes."""
-    quiet_transformers()
-    check_self_contained(folder)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    loader = AutoModelForMultimodalLM if is_multimodal(config) else AutoModelForCausalLM
-    # SDPA cannot cap attention logits, and some releases of transformers choose it all the same.
-    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
-    attention: dict[str, Any] = {"attn_implementation": "eager"} if is_capped else {}
-    return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **attention)
-
-
-def choose_device(name: str) -> torch.device:
-    """Returns the device that --device names."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    available = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-    available += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name not in available:
-        raise UserError(f"There is no device {name!r} here. Use --device with one of: auto, {', '.join(available)}.")
-    return torch.device(name)

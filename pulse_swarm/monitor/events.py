@@ -25,8 +25,8 @@ REMEMBERED_OFFENDERS = 4096
 class EventLog:
     """Appends events to a file, if it has one, and passes them to listeners. Use it from the event loop's thread."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, path: Path | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._path, self._clock = path, clock
         self._listeners: list[Callable[[Event], None]] = []
         self._last_progress = 0.0
         self._rates = Rates()
@@ -71,7 +71,7 @@ class EventLog:
             self.emit("waiting", reason=reason)
 
     def working(self, task: str, done: int | None = None, total: int | None = None) -> None:
-        now = time.monotonic()
+        now = self._clock()
         if task != self.activity or (done is not None and now - self._last_progress >= MIN_PROGRESS_SECONDS):
             self.activity, self._last_progress = task, now
             self.emit("working", task=task, done=done, total=total)

@@ -49,6 +49,8 @@ def describe(event: Event) -> str | None:
             return f"online as {peer}, and listed as {name}"
         case {"event": "briefing"}:
             return _briefing(event)
+        case {"event": "engine", "name": name, "reason": reason}:
+            return f"sampling with {'vLLM' if name == 'vllm' else 'the built-in engine'}: {reason}"
         case {"event": "unscored", "reason": reason, "unscored": unscored, "samples": samples}:
             return f"no reward for {unscored} of {samples} {'held-out ' * event['held_out']}completions. {reason}"
         case {"event": "joined", "name": name, "model": model, "rounds": rounds}:

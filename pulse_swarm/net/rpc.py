@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 import base58
@@ -20,7 +21,7 @@ from pulse_swarm.net.hivemind_patches import LINK_ERRORS, asking_daemon
 from pulse_swarm.net.transport import Handler, Transport
 from pulse_swarm.protocol.identity import PEER_ID_PATTERN
 from pulse_swarm.protocol.methods import DESCRIBE, PROTOCOL_VERSION, Method, Reply, Request
-from pulse_swarm.protocol.rate_limits import MAX_STREAMS, Rates, RequestLimits
+from pulse_swarm.protocol.rate_limits import Rates, RequestLimits
 from pulse_swarm.protocol.wire import decode, encode
 
 MAX_REFUSAL_CHARACTERS = 200
@@ -52,15 +53,17 @@ class Rpc:
         self._lingering = asyncio.Semaphore(MAX_LINGERING_REFUSALS)
 
     async def call(self, peer: str, method: Method[Request, Reply], request: Request) -> Reply:
-        slot = self._slots.setdefault((peer, method.name), asyncio.Semaphore(MAX_STREAMS // 4))
+        slot = self._slots.setdefault((peer, method.name), asyncio.Semaphore(method.at_once))
         try:
-            async with asyncio.timeout(method.timeout_seconds), slot:
+            async with asyncio.timeout(method.timeout_seconds) as timeout, slot:
                 while not self._own_rates.try_acquire((peer, method.name), method.per_second / 2, now()):
                     await asyncio.sleep(1 / method.per_second)
                 await self.dialer.connect(peer)
                 opening = {"peer": base58.b58decode(peer), "proto": [path_of(method)]}
                 async with asking_daemon(self.p2p, "STREAM_OPEN", streamOpen=opening) as (_, reader, writer):
                     await self._send(peer, writer, encode(request))
+                    if method.is_open_ended:  # once a reply has begun, `read_frame` sees that it keeps coming
+                        timeout.reschedule(None)
                     frame = await read_frame(reader, method.max_reply_bytes, method.stall_seconds)
             self.meter.count(peer, now(), received=len(frame))
             if frame.startswith(_REFUSED):
@@ -83,8 +86,9 @@ class Rpc:
                 stack.callback(writer.transport.abort)  # `close` would keep what a caller does not read for ever
                 peer = str(stream.peer_id)
                 try:
-                    async with asyncio.timeout(method.timeout_seconds):
-                        await self._answer(peer, method, handler, reader, writer)
+                    async with asyncio.timeout(method.timeout_seconds) as timeout:
+                        patient = partial(_until_hang_up, handler, reader, timeout, method.timeout_seconds)
+                        await self._answer(peer, method, patient if method.is_open_ended else handler, reader, writer)
                 except (PeerError, UnavailableError) as error:
                     if isinstance(error, PeerError):
                         self.owner.reject(peer, str(error))
@@ -140,6 +144,34 @@ class Rpc:
 
 def path_of(method: Method[Request, Reply], version: int = PROTOCOL_VERSION) -> str:
     return f"/pulse-swarm/{version}/{method.name}"
+
+
+async def _until_hang_up(
+    handler: Handler[Request, Reply],
+    reader: asyncio.StreamReader,
+    timeout: asyncio.Timeout,
+    seconds_to_reply: float,
+    peer: str,
+    request: Request,
+) -> Reply:
+    """Runs a handler with the timeout stopped. If the caller hangs up, it cancels the handler and raises `EOFError`."""
+    timeout.reschedule(None)
+    answer, hang_up = asyncio.ensure_future(handler(peer, request)), asyncio.create_task(_wait_for_hang_up(reader))
+    try:
+        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answer.cancel()
+        hang_up.cancel()
+        await asyncio.wait([answer, hang_up])  # a stream allows one reader at a time
+    if answer.cancelled():
+        raise EOFError
+    timeout.reschedule(now() + seconds_to_reply)
+    return answer.result()
+
+
+async def _wait_for_hang_up(reader: asyncio.StreamReader) -> None:
+    with suppress(*LINK_ERRORS):
+        await reader.read(1)
 
 
 async def _read_request(reader: asyncio.StreamReader, max_bytes: int, hold: Callable[[int], None]) -> bytes:

@@ -25,14 +25,15 @@ from pulse_swarm.protocol.messages import (
     Status,
 )
 from pulse_swarm.protocol.peer_table import MAX_PEERS
+from pulse_swarm.protocol.rate_limits import MAX_STREAMS
 from pulse_swarm.protocol.reports import Vitals
-from pulse_swarm.protocol.sampling import Completion, SamplingJob
+from pulse_swarm.protocol.sampling import PackedCompletion, SamplingJob
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
 
 # Of the requests below, and of what nodes must compute alike, such as the built-in rewards. Signed messages are
 # stored, and so have a version of their own.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
@@ -61,6 +62,10 @@ class Method(Generic[Request, Reply]):
     timeout_seconds: float = 10.0
     stall_seconds: float | None = None
     """A reply that may take long to arrive is still given up when it has not begun after this long."""
+    is_open_ended: bool = False
+    """Whether the handler may work, outside the timeout, for as long as the caller stays. A hang-up cancels it."""
+    at_once: int = MAX_STREAMS // 4
+    """The requests that a caller has open with one peer. Others wait their turn."""
 
 
 class Nothing(Frozen):
@@ -196,7 +201,7 @@ class RoundPost(Frozen):
 
 
 class SampleRequest(Frozen):
-    """A trainer's request that a rollout node generate completions, with the weights of `round` or later."""
+    """A trainer's request that a rollout node sample one prompt's group, with the weights of `round` or later."""
 
     run: Hash
     round: Count
@@ -207,7 +212,7 @@ class Samples(Frozen):
     """A rollout node's completions, and the commit whose weights it used."""
 
     commit: Hash
-    completions: Many[Completion]
+    completions: Many[PackedCompletion]
 
 
 class AttestationRequest(Frozen):
@@ -265,9 +270,10 @@ JOIN_TREE = Method("join-tree", TreeRequest, TreeParents, 50, max_reply_bytes=64
 STATE = Method("state", StateRequest, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
 ATTEST = Method("attest", AttestationRequest, AttestationReply, 20, "trainers", timeout_seconds=600)
-SAMPLE = Method("sample", SampleRequest, Samples, 500, "trainers", max_request_bytes=16 * _MIB, timeout_seconds=3600)
+_LONG: dict[str, Any] = {"timeout_seconds": 600, "is_open_ended": True, "at_once": MAX_STREAMS // 2}
+SAMPLE = Method("sample", SampleRequest, Samples, 1000, "trainers", max_request_bytes=4 * _MIB, **_LONG)
 
 
 def sampling_of(job: SamplingJob) -> Method[SampleRequest, Samples]:
-    """Returns `SAMPLE` with room for this job's reply: a token and its log-prob take up to 14 bytes."""
-    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + job.samples * (32 + 16 * job.max_tokens))
+    """Returns `SAMPLE` with room for this job's reply: a token and its log-prob take 8 bytes."""
+    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + job.samples * (32 + 8 * job.max_tokens))

@@ -9,7 +9,7 @@ from cachetools import FIFOCache
 
 from pulse_swarm.errors import PeerError, RefusedError
 
-# Of one method with one peer. A caller keeps to a quarter of this, and to half of the method's rate.
+# Of one method with one peer. A caller keeps to half of this at most, and to half of the method's rate.
 MAX_STREAMS = 64
 BURST_SECONDS = 10.0
 MAX_PEER_BYTES = 32 << 20  # held for one peer at a time, unless one message is larger

@@ -52,7 +52,7 @@ class Report(Frozen):
             training_seconds=self.training_seconds + other.training_seconds,
             scoring_seconds=self.scoring_seconds + other.scoring_seconds,
             late_samples=self.late_samples + other.late_samples,
-            credits=_merged([*self.credits, *other.credits]),
+            credits=merged_credits([*self.credits, *other.credits]),
         )
 
 
@@ -77,7 +77,7 @@ def mean_metrics(weighted: Iterable[tuple[Mapping[str, float], int]]) -> dict[st
     return dict(islice(finite, MAX_METRICS))
 
 
-def _merged(credits: Iterable[Credit]) -> tuple[Credit, ...]:
+def merged_credits(credits: Iterable[Credit]) -> tuple[Credit, ...]:
     """Returns one credit for each peer and fate, with the latest reason. Accepted work is the last to be cut."""
     found: dict[tuple[str, Fate], Credit] = {}
     for credit in credits:

@@ -1,10 +1,9 @@
-"""Child processes for reward code, and a worker that runs a yes-or-no check under CPU and memory limits.
+"""A worker that runs a yes-or-no check under CPU and memory limits.
 
 The kernel enforces the limits, so they hold inside C code too, and the caller needs no signals.
 """
 
 import json
-import math
 import os
 import resource
 import signal
@@ -12,55 +11,16 @@ import site
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+
+from pulse_swarm.child_process import ChildProcess
 
 MAX_CPU_SECONDS = 2.0
 MAX_EXTRA_MEMORY_BYTES = 512 << 20  # beyond what the worker has once it has started; macOS does not enforce it
 MAX_WAIT_SECONDS = 120.0  # only a worker that is frozen, and so uses no CPU time, reaches this
-POLL_SECONDS = 0.1
-
-
-class ChildProcess:
-    """A Python process that answers requests over a pipe, whose descriptor is its last argument."""
-
-    def __init__(self, *arguments: str, **options: Any) -> None:
-        """Starts Python. `options` are `Popen`'s: with `start_new_session`, all that it starts is killed with it."""
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, *arguments, str(theirs.fileno())]
-            self.popen = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options)
-        self.kill = weakref.finalize(self, _kill, self.popen, os.getpid(), options.get("start_new_session", False))
-
-    def is_running(self) -> bool:
-        if self.popen.poll() is not None:
-            self.kill()
-        return bool(self.kill.alive)
-
-    def ask(
-        self, request: bytes, seconds: float, raise_if_cancelled: Callable[[], None] = lambda: None
-    ) -> bytes | None:
-        """Returns the reply. Without one in time, it kills the process, so a late reply is never taken for the next."""
-        reply = None
-        try:
-            with suppress(EOFError, OSError):
-                self._connection.send_bytes(request)
-                for _ in range(math.ceil(seconds / POLL_SECONDS)):
-                    if self._connection.poll(POLL_SECONDS):
-                        reply = self._connection.recv_bytes()
-                        break
-                    raise_if_cancelled()
-                    if self.popen.poll() is not None:
-                        break
-        finally:
-            if reply is None:
-                self.kill()
-        return reply
 
 
 class LimitedWorker:
@@ -124,12 +84,3 @@ def _import_path() -> str:
     root = str(Path(__file__).parents[2])
     installed = root in site.getsitepackages()
     return os.pathsep.join(filter(None, ["" if installed else root, os.environ.get("PYTHONPATH")]))
-
-
-def _kill(process: "subprocess.Popen[bytes]", owner: int, has_own_group: bool) -> None:
-    if os.getpid() == owner:  # a forked copy of the owner leaves it alone
-        if has_own_group:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()

@@ -34,6 +34,7 @@ class FolderFiles:
         self.blobs = Blobs(path / "blobs", self.damage.append, self._room)
         self.events_file = path / "events.jsonl"
         self.rewards_log = path / "rewards.log"
+        self.vllm_log = path / "vllm.log"
         self.checkpoint_file = path / "trainer.safetensors"
         self.limit_disk(None)
 

@@ -1,18 +1,20 @@
 """A run's weights on disk: the base model's, and snapshots against it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.messages import WEIGHTS_FILE, Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.sync.hashing import hash_chunks, weights_hash
 from pulse_swarm.sync.on_disk import OnDisk
 from pulse_swarm.sync.publisher import write_patch
-from pulse_swarm.sync.tensors import InMemory, State
+from pulse_swarm.sync.tensors import Weights
 
 
 @dataclass(frozen=True)
@@ -22,19 +24,31 @@ class BaseWeights:
     folder: StateFolder
     manifest: Manifest
 
+    @property
+    def path(self) -> Path:
+        return self.folder.blobs.path(self.manifest.model_files[WEIGHTS_FILE])
+
     def load(self) -> dict[str, Tensor]:
         """Maps the tensors copy-on-write, so that changing them leaves the file alone."""
         try:
-            weights = load_file(self.folder.blobs.path(self.manifest.model_files[WEIGHTS_FILE]))
+            weights = load_file(self.path)
         except (FileNotFoundError, SafetensorError):
             raise self.folder.damaged("the base model is missing or unreadable") from None
-        if weights_hash(weights) != self.manifest.weights_hash:
-            raise self.folder.damaged("the base model does not have the run's hash")
+        self.check(weights_hash(weights))
         return weights
 
-    def write_patch_to(self, weights: State, file: IO[bytes]) -> None:
-        """Writes the patch from the base model, which it reads a chunk at a time, to these BF16 weights."""
-        path, base_hash = self.folder.blobs.path(self.manifest.model_files[WEIGHTS_FILE]), self.manifest.weights_hash
-        if not path.exists() or hash_chunks(base := OnDisk(path)) != base_hash:
+    def on_disk(self) -> OnDisk:
+        """Opens the file, to be read a chunk at a time. The caller has to `check` the hash of what it reads."""
+        try:
+            return OnDisk(self.path)
+        except (FileNotFoundError, UserError):
+            raise self.folder.damaged("the base model is missing or unreadable") from None
+
+    def check(self, found_hash: str) -> None:
+        if found_hash != self.manifest.weights_hash:
             raise self.folder.damaged("the base model does not have the run's hash")
-        write_patch(base, base_hash, InMemory(weights), "compact", file.write)
+
+    def write_patch_to(self, weights: Weights, file: IO[bytes]) -> None:
+        """Writes the patch from the base model to these BF16 weights."""
+        self.check(hash_chunks(base := self.on_disk()))
+        write_patch(base, self.manifest.weights_hash, weights, "compact", file.write)

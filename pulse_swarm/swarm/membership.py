@@ -27,6 +27,7 @@ HEARTBEATS_PER_SILENCE = 4
 GOODBYE_SECONDS = 2.0
 MAX_NAMES = 5
 TIMED_BATCHES = 32
+BURST_SECONDS = 1.0  # groups that end within this time count as one batch
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class VitalsMeter:
     def _on_event(self, event: Event) -> None:
         if event["event"] in ("step", "sampled") or (event["event"] == "synced" and not self._counts):
             self._samples += event.get("samples", 0)
+            if len(self._counts) > 1 and now() - self._counts[-2][0] < BURST_SECONDS:
+                self._counts.pop()
             self._counts.append((now(), self._samples))
 
 

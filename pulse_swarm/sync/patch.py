@@ -144,6 +144,12 @@ class Patch:
             raise PatchError(f"a patch is contiguous bytes, and this is a {type(data).__name__}") from None
         return cls(len(view), lambda offset, length: bytes(view[offset : offset + length]))
 
+    @classmethod
+    def leading_to(cls, result_hash: str, data: bytes) -> Self:
+        if (patch := cls.from_bytes(data)).result_hash != result_hash:
+            raise PatchError("its patch leads to other weights than it names")
+        return patch
+
     @property
     def weights_bytes(self) -> int:
         """The size in bytes of the tensors that the patch is for."""

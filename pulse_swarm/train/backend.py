@@ -1,7 +1,7 @@
 """The interface of a training backend, and one inner step through it."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from pulse_swarm.protocol.sampling import SamplingJob
 from pulse_swarm.sync.tensors import State
 from pulse_swarm.train.grpo import Loss
 from pulse_swarm.verify.replay import AuditFinding
-from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, audit
+from pulse_swarm.verify.rollouts import NO_AUDITS, AuditPlan, AuditVerdict, audit
 
 
 class TrainBackend(Protocol):
@@ -29,8 +29,10 @@ class TrainBackend(Protocol):
     def start_from(self, theta: Tensor, steps: int = 0) -> None:
         """Sets the master weights and the step count. The optimizer's state carries over."""
 
-    def forward_backward(self, groups: Sequence[Group], screened_job: SamplingJob | None = None) -> tuple[Loss, State]:
-        """Returns the loss and the gradients, and changes no weight. Given the groups' job, it also screens them."""
+    def forward_backward(
+        self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None
+    ) -> tuple[Loss, State]:
+        """Returns the loss and the gradients, and changes no weight. It screens the groups whose jobs it is given."""
 
     def optimizer_step(self, gradients: State) -> bool:
         """Takes one step. Returns False, and moves nothing, if the gradient is not finite."""
@@ -67,26 +69,29 @@ class StepResult:
 def train_step(
     backend: TrainBackend,
     groups: Sequence[Group],
-    plan: AuditPlan | None = None,
-    sampled_at: State | None = None,
+    plan: AuditPlan = NO_AUDITS,
+    weights_at: Callable[[int], State] = lambda _: {},
     clock: Callable[[], float] = time.perf_counter,
 ) -> StepResult:
-    """Trains on a batch unless it fails its audit. `sampled_at` has the weights that its sampler names."""
+    """Trains on a batch unless a group fails its audit. `weights_at` gives the weights of so many rounds ago."""
 
-    def audited(numbers: Collection[int]) -> tuple[AuditVerdict, float]:
+    def findings(numbers: Sequence[int]) -> Iterator[tuple[int, AuditFinding]]:
+        for staleness in sorted({plan.groups[number].staleness for number in numbers}):
+            alike = {number: groups[number] for number in numbers if plan.groups[number].staleness == staleness}
+            yield from backend.replay(plan, alike, weights_at(staleness))
+
+    def audited(numbers: Sequence[int]) -> tuple[AuditVerdict, float]:
         if not numbers:
             return AuditVerdict(), 0.0
-        assert plan is not None and sampled_at is not None
-        began, chosen = clock(), {number: groups[number] for number in sorted(numbers)}
-        return audit(backend.replay(plan, chosen, sampled_at), plan.tolerance), clock() - began
+        began = clock()
+        return audit(findings(numbers), plan.tolerance), clock() - began
 
-    # A newcomer's batch is audited whole, and first, so that a false one wastes no backward pass.
-    is_whole = plan is not None and len(plan.drawn) == len(groups)
-    verdict, seconds = audited(range(len(groups)) if is_whole else ())
-    if verdict.fault:
-        return StepResult(Loss(0.0, 1.0), verdict, seconds)
-    loss, gradients = backend.forward_backward(groups, plan.job if plan else None)
-    if plan and not is_whole:
-        verdict, seconds = audited(plan.due(loss.screened))
-    is_skipped = not verdict.fault and not backend.optimizer_step(gradients)
-    return StepResult(loss, verdict, seconds + loss.screen_seconds, is_skipped)
+    # Newcomers' groups are audited first, so that a false one wastes no backward pass.
+    first, first_seconds = audited(plan.on_probation)
+    if first.fault:
+        return StepResult(Loss(0.0, 1.0), first, first_seconds)
+    loss, gradients = backend.forward_backward(groups, plan.jobs)
+    second, seconds = audited(plan.due(loss.screened))
+    is_skipped = not second.fault and not backend.optimizer_step(gradients)
+    verdict = AuditVerdict(first.cleared | second.cleared, second.fault)
+    return StepResult(loss, verdict, first_seconds + seconds + loss.screen_seconds, is_skipped)

@@ -51,9 +51,9 @@ def backward(
     groups: Sequence[Group],
     settings: GrpoSettings,
     raise_if_cancelled: Callable[[], None] = lambda: None,
-    screened_job: SamplingJob | None = None,
+    screened: Mapping[int, SamplingJob] | None = None,
 ) -> Loss:
-    """Leaves the gradient of the mean token loss in the policy. Given the groups' job, it also screens them."""
+    """Leaves the gradient of the mean token loss in the policy. It screens the groups whose jobs it is given."""
     # A group whose rewards are all equal has no advantage, so it adds to the token count and to nothing else.
     all_tokens = sum(len(completion.tokens) for group in groups for completion in group.completions)
     with_signal = {number: group for number, group in enumerate(groups) if group.has_signal}
@@ -69,7 +69,7 @@ def backward(
     def attempt() -> Loss:
         policy.model.zero_grad(set_to_none=True)
         losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
-        meter, seconds = screened_job and DeviationMeter(screened_job, packed, SCREENED_RIVALS), 0.0
+        meter, seconds = DeviationMeter(screened, packed, SCREENED_RIVALS) if screened else None, 0.0
         for chunk in iter_logprobs(policy, packed, settings.temperature, raise_if_cancelled):
             if meter:
                 began = time.perf_counter()
@@ -81,7 +81,7 @@ def backward(
             losses[chunk.at], ratios[chunk.at] = own.detach(), log_ratio.detach().exp()
             del chunk
         deviations = meter.deviations() if meter else {}
-        screened = {number: each.finding(settings.temperature).severity for number, each in deviations.items()}
-        return Loss(losses.sum().item(), ratios.mean().item(), screened, seconds)
+        severities = {number: each.finding(settings.temperature).severity for number, each in deviations.items()}
+        return Loss(losses.sum().item(), ratios.mean().item(), severities, seconds)
 
     return policy.limits.run_micro_batches(attempt)

@@ -51,11 +51,11 @@ class SingleDeviceBackend:
         self._new_version()
 
     def forward_backward(
-        self, groups: Sequence[Group], screened_job: SamplingJob | None = None
+        self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None
     ) -> tuple[grpo.Loss, State]:
         self.policy.use(self.weights)
         try:
-            loss = grpo.backward(self.policy, groups, self._settings, self._raise_if_cancelled, screened_job)
+            loss = grpo.backward(self.policy, groups, self._settings, self._raise_if_cancelled, screened)
         finally:
             gradients = self.policy.take_gradients()
         return loss, gradients
@@ -79,8 +79,8 @@ class SingleDeviceBackend:
         self, plan: AuditPlan, groups: Mapping[int, Group], weights: State
     ) -> Iterator[tuple[int, AuditFinding]]:
         self.policy.load(weights)
-        for number, deviation in replay(self.policy, plan.job, groups, self._raise_if_cancelled, plan.tolerance):
-            yield number, deviation.finding(plan.job.temperature)
+        for number, deviation in replay(self.policy, plan.jobs, groups, self._raise_if_cancelled, plan.tolerance):
+            yield number, deviation.finding(plan.groups[number].job.temperature)
 
     def is_sane(self) -> bool:
         return is_sane(self.master)

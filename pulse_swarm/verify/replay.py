@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from pulse_kernels.inference import draw, gumbel_noise, sample_keys
+from pulse_kernels.inference import draw, gumbel_noise
 from pulse_swarm.envs.groups import Group
+from pulse_swarm.inference.engine import noise_keys
 from pulse_swarm.model.logprobs import LogprobChunk, PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
@@ -85,11 +86,19 @@ class Deviation:
 
 
 class DeviationMeter:
-    """Collects a packed batch's deviations, chunk by chunk. With `rivals`, only so many likeliest tokens compete."""
+    """Collects the deviations of the groups that have a job, chunk by chunk of a packed batch.
 
-    def __init__(self, job: SamplingJob, packed: PackedBatch, rivals: int | None = None) -> None:
+    With `rivals`, only so many likeliest tokens compete in each draw.
+    """
+
+    def __init__(self, jobs: Mapping[int, SamplingJob], packed: PackedBatch, rivals: int | None = None) -> None:
         self._packed, self._rivals = packed, rivals
-        self._keys = sample_keys(job.seed, packed.group_numbers * job.samples_per_prompt + packed.offsets)
+        self._groups = {number: group for number, group in packed.groups.items() if number in jobs}
+        size = max(len(group.completions) for group in packed.groups.values())
+        keys = torch.zeros(max(packed.groups) + 1, size, dtype=torch.long)
+        for number in self._groups:
+            keys[number, : jobs[number].samples] = noise_keys(jobs[number])
+        self._keys = keys.to(packed.tokens.device)[packed.group_numbers, packed.offsets]
         unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._keys.device)
         self._differences, self._margins = unseen
 
@@ -103,7 +112,7 @@ class DeviationMeter:
 
     def deviations(self) -> dict[int, Deviation]:
         found = {}
-        for number, group in self._packed.groups.items():
+        for number, group in self._groups.items():
             own = self._packed.group_numbers == number
             distinct = sum(map(len, {completion.tokens for completion in group.completions}))
             found[number] = Deviation(self._differences[own], self._margins[own], distinct)
@@ -119,34 +128,34 @@ class DeviationMeter:
 
 def replay(
     policy: Policy,
-    job: SamplingJob,
+    jobs: Mapping[int, SamplingJob],
     groups: Mapping[int, Group],
     raise_if_cancelled: Callable[[], None] = lambda: None,
     tolerance: float = 1.0,
 ) -> Iterator[tuple[int, Deviation]]:
-    """Yields each group's number and deviation, lazily. `groups` are keyed by their prompts' places in the job.
+    """Yields each group's number and deviation, lazily. Each group has a job, and all have one temperature.
 
     On a mixture of experts, a group beyond `tolerance` is replayed with jitter until other routing explains it.
     """
     passes = MAX_JITTERED_REPLAYS if has_routers(policy.model) else 0
-    for number, plain in _replay_once(policy, job, groups, raise_if_cancelled).items():
+    for number, plain in _replay_once(policy, jobs, groups, raise_if_cancelled).items():
         deviation, others = plain, list[Deviation]()
-        while len(others) < passes and deviation.finding(job.temperature).severity > tolerance:
+        while len(others) < passes and deviation.finding(jobs[number].temperature).severity > tolerance:
             with jittered(policy.model, policy.device, len(others)):
-                others.append(_replay_once(policy, job, {number: groups[number]}, raise_if_cancelled)[number])
+                others.append(_replay_once(policy, jobs, {number: groups[number]}, raise_if_cancelled)[number])
             deviation = plain.unexplained_by(others)
         yield number, deviation
 
 
 @torch.no_grad()
 def _replay_once(
-    policy: Policy, job: SamplingJob, groups: Mapping[int, Group], raise_if_cancelled: Callable[[], None]
+    policy: Policy, jobs: Mapping[int, SamplingJob], groups: Mapping[int, Group], raise_if_cancelled: Callable[[], None]
 ) -> dict[int, Deviation]:
     packed = PackedBatch(groups, policy.device)
-    meter = DeviationMeter(job, packed)
+    meter = DeviationMeter(jobs, packed)
 
     def attempt() -> None:
-        for chunk in iter_logprobs(policy, packed, job.temperature, raise_if_cancelled):
+        for chunk in iter_logprobs(policy, packed, jobs[min(groups)].temperature, raise_if_cancelled):
             meter.add(chunk)
             del chunk
 

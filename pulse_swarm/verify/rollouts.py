@@ -1,11 +1,12 @@
-"""Auditing one batch from a rollout node. See docs/security.md.
+"""Auditing the groups of a batch that rollout nodes have sampled. See docs/security.md.
 
 An audit replays a group at the very weights that the sampler names. The screen does the same on the training forward
 pass, at no cost but with weights that have moved on since. So the screen only picks groups, and the audit judges them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.verify.replay import AuditFinding
@@ -13,31 +14,63 @@ from pulse_swarm.verify.replay import AuditFinding
 # The winner of a draw is above -4 with its noise, which is below 17.
 MIN_LOG_PROB = -30.0
 
+AuditTier = Literal["probation", "drawn", "screened"]
+"""Whether a group is audited before the backward pass, after it, or only if it stands out on the screen."""
+
+
+class RemoteGroup(NamedTuple):
+    """Where a group came from, and how closely it is checked."""
+
+    sampler: str
+    job: SamplingJob
+    """It has the group's prompt alone."""
+    staleness: int
+    """How many rounds off-policy the group is: how long ago the weights that the sampler names were the latest."""
+    tier: AuditTier
+
 
 @dataclass(frozen=True)
 class AuditPlan:
-    """Which groups of a batch to audit, and how strictly. Groups go by their prompts' places in the job."""
+    """Which groups of a batch to audit, and how strictly. Groups go by their places in the batch."""
 
-    job: SamplingJob
-    staleness: int
-    """How many rounds off-policy the batch is: how long ago the weights that the sampler names were the latest."""
-    drawn: frozenset[int]
-    """The groups to audit whatever the screen finds."""
-    outlier: float
+    groups: Mapping[int, RemoteGroup] = field(default_factory=dict)
+    outlier: float = 1.0
     """The severity on the screen above which a group is audited too."""
-    tolerance: float
+    tolerance: float = 1.0
 
-    def due(self, screened: Mapping[int, float]) -> frozenset[int]:
-        """Returns the groups to audit, given their severities on the screen."""
-        return self.drawn | {number for number, severity in screened.items() if not severity <= self.outlier}
+    @property
+    def jobs(self) -> dict[int, SamplingJob]:
+        return {number: each.job for number, each in self.groups.items()}
+
+    @property
+    def on_probation(self) -> list[int]:
+        return [number for number, each in self.groups.items() if each.tier == "probation"]
+
+    def due(self, screened: Mapping[int, float]) -> list[int]:
+        """Returns the groups to audit after the backward pass, given their severities on the screen."""
+        return [
+            number
+            for number, each in self.groups.items()
+            if each.tier == "drawn" or (each.tier == "screened" and not screened.get(number, 0.0) <= self.outlier)
+        ]
+
+
+NO_AUDITS = AuditPlan()
+
+
+class AuditFault(NamedTuple):
+    """The group that has failed an audit, and why."""
+
+    group: int
+    reason: str
 
 
 @dataclass(frozen=True)
 class AuditVerdict:
-    """The groups that have passed an audit, and why the batch is rejected, if it is."""
+    """The groups that have passed an audit, and the one that has failed, if any."""
 
     cleared: frozenset[int] = frozenset()
-    fault: str | None = None
+    fault: AuditFault | None = None
 
 
 def audit(findings: Iterable[tuple[int, AuditFinding]], tolerance: float) -> AuditVerdict:
@@ -45,7 +78,7 @@ def audit(findings: Iterable[tuple[int, AuditFinding]], tolerance: float) -> Aud
     cleared = set[int]()
     for number, finding in findings:
         if finding.severity > tolerance:
-            return AuditVerdict(frozenset(cleared), f"samples with {finding.reason}")
+            return AuditVerdict(frozenset(cleared), AuditFault(number, f"samples with {finding.reason}"))
         cleared.add(number)
     return AuditVerdict(frozenset(cleared))
 

@@ -83,12 +83,16 @@ def test_a_trainer_ten_times_slower_does_not_set_the_pace_and_its_work_counts(in
 def test_a_dead_rollout_nodes_requests_go_elsewhere(harm):
     with World() as world:
         (trainer,), (dead, spare) = begin(world, 1, 2, rounds=3)
-        assert {dead.peer_id, spare.peer_id} <= {step["sampler"] for step in world.story_of(trainer, "step")}
+        assert {dead.peer_id, spare.peer_id} <= {
+            peer for step in world.story_of(trainer, "step") for peer in step["samplers"]
+        }
         for host, successor in ((dead, spare), (spare, trainer)):
             setattr(host, "slowness", 1e6) if harm == "hang" else getattr(world, harm)(host)
             world.reach(trainer.head.round + 1, [trainer], seconds=2 * DEADLINE)
             world.reach(trainer.head.round + 3, [trainer], seconds=3 * DEADLINE)
-            assert {step["sampler"] for step in world.story_of(trainer, "step")[-4:]} == {successor.peer_id}
+            assert {peer for step in world.story_of(trainer, "step")[-4:] for peer in step["samplers"]} == {
+                successor.peer_id
+            }
 
 
 @pytest.mark.parametrize("seed", range(5))

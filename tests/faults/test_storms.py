@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+import time
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -48,6 +51,16 @@ def test_a_seed_tells_the_same_story_in_any_process():
     first, second = (run.communicate()[0] for run in runs)
     assert first == second
     assert first.count("synced") > 20
+
+
+def test_a_seed_tells_the_same_story_on_a_machine_of_any_speed(monkeypatch):
+    stories = []
+    for seconds_per_reading in (0, 1):
+        for clock in ("monotonic", "perf_counter"):
+            monkeypatch.setattr(time, clock, partial(next, count(0, seconds_per_reading)))
+        stories.append(weather(7).story)
+    monkeypatch.undo()
+    assert stories[0] == stories[1]
 
 
 def left_out_work_is_dropped(monkeypatch):

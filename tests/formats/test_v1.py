@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pulse_bootstrap.create_run import create_or_resume_run
-from pulse_node.parts import RolloutWeights
+from pulse_node.parts import Loader
 from pulse_swarm import Replica, weights_hash
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.monitor.events import EventLog, EventReader
@@ -23,7 +23,6 @@ from pulse_swarm.schema import Frozen
 from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.index import load_snapshots
-from pulse_swarm.store.weights import BaseWeights
 from pulse_swarm.swarm.admin import Organiser
 from support.tensors import same_state
 from support.trainers import hashes_of, trainer_in
@@ -217,7 +216,7 @@ def test_the_snapshots_load(unpack, tmp_path, trainer_of, run, rounds):
     for snapshot in snapshots:
         outcome = chain[snapshot.commit].commit.body.outcome
         trainer.jump(chain[snapshot.commit], snapshot)
-        rollout = RolloutWeights(BaseWeights(folder, folder.run().body))
+        rollout = Loader().load_rollout(folder.run().body, folder, folder.model_folder(folder.run().body)).weights
         rollout.apply(folder.blobs.read(snapshot.weights), outcome.weights_hash)
         assert (*hashes_of(trainer), rollout.weights_hash()) == (
             outcome.weights_hash,

@@ -6,7 +6,7 @@ import torch
 from pulse_kernels.inference import gumbel_noise, sample_keys
 from pulse_swarm.errors import NotFiniteError
 from pulse_swarm.inference import running_batch
-from pulse_swarm.inference.sampling import Sampler, sample
+from pulse_swarm.inference.builtin import BuiltinEngine, sample
 from support.groups import job
 
 
@@ -68,7 +68,7 @@ def test_jobs_that_join_a_running_batch_get_the_tokens_that_they_get_alone(polic
         job(prompts=[(4, 4)], temperature=0.5, max_tokens=3),
         job(max_tokens=20, seed=2),
     ]
-    sampler, finished = Sampler(policy), {}
+    sampler, finished = BuiltinEngine(policy), {}
     for number, each in enumerate(jobs):
         sampler.add(number, each)
         finished |= sampler.step()
@@ -98,7 +98,7 @@ def test_identical_samples_are_decoded_once(policy):
 def test_no_token_is_read_from_the_device_between_reads(policy, monkeypatch):
     policy.stop_tokens, reads = frozenset(), []
     monkeypatch.setitem(running_batch.STEPS_PER_READ, "cpu", 16)
-    sampler, shapes = Sampler(policy), watch_inputs(policy)
+    sampler, shapes = BuiltinEngine(policy), watch_inputs(policy)
     sampler.add(0, job(max_tokens=33))
     for name in ("tolist", "item", "__bool__", "__int__", "__float__", "cpu"):
         read = getattr(torch.Tensor, name)
@@ -110,7 +110,7 @@ def test_no_token_is_read_from_the_device_between_reads(policy, monkeypatch):
 @pytest.mark.parametrize("batch_rows", [256, 6], ids=["running", "waiting"])
 def test_an_aborted_job_takes_no_more_work(policy, batch_rows):
     policy.stop_tokens, policy.limits.samples = frozenset(), batch_rows
-    sampler, kept = Sampler(policy), job(prompts=[(1,)], samples_per_prompt=2)
+    sampler, kept = BuiltinEngine(policy), job(prompts=[(1,)], samples_per_prompt=2)
     sampler.add(0, kept)
     sampler.add(1, job(max_tokens=500))
     sampler.step()

@@ -12,8 +12,9 @@ from pulse_node.parts import Loader
 from pulse_swarm import weights_hash
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.base_model import write_base_model
+from pulse_swarm.model.devices import choose_device
 from pulse_swarm.model.forward import CachedDecoder
-from pulse_swarm.model.policy import Policy, choose_device
+from pulse_swarm.model.policy import Policy
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.store.export import Wanted, export
@@ -52,11 +53,10 @@ def test_a_round_and_an_export(source, tmp_path):
     with StateFolder.claim(tmp_path / "state") as folder:
         create_or_resume_run(run_file, folder, EventLog(None))
         run, trainer = folder.run(), trainer_in(folder)
-        engine, weights = Loader().load_rollout(run.body, folder, folder.path / "model")
-        engine.update_weights(weights.current)
+        engine, weights, *_ = Loader().load_rollout(run.body, folder, folder.path / "model")
 
         trainer.open_round(chain := Chain(run))
-        loss = trainer.step(sampled_batch(trainer, generate=engine.generate), began=0).loss
+        loss = trainer.step(sampled_batch(trainer, engine=engine), began=0).loss
         assert loss.value and loss.mean_ratio == pytest.approx(1, abs=1e-4)
 
         sent = trainer.contribute(None)
@@ -65,11 +65,10 @@ def test_a_round_and_an_export(source, tmp_path):
         trainer.verify(commit.body)
         trainer.adopt(commit)
         weights.apply(folder.blobs.read(outcome.patch), outcome.weights_hash)
-        engine.update_weights(weights.current)
         folder.save_commits(commit)
         folder.set_note("head", chain.add(commit).id)
         trainer.open_round(chain)
-        batches = sampled_batch(trainer, generate=engine.generate), sampled_batch(trainer)
+        batches = sampled_batch(trainer, engine=engine), sampled_batch(trainer)
         theirs, ours = ([p for group in batch for c in group.completions for p in c.logprobs] for batch in batches)
         assert theirs == pytest.approx(ours, abs=1e-5)
         export(folder, out := tmp_path / "export", Wanted(), lambda *_: None)

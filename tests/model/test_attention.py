@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.train import grpo
 from support.architectures import GROUPED, random_model

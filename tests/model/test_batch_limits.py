@@ -5,7 +5,7 @@ import torch
 
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.errors import UserError
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model import logprobs
 from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.train import grpo

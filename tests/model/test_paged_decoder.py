@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model import paged_decoder
 from pulse_swarm.model.forward import CachedDecoder
 from pulse_swarm.model.kv_cache import PAGE_SLOTS, PagedKVCache

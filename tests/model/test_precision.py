@@ -10,7 +10,8 @@ from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_node.parts import Loader
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.envs.groups import Group
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
+from pulse_swarm.inference.engine import generate
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model import head
 from pulse_swarm.model.base_model import write_base_model
@@ -44,7 +45,7 @@ def test_the_dtype_flag_chooses_what_a_sampler_computes_in(tmp_path, tiny_model)
         manifest = folder.run().body
         model = folder.model_folder(manifest)
         found = {
-            dtype: Loader(dtype=dtype).load_rollout(manifest, folder, model)[0].generate(job())
+            dtype: generate(Loader(dtype=dtype).load_rollout(manifest, folder, model)[0], job())
             for dtype in ("auto", "float32", "bfloat16")
         }
     assert found["auto"] == found["float32"] != found["bfloat16"]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from pulse_node.rollout_scheduler import STALE
+from pulse_node.rollout_pool import STALE
 from pulse_swarm.monitor.dashboard.collector import Collector, PeerTablePoller
 from pulse_swarm.monitor.dashboard.state import swarm_state
 from pulse_swarm.protocol.credit import LATE
@@ -19,7 +19,7 @@ def test_every_sample_is_credited_once_to_its_trainer_and_its_sampler():
 
         credits = world.bootstrap.process.member.chain_sync.credits
         steps = [(host, step) for host in trainers for step in world.story_of(host, "step")]
-        done = Counter(peer for host, step in steps for peer in {host.peer_id, step["sampler"]})
+        done = sum((Counter(step["samplers"] | {host.peer_id: step["samples"]}) for host, step in steps), Counter())
         for host in trainers + rollouts:
             work = host.synced[-1][1]["work"]
             assert work == credits.of(host.peer_id).summary
@@ -60,9 +60,11 @@ def test_slow_nodes_are_told_why_their_work_is_stale():
         (fast, *_), _ = world.add("trainer", 3), world.add("rollout", 3)
         world.reach(2)
         (trainer,), (rollout,) = world.add("trainer", slowness=10), world.add("rollout", slowness=40)
+        requests = Counter()
+        world.internet.taps.append(lambda _, receiver, method, __: requests.update([(receiver, method.name)]))
         world.reach(40, [fast], seconds=3000)
 
         credits = fast.process.member.chain_sync.credits
         assert credits.of(trainer.peer_id).summary["reasons"] == {"stale": LATE}
         assert credits.of(rollout.peer_id).summary["reasons"] == {"stale": STALE}
-        assert sum(credits.of(rollout.peer_id).samples.values()) <= len(world.story_of(rollout, "sampled"))
+        assert sum(credits.of(rollout.peer_id).samples.values()) <= requests[rollout.peer_id, "sample"]

@@ -42,6 +42,9 @@ class Stranger:
     async def is_connected(self):
         return bool(await self.p2p._client.list_peers())
 
+    async def is_disconnected(self):
+        return not await self.is_connected()
+
     async def wait_until_disconnected(self):
         async with asyncio.timeout(PATIENCE_SECONDS):
             while await self.is_connected():

@@ -14,7 +14,7 @@ from pulse_swarm.net.daemon import MAX_CONNECTIONS
 from pulse_swarm.net.daemon_limits import MEMORY_VARIABLE, MIN_MEMORY_BYTES, MemoryLimit
 from pulse_swarm.net.transport import AccessPolicy
 from pulse_swarm.protocol.identity import Identity
-from support.peers import eventually
+from support.peers import PATIENCE_SECONDS, eventually
 
 MAX_REQUESTS = 2 * MIN_MEMORY_BYTES // (4 << 20)  # twice what the daemon may hold
 
@@ -35,7 +35,7 @@ def small_memory(monkeypatch):
 async def load_until(condition, stranger):
     """Slowly enough that the watchdog sees every level, though the limit is small and the link is loopback."""
     for _ in range(MAX_REQUESTS):
-        if condition():
+        if await condition():
             return
         await stranger.leave_request_unfinished()
         await asyncio.sleep(watchdog.MEMORY_CHECK_SECONDS / 4)
@@ -48,9 +48,11 @@ async def test_a_stranger_that_fills_the_daemon_is_disconnected_and_an_admitted_
     first, bystander = node.daemon, await start_peer(node, role="rollout")
     async with stranger_at(node.address) as admitted, stranger_at(node.address) as stranger:
         node.network.enforce(Admitting(admitted.id))
-        await load_until(lambda: node.events_of("warning"), stranger)
-        await stranger.wait_until_disconnected()
-        await eventually(lambda: first.memory_info().rss < MemoryLimit(MIN_MEMORY_BYTES).disconnect_bytes)
+        await load_until(stranger.is_disconnected, stranger)  # a request that crosses a hang-up dials again
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while first.memory_info().rss >= MemoryLimit(MIN_MEMORY_BYTES).disconnect_bytes:
+                await bystander.gets_through(node)  # Go collects garbage only when it allocates
+                await asyncio.sleep(watchdog.MEMORY_CHECK_SECONDS)
         assert await admitted.is_connected()
     await bystander.gets_through(node)
     assert node.daemon == first
@@ -64,7 +66,7 @@ async def test_a_daemon_that_outgrows_its_memory_is_replaced_on_the_same_port(st
     first, address = node.daemon, node.address
     async with stranger_at(address) as admitted:
         node.network.enforce(Admitting(admitted.id))
-        await load_until(lambda: not first.is_running(), admitted)
+        await load_until(lambda: asyncio.sleep(0, not first.is_running()), admitted)
     await eventually(lambda: any("took more than 200 MB" in event["text"] for event in node.events_of("warning")))
     await start_peer(node)
     assert node.address == address

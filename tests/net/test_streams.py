@@ -37,6 +37,32 @@ async def test_a_handler_knows_who_calls(pair):
     assert await client.network.call(server.id, ECHO, Bytes(data=b"!")) == Bytes(data=client.id.encode() + b"!")
 
 
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_an_open_ended_handler_outlasts_the_timeout_and_stops_when_its_caller_hangs_up(pair, hangs_up):
+    (server, client), method = pair, Method("long", Nothing, Nothing, timeout_seconds=1.0, is_open_ended=True)
+    began, may_end, ends = asyncio.Event(), asyncio.Event(), []
+
+    async def work(_peer, request):
+        began.set()
+        try:
+            await may_end.wait()
+        finally:
+            ends.append(may_end.is_set())
+        return request
+
+    await server.network.serve(method, work)
+    call = asyncio.create_task(client.gets_through(server, method))
+    await began.wait()
+    if hangs_up:
+        call.cancel()
+    else:
+        await asyncio.wait([call], timeout=1.5 * method.timeout_seconds)
+        may_end.set()
+        assert await call == Nothing()
+    await eventually(lambda: ends)
+    assert (ends, server.rejections) == ([not hangs_up], [])
+
+
 async def test_a_node_of_another_version_is_told_to_upgrade(pair, monkeypatch):
     server, client = pair
     with pytest.raises(UnavailableError, match="older release of pulse-swarm, which its owner must upgrade"):

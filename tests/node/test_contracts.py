@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from dataclasses import replace
 from io import BytesIO
-from itertools import count
+from itertools import count, repeat
 
 import pytest
 
@@ -12,14 +12,15 @@ from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_node.parts import Loader, TrainerParts
 from pulse_swarm.envs.environment import Environment, Share
 from pulse_swarm.errors import PeerError
-from pulse_swarm.inference.engine import InferenceEngine
+from pulse_swarm.inference.engine import ColocatedEngine, InferenceEngine, generate
 from pulse_swarm.loco.outer_optimizer import OuterOptimizer
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.messages import Attestation
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.train.backend import TrainBackend, train_step
-from pulse_swarm.verify.rollouts import AuditPlan, problem_with_form
+from pulse_swarm.verify.rollouts import problem_with_form
 from simulator.toys import ToyBackend, ToyEngine, ToyEnvironment, ToyOuterOptimizer
+from support.groups import plan_for
 from support.processes import Swarm
 from support.runs import digest
 
@@ -58,7 +59,7 @@ def assert_implements(part, interface):
 def rollout(parts, seed=0):
     job = parts.environment.training_job(rows := parts.environment.draw(Share(0, 1), 0), seed)
     parts.engine.update_weights(parts.backend.weights)
-    return job, parts.environment.reward(rows, job, parts.engine.generate(job))
+    return job, parts.environment.reward(rows, job, generate(parts.engine, job))
 
 
 def with_lower_logprobs(completion):
@@ -72,8 +73,9 @@ def values_of(tensor):
 def test_inference_engine(load):
     parts = load()
     assert_implements(engine := parts.engine, InferenceEngine)
+    assert_implements(engine, ColocatedEngine)
     job, groups = rollout(parts)
-    completions = engine.generate(job)
+    completions = generate(engine, job)
     assert completions == [completion for group in groups for completion in group.completions], "same seed and weights"
     assert problem_with_form(job, completions, engine.stop_tokens) is None
     assert engine.problem_with(job.prompts, job.max_tokens) is None
@@ -87,7 +89,7 @@ def test_environment(load):
     assert rows == environment.draw(Share(0, 1), 3)
     job = environment.training_job(rows, seed=7)
     assert (len(job.prompts), job.seed) == (len(rows), 7)
-    groups = environment.reward(rows, job, parts.engine.generate(job))
+    groups = environment.reward(rows, job, generate(parts.engine, job))
     assert [(group.prompt, len(group.rewards)) for group in groups] == [
         (p, job.samples_per_prompt) for p in job.prompts
     ]
@@ -100,14 +102,14 @@ def test_train_backend(load):
     parts = load()
     assert_implements(backend := parts.backend, TrainBackend)
     (job, groups), start = rollout(parts), values_of(backend.master)
-    plan = AuditPlan(job, 0, frozenset(range(len(groups))), 1.0, 1.0)
+    plan = plan_for(job, repeat("probation"))
     forged = [replace(group, completions=tuple(map(with_lower_logprobs, group.completions))) for group in groups]
     backend.forward_backward(groups)
-    assert "log-probs" in train_step(backend, forged, plan, parts.outer.weights_at(0)).verdict.fault
+    assert "log-probs" in train_step(backend, forged, plan, parts.outer.weights_at).verdict.fault.reason
     assert (values_of(backend.master), backend.steps) == (start, 0)
 
-    result = train_step(backend, groups, plan, parts.outer.weights_at(0))
-    assert (result.verdict.cleared, result.is_skipped, backend.steps) == (plan.drawn, False, 1)
+    result = train_step(backend, groups, plan, parts.outer.weights_at)
+    assert (result.verdict.cleared, result.is_skipped, backend.steps) == (set(plan.groups), False, 1)
     assert values_of(backend.master) != start
     assert (backend.is_sane(), backend.repair(parts.outer.theta)) == (True, [])
     backend.start_from(parts.outer.theta, 5)

@@ -106,7 +106,7 @@ class SimulatedComputeThread:
         self._loop, self._seconds_for = loop, seconds_for
         self._jobs = deque()
 
-    async def run(self, job, *arguments):
+    async def run(self, job, *arguments, trims=True):
         done = self._loop.create_future()
         self._jobs.append((done, job, arguments))
         if len(self._jobs) == 1:
@@ -123,7 +123,8 @@ class SimulatedComputeThread:
         while self._jobs and self._jobs[0][0].cancelled():
             self._jobs.popleft()
         if self._jobs:
-            self._loop.call_later(self._seconds_for(self._jobs[0][1].__name__.strip("_")), self._finish)
+            _, job, arguments = self._jobs[0]
+            self._loop.call_later(self._seconds_for(job.__name__.strip("_"), arguments), self._finish)
 
     def _finish(self):
         done, job, arguments = self._jobs[0]

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from contextvars import Context
+from math import inf
 
 from pulse_swarm.errors import CutOffError, PeerError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import AccessPolicy
@@ -48,6 +49,11 @@ class Call:
     def __init__(self, caller, callee, method, request, loop):
         self.caller, self.callee, self.method, self.request = caller, callee, method, request
         self.reply = loop.create_future()
+        self.handlers = []
+
+    def cancel_handlers(self):
+        for task in self.handlers:
+            task.cancel()
 
     def finish(self, reply):
         if not self.reply.done():
@@ -78,9 +84,8 @@ class Port:
             raise UnavailableError("this process is dead")
         call = Call(self._me, peer, method, request, internet.loop)
         self._calls[call] = None
-        timer = internet.loop.call_later(
-            method.stall_seconds or method.timeout_seconds, call.fail, UnavailableError("no reply")
-        )
+        seconds = inf if method.is_open_ended else method.stall_seconds or method.timeout_seconds
+        timer = internet.loop.call_later(seconds, call.fail, UnavailableError("no reply"))
         if (self._me, peer) not in internet.firewalls:
             for _ in range(1 + (internet.repeats > 0 and internet.random.random() < internet.repeats)):
                 internet.carry(self._me, peer, call, self._deliver, call)
@@ -89,6 +94,8 @@ class Port:
         finally:
             timer.cancel()
             del self._calls[call]
+            if method.is_open_ended and self._is_open:
+                internet.carry(self._me, peer, call, call.cancel_handlers)
         if isinstance(reply, Exception):
             raise type(reply)(*reply.args)
         return reply
@@ -138,6 +145,7 @@ class Port:
         if port and call.method.name in port._handlers:
             task = self._internet.loop.create_task(port._answer(call), context=port._process.context.copy())
             port._answering[task] = call
+            call.handlers.append(task)
             task.add_done_callback(port._answering.pop)
         else:
             self._internet.carry(call.callee, call.caller, call, call.fail, UnavailableError("does not answer"))

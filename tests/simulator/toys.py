@@ -5,7 +5,7 @@ from collections import Counter
 import msgpack
 from blake3 import blake3
 
-from pulse_node.parts import TrainerParts
+from pulse_node.parts import RolloutParts, TrainerParts
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.errors import DamageError, PatchError, PeerError
@@ -66,21 +66,41 @@ class ToyLoader:
         process = PROCESS.get()
         process.weights = outer = ToyOuterOptimizer(manifest.settings.swarm, process.write_off)
         process.backend = backend = ToyBackend(process.mint, process.audit)
-        return TrainerParts(ToyEnvironment(), ToyEngine(), backend, outer, ToyCheckpointFile(folder))
+        return TrainerParts(
+            ToyEnvironment(manifest.settings.grpo.prompts_per_step),
+            ToyEngine(),
+            backend,
+            outer,
+            ToyCheckpointFile(folder),
+        )
 
     def load_rollout(self, *_):
         PROCESS.get().weights = weights = ToyRolloutWeights()
-        return ToyEngine(), weights
+        return RolloutParts(ToyEngine(), weights, "toy", "it is simulated")
 
 
 class ToyEngine:
     stop_tokens = frozenset()
+    max_samples, max_length = 1, 100
+
+    def __init__(self):
+        self._jobs = {}
 
     def update_weights(self, weights):
         pass
 
-    def generate(self, job):
-        return [COMPLETION] * job.samples
+    def add(self, number, job):
+        self._jobs[number] = job
+
+    def abort(self, number):
+        self._jobs.pop(number, None)
+
+    def step(self):
+        jobs, self._jobs = self._jobs, {}
+        return {number: [self.complete(job)] * job.samples for number, job in jobs.items()}
+
+    def complete(self, job):
+        return COMPLETION
 
     def problem_with(self, sequences, new_tokens):
         return None if max(map(max, sequences)) < 100 else "a token id that the model does not have"
@@ -89,17 +109,21 @@ class ToyEngine:
 class ToyEnvironment:
     held_out = (ROW,)
 
+    def __init__(self, prompts_per_step=1):
+        self._rows = [ROW] * prompts_per_step
+
     def draw(self, share, batch):
-        return [ROW]
+        return self._rows
 
     def training_job(self, rows, seed):
-        return JOB.model_copy(update={"seed": seed})
+        return JOB.model_copy(update={"seed": seed, "prompts": JOB.prompts * len(rows)})
 
     def held_out_job(self):
         return JOB
 
     def reward(self, rows, job, completions, step=0):
-        return [Group((1,), tuple(completions), (1.0,))]
+        size = job.samples_per_prompt
+        return [Group((1,), tuple(completions[n * size : (n + 1) * size]), (1.0,) * size) for n in range(len(rows))]
 
     def reply(self, row, completion):
         return "1"
@@ -120,7 +144,7 @@ class ToyBackend:
     def start_from(self, theta, steps=0):
         self.master, self.steps = Counter(), steps
 
-    def forward_backward(self, groups, screened_job=None):
+    def forward_backward(self, groups, screened=None):
         return Loss(0.0, 1.0), {}
 
     def optimizer_step(self, gradients):
@@ -131,7 +155,7 @@ class ToyBackend:
 
     def replay(self, plan, groups, weights):
         for number, group in groups.items():
-            yield number, AuditFinding(2.0 * (set(group.completions) != {COMPLETION}), "false log-probs")
+            yield number, AuditFinding(2.0 * (group.completions[0].logprobs[0] != -1), "false log-probs")
 
     def is_sane(self):
         return True
@@ -157,8 +181,6 @@ class ToyWeights:
 
 
 class ToyRolloutWeights(ToyWeights):
-    current = VersionedWeights({}, 0)
-
     def __init__(self):
         self.reset()
 

@@ -29,8 +29,24 @@ from simulator.network import Internet, Port
 from simulator.toys import BASE_HASH, ToyLoader, added
 from support.runs import identity, manifest
 
-SETTINGS = {"rounds": 100_000, "inner_steps": 2, "shards": 3, "held_out": 0, "grace_seconds": 10.0, "open": True}
-JOB_SECONDS = {"step": 2.5, "sample": 0.5, "load_trainer": 1.0, "load_rollout": 1.0, "verify": 0.1, "preview": 0.1}
+SETTINGS = {
+    "rounds": 100_000,
+    "inner_steps": 2,
+    "shards": 3,
+    "held_out": 0,
+    "prompts_per_step": 2,
+    "grace_seconds": 10.0,
+    "open": True,
+}
+JOB_SECONDS = {
+    "step": 2.5,
+    "sample": 0.5,
+    "decode": 0.25,
+    "load_trainer": 1.0,
+    "load_rollout": 1.0,
+    "verify": 0.1,
+    "preview": 0.1,
+}
 OTHER_JOB_SECONDS = 0.02
 # So that a minute holds several snapshots, prunings and checkpoints.
 SHORTENED = {
@@ -85,7 +101,7 @@ class Process:
         self.is_dead = self.has_arrived = False
         self.context = contextvars.Context()
         self.context.run(PROCESS.set, self)
-        self.events = EventLog(None)
+        self.events = EventLog(None, world.loop.time)
         self.events.subscribe(self._on_event)
         self.folder = world.open_folder(host, self._on_write)
         self.port = Port(world.internet, self)
@@ -124,10 +140,12 @@ class Process:
         world, host = self._world, self._host
         profile = Profile(host.identity, host.role, host.name, "cpu", host.max_disk, host.invite)
         random = Random(world.random.random())
-        compute = SimulatedComputeThread(
-            world.loop,
-            lambda job: world.job_seconds.get(job, OTHER_JOB_SECONDS) * host.slowness * random.uniform(0.9, 1.1),
-        )
+
+        def seconds_for(job, arguments):
+            seconds = world.job_seconds.get(job, OTHER_JOB_SECONDS)
+            return (seconds(*arguments) if callable(seconds) else seconds) * host.slowness * random.uniform(0.9, 1.1)
+
+        compute = SimulatedComputeThread(world.loop, seconds_for)
         async with participate(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
             if host is world.bootstrap:
                 start_admin_service(self.member)

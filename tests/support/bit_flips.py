@@ -25,7 +25,7 @@ def corrupt(*_):
                 torch.nan
             )
         case "a bit of a sampler's weights":
-            next(iter(the("RolloutWeights").current.tensors.values())).view(torch.int16).view(-1)[0] ^= 1
+            next(the("Policy").model.parameters()).view(torch.int32).view(-1)[0] ^= 1 << 16
 
 
 if __name__ == "__main__":

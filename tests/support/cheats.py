@@ -3,7 +3,7 @@
 import torch
 
 from pulse_swarm.envs.groups import Group
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.protocol.sampling import Completion
 from support.groups import logprobs_of
 

@@ -4,7 +4,7 @@ from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.reports import Connection, Credit, Report, Traffic, Vitals
-from pulse_swarm.protocol.sampling import Completion
+from pulse_swarm.protocol.sampling import Completion, PackedCompletion
 from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.wire import sign
 from support.groups import job
@@ -134,6 +134,8 @@ EXCHANGES = [
     (
         to.SAMPLE,
         to.SampleRequest(run=_RUN.id, round=0, job=job()),
-        to.Samples(commit=_RUN.id, completions=[Completion(tokens=[1, 2], logprobs=[-0.5, 0])] * 2),
+        to.Samples(
+            commit=_RUN.id, completions=[PackedCompletion.of(Completion(tokens=[1, 2], logprobs=[-0.5, 0]))] * 2
+        ),
     ),
 ]

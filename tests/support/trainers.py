@@ -3,6 +3,7 @@ import time
 from pulse_node.parts import Loader
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.envs.environment import Share
+from pulse_swarm.inference.engine import generate
 
 
 def trainer_in(folder, clock=time.monotonic):
@@ -12,10 +13,10 @@ def trainer_in(folder, clock=time.monotonic):
     return TrainerState(folder.key(), run, folder, parts, clock)
 
 
-def sampled_batch(trainer, seed=0, generate=None):
+def sampled_batch(trainer, seed=0, engine=None):
     environment = trainer.parts.environment
     job = environment.training_job(rows := environment.draw(Share(0, 1), 0), seed)
-    return environment.reward(rows, job, (generate or trainer.sample)(job))
+    return environment.reward(rows, job, generate(engine, job) if engine else trainer.sample(job))
 
 
 def hashes_of(trainer):

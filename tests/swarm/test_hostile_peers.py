@@ -16,9 +16,10 @@ from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm import Publisher
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.outer_optimizer import PulseLoco
 from pulse_swarm.loco.shards import encode_shard, sum_shards
+from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Order, Position
@@ -101,36 +102,28 @@ async def puppet(honest):
 
 
 def with_weights_of(change):
-    def cheat(policy, weights, request):
-        policy.load(change(weights))
+    def cheat(policy, base, request):
+        policy.load(change(base))
         return sample(policy, request)
 
     return cheat
 
 
 def on_policy(cheat):
-    def with_the_right_weights(policy, weights, request):
-        policy.load(weights.current.tensors)
-        return cheat(policy, request)
-
-    return with_the_right_weights
+    return lambda policy, _, request: cheat(policy, request)
 
 
 def out_of_range(policy, request):
     return [completion.model_copy(update={"tokens": (10**6,)}) for completion in sample(policy, request)]
 
 
-def base_weights(weights):
-    return weights._base.load()
-
-
 FALSE_SAMPLES = {
     "token ids out of range": (on_policy(out_of_range), "a token id that the model does not have"),
     "another model": (
-        with_weights_of(lambda s: {n: torch.randn_like(w) / 3 for n, w in s.current.tensors.items()}),
+        with_weights_of(lambda base: {n: torch.randn_like(w) / 3 for n, w in base.items()}),
         "log-probs",
     ),
-    "weights far from the version claimed": (with_weights_of(base_weights), "log-probs"),
+    "weights far from the version claimed": (with_weights_of(dict), "log-probs"),
     "invented log-probs": (on_policy(cheats.shifted_logprobs(1.0)), "log-probs"),
     "chosen text": (on_policy(cheats.one_chosen_text(lambda prompt, _: ((prompt[-1] + 5) % 10,))), "seeded draw"),
 }
@@ -141,15 +134,21 @@ async def test_false_samples(honest, tmp_path, name):
     cheat, reason = FALSE_SAMPLES[name]
 
     class Cheat(Loader):
-        def load_rollout(self, *given):
-            engine, weights = super().load_rollout(*given)
-            engine.generate = lambda request: cheat(engine.policy, weights, request)
-            return engine, weights
+        def load_rollout(self, manifest, folder, model):
+            parts, jobs = super().load_rollout(manifest, folder, model), {}
+            policy, base = Policy(model, torch.device("cpu"), trainable=False), BaseWeights(folder, manifest).load()
+
+            def step():
+                policy.weights.load(parts.engine._policy.weights)
+                return {number: cheat(policy, base, jobs.pop(number)) for number in list(jobs)}
+
+            parts.engine.add, parts.engine.abort, parts.engine.step = jobs.__setitem__, jobs.pop, step
+            return parts
 
     async with altered_node(honest.bootstrap, tmp_path, "rollout", partial(serve_rollouts, loader=Cheat())) as peer:
         await refuses(honest.trainer, peer, reason)
         await honest.goes_on()
-    assert peer not in {step["sampler"] for step in honest.trainer.events("step")}
+    assert peer not in {sampler for step in honest.trainer.events("step") for sampler in step["samplers"]}
     work = wait_until(lambda: (work := honest.bootstrap.peer(peer)["work"])["rejected"] and work, "the chain to say so")
     assert (work["accepted"], reason in work["reasons"]["rejected"]) == (0, True)
 

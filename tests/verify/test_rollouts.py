@@ -9,7 +9,7 @@ import torch
 
 import pulse_kernels
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.inference.sampling import sample
+from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.loco.shared_state import SharedState
@@ -19,13 +19,13 @@ from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.audit_policy import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, AuditPolicy
 from pulse_swarm.verify.replay import jittered, replay
-from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, audit, problem_with_form
+from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, RemoteGroup, audit, problem_with_form
 from simulator.clock import PROCESS
 from simulator.toys import COMPLETION, ToyEngine
 from simulator.world import World
 from support import cheats
 from support.architectures import MIXTURES, random_model
-from support.groups import job, worst_severity
+from support.groups import job, jobs_of, plan_for, worst_severity
 from support.runs import settings_with
 from support.tensors import same_state
 
@@ -54,8 +54,8 @@ def backend_at(weights, folder, learning_rate=1e-6):
 
 
 def step(backend, weights, request, completions, drawn):
-    plan = AuditPlan(request, 0, frozenset(drawn), 1.0, 1.0)
-    return train_step(backend, cheats.groups_of(request, completions), plan, weights)
+    plan = plan_for(request, ["drawn" if number in drawn else "screened" for number in range(len(request.prompts))])
+    return train_step(backend, cheats.groups_of(request, completions), plan, lambda _: weights)
 
 
 CHEATS = {
@@ -90,9 +90,24 @@ def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tin
 def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name, drawn):
     (cheat, reason), backend = CHEATS[name], backend_at(weights, tiny_model)
     before, completions = backend.master.clone(), cheat(policy_with(weights, tiny_model), job())
-    assert reason in step(backend, weights, job(), completions, drawn).verdict.fault
+    assert reason in step(backend, weights, job(), completions, drawn).verdict.fault.reason
     assert torch.equal(backend.master, before)
     assert backend.state_dict() == {}
+
+
+@pytest.mark.parametrize("tier", ["probation", "drawn", "screened"])
+def test_in_a_batch_of_many_samplers_each_group_is_judged_at_its_own_weights_and_seed(weights, tiny_model, tier):
+    history = [weights, {name: weight + torch.randn_like(weight) / 20 for name, weight in weights.items()}]
+    jobs = [job(prompts=[(n + 1, 2)], seed=n, first_sample=6 * n) for n in range(4)]
+    remote = {n: RemoteGroup(f"peer {n}", jobs[n], n % 2, tier) for n in (1, 2, 3)}  # the trainer sampled the first
+
+    def verdict_on(sampled_at):
+        policies = (policy_with(history[staleness], tiny_model) for staleness in sampled_at)
+        groups = [cheats.groups_of(each, sample(p, each))[0] for each, p in zip(jobs, policies, strict=True)]
+        return train_step(backend_at(weights, tiny_model), groups, AuditPlan(remote), history.__getitem__).verdict
+
+    assert verdict_on([1, 1, 0, 1]) == AuditVerdict(frozenset({1, 3} if tier == "screened" else remote))
+    assert verdict_on([0, 1, 1, 1]).fault.group == 2
 
 
 @pytest.fixture(scope="module", params=[pytest.param(k, marks=[pytest.mark.slow] * (k != "gpt_oss")) for k in MIXTURES])
@@ -102,7 +117,7 @@ def mixture(request, tmp_path_factory):
 
 
 def fault_in(auditor, request, completions):
-    replays = replay(auditor, request, dict(enumerate(cheats.groups_of(request, completions))))
+    replays = replay(auditor, jobs_of(request), dict(enumerate(cheats.groups_of(request, completions))))
     return audit(((number, each.finding(request.temperature)) for number, each in replays), 1.0).fault
 
 
@@ -123,7 +138,7 @@ def test_a_mixture_of_experts_passes_though_bf16_routes_it_otherwise(mixture, mo
 def test_a_cheat_is_caught_on_a_mixture_of_experts(mixture, name):
     request, auditor = job(prompts=LONGER_PROMPTS[:1]), Policy(mixture, CPU, trainable=False)
     completions = CHEATS[name][0](Policy(mixture, CPU, trainable=False), request)
-    assert CHEATS[name][1] in fault_in(auditor, request, completions)
+    assert CHEATS[name][1] in fault_in(auditor, request, completions).reason
 
 
 def test_a_dense_model_gets_no_jittered_replay(weights, tiny_model):
@@ -178,9 +193,9 @@ def test_completions_of_the_wrong_form(tokens, log_prob, reason):
 def test_all_of_a_newcomers_work_is_audited_and_then_one_group_in_every_ten(size):
     audit_policy, audited = AuditPolicy(1.0, random.Random(size)), []
     for first in range(0, 2000, size):
-        plan = audit_policy.draw_plan("peer", job(prompts=[[1]] * size), 0)
-        audited += sorted(first + number for number in plan.drawn)
-        audit_policy.passed("peer", plan, {}, AuditVerdict(plan.drawn))
+        plan = plan_for(job(prompts=[[1]] * size), [audit_policy.draw_tier("peer") for _ in range(size)])
+        audited += [first + number for number in plan.on_probation + plan.due({})]
+        audit_policy.passed(plan, {}, AuditVerdict())
     probation = max(size, PROBATION_GROUPS)
     assert audited[:probation] == list(range(probation))
     assert {b - a for a, b in pairwise(audited[probation:])} == set(range(AUDIT_GAPS[0], AUDIT_GAPS[1] + 1))
@@ -188,19 +203,19 @@ def test_all_of_a_newcomers_work_is_audited_and_then_one_group_in_every_ten(size
     audit_policy.caught("peer", now=0)
     assert (audit_policy.is_barred("peer", 1), audit_policy.is_barred("peer", BARRED_SECONDS)) == (True, False)
     for name in ("peer", "a new identity"):
-        assert len(audit_policy.draw_plan(name, job(prompts=[[1]] * size), 0).drawn) == size
+        assert audit_policy.draw_tier(name) == "probation"
 
 
-@pytest.mark.parametrize("trick", ["cheat", "hang", "dawdle and fail"])
-def test_a_stream_of_new_identities_gets_nothing_in_and_cannot_hold_a_trainer_up(trick, monkeypatch):
+@pytest.mark.parametrize(("trick", "helped"), [("cheat", 1), ("cheat", 0), ("hang", 1), ("dawdle and fail", 1)])
+def test_a_stream_of_new_identities_gets_nothing_in_and_cannot_hold_a_trainer_up(trick, helped, monkeypatch):
     with World() as world:
         world.start(world.bootstrap)
-        (trainer,), (honest,) = world.add("trainer"), world.add("rollout")
+        (trainer,), honest = world.add("trainer"), world.add("rollout", helped)
         world.reach(8)
         began, false = world.now, COMPLETION.model_copy(update={"logprobs": (-2.0,)})
 
-        def generate(_self, request):
-            return [false if PROCESS.get().peer_id in world.suspects else COMPLETION] * request.samples
+        def complete(_self, _job):
+            return false if PROCESS.get().peer_id in world.suspects else COMPLETION
 
         def newcomer():
             (host,) = world.add("rollout")
@@ -209,11 +224,11 @@ def test_a_stream_of_new_identities_gets_nothing_in_and_cannot_hold_a_trainer_up
                 world.after(2, setattr, host, "slowness", 1e6)
             world.after(9 if trick == "dawdle and fail" else 60, world.kill, host)
 
-        monkeypatch.setattr(ToyEngine, "generate", generate)
+        monkeypatch.setattr(ToyEngine, "complete", complete)
         for second in range(0, 300, 2):
             world.after(second, newcomer)
         world.run_for(300)
         steps = world.story_of(trainer, "step")
-        assert {step["sampler"] for step in steps} <= {honest.peer_id, trainer.peer_id}
+        assert {peer for step in steps for peer in step["samplers"]} <= {host.peer_id for host in (trainer, *honest)}
         # At worst each step has a failed audit before it, which here costs as much as a step.
         assert trainer.head.round - 8 > (0.5 if trick == "cheat" else 0.9) * 300 / (began / 8)

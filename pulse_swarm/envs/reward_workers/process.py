@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from pulse_swarm.child_process import ChildProcess
 from pulse_swarm.config.settings import TaskSettings
 from pulse_swarm.envs.reward_workers.variables import reward_variables
 from pulse_swarm.errors import UserError
-from pulse_swarm.rewards.worker import ChildProcess
 
 LOAD_SECONDS = 300.0
 LATE_SECONDS = 2.0  # the child ends itself on time, unless it is frozen

@@ -1,49 +1,55 @@
-"""Sampling with continuous batching, by Gumbel-max with keyed noise.
+"""The built-in engine: continuous batching over a transformers model, drawing by Gumbel-max with keyed noise.
 
 The noise depends only on (seed, sample, position, token). So a job gives the same tokens however it is batched, and
 a trainer can replay a rollout node's work on other hardware.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from pulse_kernels.inference import sample_keys
+from pulse_swarm.errors import NotFiniteError
+from pulse_swarm.inference.engine import generate, noise_keys
 from pulse_swarm.inference.running_batch import RunningBatch, Sample
-from pulse_swarm.model.policy import Policy
+from pulse_swarm.model.policy import Policy, VersionedWeights
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 
 def sample(policy: Policy, job: SamplingJob, raise_if_cancelled: Callable[[], None] = lambda: None) -> list[Completion]:
     """Returns a job's completions: those of the first prompt, then of the second, and so on."""
-    sampler = Sampler(policy, raise_if_cancelled)
-    sampler.add(0, job)
-    while not (finished := sampler.step()):
-        pass
-    return finished[0]
+    return generate(BuiltinEngine(policy, raise_if_cancelled), job)
 
 
-class Sampler:
-    """Schedules the groups of any number of jobs, first come first served, into a batch that keeps running.
+class BuiltinEngine:
+    """A `ColocatedEngine` that schedules groups, first come first served, into a batch that keeps running."""
 
-    The policy's weights must not change while it has jobs.
-    """
+    max_length = math.inf
 
     def __init__(self, policy: Policy, raise_if_cancelled: Callable[[], None] = lambda: None) -> None:
         self._policy, self._raise_if_cancelled = policy, raise_if_cancelled
+        self.stop_tokens = policy.stop_tokens
         self._jobs: dict[int, list[Sample]] = {}
         self._waiting: deque[list[Sample]] = deque()  # each list has one prompt, and tokens of one length
         self._batch: RunningBatch | None = None
 
+    @property
+    def max_samples(self) -> int:
+        return self._policy.limits.samples
+
+    def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
+        return self._policy.problem_with(sequences, new_tokens)
+
+    def update_weights(self, weights: VersionedWeights) -> None:
+        self._policy.use(weights)
+
     def add(self, number: int, job: SamplingJob) -> None:
-        """Queues a job under a number that no other unfinished job has."""
-        keys, size = sample_keys(job.seed, torch.arange(job.samples)).tolist(), job.samples_per_prompt
+        keys, size = noise_keys(job).tolist(), job.samples_per_prompt
         samples = self._jobs[number] = [Sample(job, job.prompts[n // size], key) for n, key in enumerate(keys)]
         self._waiting.extend(samples[start : start + size] for start in range(0, len(samples), size))
 
     def abort(self, number: int) -> None:
-        """Drops a job, unless it has finished."""
         for each in self._jobs.pop(number, ()):
             each.is_finished = True
         self._waiting = deque(group for group in self._waiting if not group[0].is_finished)
@@ -51,11 +57,12 @@ class Sampler:
 
     @torch.inference_mode()
     def step(self) -> dict[int, list[Completion]]:
-        """Prefills the groups that have room, decodes, and returns the jobs that have finished, by number.
-
-        Raises `NotFiniteError` if the log-probs are NaN. After any error, the jobs can still be aborted or go on.
-        """
-        self._policy.limits.run_sampling(self._advance)
+        """Prefills the groups that have room, and decodes. After any error, the jobs can still go on."""
+        try:
+            self._policy.limits.run_sampling(self._advance)
+        except NotFiniteError:
+            self._policy.invalidate()
+            raise
         done = [number for number, samples in self._jobs.items() if all(each.is_finished for each in samples)]
         return {number: [each.completion() for each in self._jobs.pop(number)] for number in done}
 
