@@ -49,7 +49,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(addprefix bench-,patches updates passes scaling memory large_data math_grader dashboard beside_trl) ## About an hour in all.
+bench: $(addprefix bench-,patches updates passes scaling memory loading large_data math_grader dashboard beside_trl) ## About an hour in all.
 
 bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-demo. See docs/benchmarks.md.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
@@ -60,12 +60,10 @@ bench-sampling: $(FRESH) $(VLLM)/installed ## The built-in engine beside three o
 experiment-%: bench-% ## premise, learning or links, with its plot and table. See docs/experiments.md.
 	$(BIN)/python benchmarks/figures.py $*
 
-gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/node$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))
-gpu-check: ## The Triton kernels' tests and benchmarks on a real card. It installs nothing.
-	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no CUDA device here.")'
-	$(GPU_PYTHON) -m pytest -rs tests/kernels/test_kernels.py tests/kernels/test_inference_kernels.py tests/kernels/test_on_device.py $(ARGS)
-	$(GPU_PYTHON) benchmarks/passes.py
+gpu-check: ## Test and time the kernels and the engines on a real card, and print a table to send us. It installs nothing.
+	@$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .

@@ -54,8 +54,7 @@ def extra_bytes(work: Callable[[], object]) -> int:
     return peak - before
 
 
-def main() -> None:
-    print_machine()
+def measure() -> list[list[str]]:
     torch.manual_seed(0)
     kernels = passes("cuda" if torch.cuda.is_available() else "cpu")
     backends = {"ours": pulse_kernels, "reference": reference}
@@ -66,7 +65,12 @@ def main() -> None:
         ours, theirs = (sum(seconds[f"{who} {name}"] for name in names) for who in backends)
         held = (f"{max(memory[f'{who} {name}'] for name in names) / 1e6:,.0f}" for who in backends)
         rows.append([" + ".join(names), f"{ours * 1e3:,.1f}", f"{theirs * 1e3:,.1f}", f"{theirs / ours:.1f}x", *held])
-    print_table(["", "Ours, ms", "PyTorch, ms", "Faster", "Ours, extra MB", "PyTorch, extra MB"], rows)
+    return rows
+
+
+def main() -> None:
+    print_machine()
+    print_table(["", "Ours, ms", "PyTorch, ms", "Faster", "Ours, extra MB", "PyTorch, extra MB"], measure())
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ CORES = 8
 def column(parameters: float) -> dict[str, str]:
     measured, scale, settings = records.steady_links(), parameters / DEMO_PARAMETERS, Settings()
     traffic = {role: [scale * way for way in ways] for role, ways in records.bytes_a_round(measured["packed"]).items()}
-    trainer, rollout = (MemoryEstimate(role, int(parameters), settings) for role in ("trainer", "rollout"))
+    trainer, rollout = (MemoryEstimate(role, int(parameters), settings, bf16=True) for role in ("trainer", "rollout"))
     grpo = settings.grpo
     tokens = grpo.prompts_per_step * (TYPICAL_PROMPT_TOKENS + grpo.num_generations * grpo.max_completion_length)
     training = 6 * parameters * tokens * settings.swarm.inner_steps / GPU_FLOPS

@@ -71,8 +71,12 @@ def main() -> None:
             RELEASE: ("release", folder, sys.executable, {"PYTHONPATH": release_path(folder / "release")}),
             "`generate_batch`": ("transformers", folder, sys.executable, {}),
             "vLLM's CPU build": ("vllm", folder, os.environ["VLLM_PYTHON"], {}),
+            "The same, with our draw": ("vllm_with_our_draw", folder, os.environ["VLLM_PYTHON"], {}),
         }
         turns = [[turn(*arguments) for arguments in engines.values()] for _ in range(TURNS)]
+        draw_seconds = sum(map(float, (folder / "draw_seconds").read_text().split()))
+    tokens, rate = turns[-1][-1]
+    print(f"In its last turn, vLLM spent {draw_seconds * rate / tokens:.1%} of its time in our draw.\n")
     rows, ours = [], median(each[0][1] for each in turns)
     for title, results in zip(engines, zip(*turns, strict=True), strict=True):
         tokens, rates = zip(*results, strict=True)

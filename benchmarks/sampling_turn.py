@@ -59,14 +59,26 @@ def transformers(model: Path) -> Generate:
     return generate
 
 
-def vllm(model: Path) -> Generate:
+def vllm_engine(model: Path, **options: object):
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     # By default it keeps a core for its front end, and would compute on one fewer than the others.
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     limits = {"max_model_len": 1024, "kv_cache_memory_bytes": 2 << 30, "block_size": 32}
-    engine = LLM(str(model), dtype="float32", generation_config="vllm", enforce_eager=True, **limits)
+    return LLM(
+        str(model),
+        dtype="float32",
+        generation_config="vllm",
+        enforce_eager=bool(os.getenv("EAGER")),
+        **limits,
+        **options,
+    )
+
+
+def vllm(model: Path) -> Generate:
+    engine = vllm_engine(model)
+    from vllm import SamplingParams
 
     def generate(job: dict) -> int:
         settings = {"temperature": job["temperature"], "max_tokens": job["max_tokens"], "logprobs": 0}
@@ -74,6 +86,27 @@ def vllm(model: Path) -> Generate:
         engine.reset_prefix_cache()
         outputs = engine.generate(prompts, SamplingParams(job["samples_per_prompt"], detokenize=False, **settings))
         return sum(len(completion.token_ids) for output in outputs for completion in output.outputs)
+
+    return generate
+
+
+def vllm_with_our_draw(model: Path) -> Generate:
+    os.environ["DRAW_SECONDS_FILE"] = str(times := model.with_name("draw_seconds"))
+    engine = vllm_engine(model, logits_processors=["vllm_draw:KeyedDraw"], logprobs_mode="processed_logits")
+    from vllm import SamplingParams
+
+    from pulse_swarm.inference.engine import noise_keys
+    from pulse_swarm.inference.vllm.processor import DRAW
+    from pulse_swarm.protocol.sampling import SamplingJob
+
+    def generate(job: dict) -> int:
+        settings = {"temperature": 0, "max_tokens": job["max_tokens"], "logprobs": 0, "detokenize": False}
+        prompts = [{"prompt_token_ids": prompt} for prompt in job["prompts"] for _ in range(job["samples_per_prompt"])]
+        draws = [{DRAW: (key, job["temperature"])} for key in noise_keys(SamplingJob(**job)).tolist()]
+        engine.reset_prefix_cache()
+        times.write_text("")
+        outputs = engine.generate(prompts, [SamplingParams(**settings, extra_args=each) for each in draws])
+        return sum(len(output.outputs[0].token_ids) for output in outputs)
 
     return generate
 

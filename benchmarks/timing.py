@@ -31,12 +31,16 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[object]]) -> None
 
 
 def print_machine() -> None:
+    print(f"{describe_machine()}\n", flush=True)
+
+
+def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     vectors = torch.backends.cpu.get_cpu_capability()
-    print(f"{name}, {vectors}, {torch.get_num_threads()} threads{gpu}; torch {torch.__version__}\n", flush=True)
+    return f"{name}, {vectors}, {torch.get_num_threads()} threads{gpu}; torch {torch.__version__}"
 
 
 def _now() -> float:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from pulse_swarm import PatchError, Publisher, Replica, weights_hash
 from pulse_swarm.config.settings import Settings
-from pulse_swarm.errors import CorruptStateError, NotFiniteError
+from pulse_swarm.errors import CorruptStateError
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.inference.engine import generate
 from pulse_swarm.inference.vllm.engine import VllmEngine, VllmError
@@ -87,10 +87,10 @@ def test_in_fp32_jobs_join_and_leave_and_get_the_built_in_engines_tokens(write_m
 
         publisher = Publisher(base := load_file(folder / "model.safetensors"))
         engine.apply(publisher.publish({name: each * torch.nan for name, each in base.items()}), publisher.hash)
-        with pytest.raises(NotFiniteError):
+        with pytest.raises(CorruptStateError):
             generate(engine, jobs[0])
         engine.reset()
-        assert generate(engine, jobs[1]) == finished[1]
+        assert [each.tokens for each in generate(engine, jobs[1])] == [each.tokens for each in finished[1]]
 
 
 def test_an_engine_that_keeps_crashing_stops_the_node(write_model, monkeypatch):

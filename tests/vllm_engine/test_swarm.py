@@ -28,7 +28,7 @@ def test_a_vllm_node_joins_late_passes_audits_and_survives_a_crash_and_a_rollbac
         accepted_after(trainer, rollout, joined + 8)
 
         bootstrap.order("pause")
-        (engine,) = (p for p in psutil.Process(rollout.popen.pid).children() if "vllm" in " ".join(p.cmdline()).lower())
+        (engine,) = (p for p in psutil.Process(rollout.popen.pid).children() if p.name() != "p2pd")
         engine.kill()
         bootstrap.order("resume")
         assert "vLLM has crashed: Killed" in rollout.expect("warning")["text"]

@@ -121,7 +121,7 @@ class Server:
 def _completion_of(output: Any) -> Completion:
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
     if not all(map(math.isfinite, logprobs)):
-        raise NotFiniteError
+        raise NotFiniteError("its log-probs are not finite")  # NaN stays in the KV cache, so this counts as a crash
     return Completion(tokens=tuple(output.token_ids), logprobs=tuple(logprobs))
 
 
@@ -135,7 +135,7 @@ def serve(connection: Connection, scratch: int) -> None:
             try:
                 server.abort(aborted)
                 reply = getattr(server, method)(*arguments)
-            except (CorruptStateError, NotFiniteError, PatchError) as error:
+            except (CorruptStateError, PatchError) as error:
                 reply = error
             except Exception as error:
                 traceback.print_exc()
