@@ -70,7 +70,7 @@ def vllm_engine(model: Path, **options: object):
         str(model),
         dtype="float32",
         generation_config="vllm",
-        enforce_eager=bool(os.getenv("EAGER")),
+        enforce_eager=True,
         **limits,
         **options,
     )

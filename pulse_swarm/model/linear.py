@@ -1,31 +1,29 @@
-"""Linear layers for the few rows of a decode step, in FP32 on a CPU.
-
-MKL takes up to 2.6 times as long for `states @ weight.T` as for its transpose, and up to 1.8 times as long for an odd
-number of rows as for the next multiple of 8. From 128 rows on, neither matters. Measured on an AMD EPYC with AVX2.
-"""
+"""Linear layers for the few rows of a decode step, in FP32 on a CPU."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
+
+from pulse_kernels.inference import cpu_linear
+from pulse_kernels.openmp import HAS_OPENMP
 
 MAX_ROWS = 128
 
 
-def transpose_thin_products(model: torch.nn.Module) -> None:
-    """Makes a model's linear layers compute the transposed product when they get few rows and need no gradient."""
-    for layer in model.modules():
-        if type(layer) is torch.nn.Linear:
-            vars(layer)["forward"] = partial(_forward, layer)
+def use_decode_products(model: torch.nn.Module) -> None:
+    """Makes a model's linear layers use our kernel when they get few rows and need no gradient. It is tuned for x86."""
+    if HAS_OPENMP and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear and layer.in_features % cpu_linear.LANES == 0:
+                vars(layer)["forward"] = partial(_forward, layer)
 
 
 def _forward(layer: torch.nn.Linear, states: Tensor) -> Tensor:
-    rows = states.numel() // layer.in_features
-    if not 1 < rows < MAX_ROWS or torch.is_grad_enabled():
-        return linear(states, layer.weight, layer.bias)
-    flat = states.reshape(rows, -1)
-    if missing := -rows % (4 if rows <= 4 else 8):
-        flat = pad(flat, (0, 0, 0, missing))
-    result = torch.mm(layer.weight, flat.T).T[:rows].contiguous().view(*states.shape[:-1], -1)
-    return result if layer.bias is None else result.add_(layer.bias)
+    weight, bias, width = layer.weight, layer.bias, layer.in_features
+    if torch.is_grad_enabled() or not 0 < states.numel() <= MAX_ROWS * width or states.shape[-1] != width:
+        return linear(states, weight, bias)
+    rows = states.detach().contiguous().numpy().reshape(-1, width)
+    result = torch.from_numpy(cpu_linear.linear(rows, weight.detach().numpy()).reshape(*states.shape[:-1], -1))
+    return result if bias is None else result.add_(bias)

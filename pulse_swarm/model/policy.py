@@ -19,7 +19,7 @@ from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.model.devices import computes_in_bf16
 from pulse_swarm.model.forward import CachedDecoder, Decoder, Pick, RopeSwitches, UncachedDecoder
 from pulse_swarm.model.head import keep_logits_in_fp32
-from pulse_swarm.model.linear import transpose_thin_products
+from pulse_swarm.model.linear import use_decode_products
 from pulse_swarm.model.loading import load_model, read_stop_tokens
 from pulse_swarm.model.paged_decoder import PAGED_MODEL_TYPES, PagedDecoder
 from pulse_swarm.sync.tensors import State
@@ -60,8 +60,8 @@ class Policy:
         self._head: torch.nn.Module = self.model.get_output_embeddings()
         if bf16:
             keep_logits_in_fp32(self._head)
-        elif device.type == "cpu" and torch.backends.mkl.is_available():
-            transpose_thin_products(self.model)
+        elif device.type == "cpu":
+            use_decode_products(self.model)
         # transformers renamed this argument, and the output that goes with it, during its 5.x releases.
         self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         self.stop_tokens = read_stop_tokens(folder)

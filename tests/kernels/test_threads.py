@@ -2,6 +2,8 @@
 
 import threading
 
+import numba
+import numpy as np
 import pytest
 import torch
 
@@ -42,19 +44,24 @@ def test_ctrl_c_while_a_thread_starts_leaves_no_work_running(monkeypatch):
     assert begun == []
 
 
-@pytest.fixture(params=["OpenMP", "a thread pool"])
-def parallel_for(request, monkeypatch):
-    if request.param != "OpenMP":
-        monkeypatch.setattr(openmp, "_run_on_each_thread", None)
-    return openmp.parallel_for
+@numba.njit(nogil=True)
+def count_visit(piece, visits):
+    if piece >= len(visits):
+        raise MemoryError
+    visits[piece] += 1
 
 
-def test_parallel_for_does_each_item_once_and_several_at_a_time(parallel_for):
-    all_there, done = threading.Barrier(3, timeout=60), []
-    parallel_for(lambda item: (all_there.wait(), done.append(item)), range(9))
-    assert sorted(done) == list(range(9))
+visit_each = openmp.parallel_for(count_visit)
 
 
-def test_parallel_for_passes_an_error_on(parallel_for):
-    with pytest.raises(ZeroDivisionError):
-        parallel_for(lambda item: 1 / item, [2, 1, 0])
+@numba.njit(nogil=True)
+def visit(team, count, visits):
+    visit_each(team, count, (visits,))
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_parallel_for_does_each_piece_once_and_passes_an_error_on(is_shared):
+    visit(openmp.team(is_shared), 100_000, visits := np.zeros(100_000, np.int64))
+    assert (visits == 1).all()
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        visit(openmp.team(is_shared), 100_001, visits)

@@ -1,27 +1,39 @@
-"""The Numba kernels of a decode step. Each handles some rows on one thread and checks no bounds."""
+"""The Numba kernels of a decode step. They check no bounds."""
+
+from typing import Any
 
 import numpy as np
 
 from pulse_kernels.inference.noise import NOISE_BITS
-from pulse_kernels.inference.simd import add_scaled, dot
-from pulse_kernels.jit import Array, reassociated
+from pulse_kernels.inference.simd import add_scaled, dot, prefetch
+from pulse_kernels.jit import Array, inlined, reassociated
+from pulse_kernels.openmp import Team, parallel_for
 
 Float = np.float32
 
 LOWEST_EXPONENT = -60.0  # far below what a sum of FP32 sees, and far above the denormals, which are slow
+PREFETCH_TOKENS, LINE_BYTES = 8, 64
 UNIT = 2.0**-NOISE_BITS
 
 
 @reassociated
-def draw(
-    logits: Array, rows: Array, temperatures: Array, keys: Array, positions: Array, tokens: Array, logprobs: Array
+def _draw_some(
+    piece: int,
+    size: int,
+    logits: Array,
+    rows: Array,
+    temperatures: Array,
+    keys: Array,
+    positions: Array,
+    tokens: Array,
+    logprobs: Array,
 ) -> None:
-    """Writes each draw's token and log-prob. Neighbouring draws from one row at one temperature share its softmax."""
+    """Writes `size` draws' tokens and log-probs. Neighbours from one row at one temperature share its softmax."""
     weights = np.empty(logits.shape[1], np.float32)
     top, total, likeliest = np.float32(0), np.float32(0), 0
-    for at in range(len(rows)):
+    for at in range(piece * size, min((piece + 1) * size, len(rows))):
         row, temperature = logits[rows[at]], temperatures[at]
-        if at == 0 or rows[at] != rows[at - 1] or temperature != temperatures[at - 1]:
+        if at == piece * size or rows[at] != rows[at - 1] or temperature != temperatures[at - 1]:
             likeliest = _argmax(row)
             top = row[likeliest]
             total = _exponentiate(row, top, np.float32(1) / temperature, weights)
@@ -61,7 +73,8 @@ def _splitmix(key: np.uint64, counter: int) -> np.uint64:
 
 
 @reassociated
-def paged_attention(
+def _attend(
+    row: int,
     cache: Array,
     lanes: tuple[int, ...],
     scale: Float,
@@ -72,22 +85,30 @@ def paged_attention(
     lengths: Array,
     result: Array,
 ) -> None:
-    """Adds each row's attention to `result`. `cache` holds bits, and `lanes` has an entry for each column of a head."""
+    """Adds a row's attention to `result`. `cache` holds bits, and `lanes` has an entry for each column of a head."""
     heads, kv_heads, width = queries.shape[1], cache.shape[2], len(lanes)
-    key_starts = np.arange(heads) // (heads // kv_heads) * width
-    scores = np.empty((heads, slots.shape[1]), np.float32)
-    for row in range(len(queries)):
-        seen, first = slots[row, max(0, lengths[row] - window) : lengths[row]], row * heads * width
-        for token, slot in enumerate(seen):
-            for head in range(heads):
-                key_start = 2 * slot * kv_heads * width + key_starts[head]
-                scores[head, token] = dot(queries, first + head * width, cache, key_start, lanes) * scale
+    key_starts, half = np.arange(heads) // (heads // kv_heads) * width, kv_heads * width
+    seen, first = slots[row, max(0, lengths[row] - window) : lengths[row]], row * heads * width
+    scores = np.empty((heads, len(seen)), np.float32)
+    for token in range(len(seen)):
+        _prefetch_half(cache, 2 * seen[min(token + PREFETCH_TOKENS, len(seen) - 1)] * half, half)
         for head in range(heads):
-            _softmax(scores[head, : len(seen)], softcap)
-        for token, slot in enumerate(seen):
-            for head in range(heads):
-                value_start = (2 * slot + 1) * kv_heads * width + key_starts[head]
-                add_scaled(result, first + head * width, scores[head, token], cache, value_start, lanes)
+            key_start = 2 * seen[token] * half + key_starts[head]
+            scores[head, token] = dot(queries, first + head * width, cache, key_start, lanes) * scale
+    for head in range(heads):
+        _softmax(scores[head], softcap)
+    for token in range(len(seen)):
+        _prefetch_half(cache, (2 * seen[min(token + PREFETCH_TOKENS, len(seen) - 1)] + 1) * half, half)
+        for head in range(heads):
+            value_start = (2 * seen[token] + 1) * half + key_starts[head]
+            add_scaled(result, first + head * width, scores[head, token], cache, value_start, lanes)
+
+
+@inlined
+def _prefetch_half(cache: Array, start: int, length: int) -> None:
+    """Prefetches a slot's keys or its values. The processor cannot guess the next slot."""
+    for offset in range(0, length, LINE_BYTES // cache.itemsize):
+        prefetch(cache, start + offset)
 
 
 @reassociated
@@ -127,3 +148,16 @@ def _exp(exponent: Float) -> Float:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = series * rest + np.float32(coefficient)
     return exponent if np.isnan(exponent) else series * np.int32((twos + 127) << 23).view(np.float32)
+
+
+_for_each_share_of_draws, _for_each_row = parallel_for(_draw_some), parallel_for(_attend)
+
+
+@reassociated
+def draw(team: Team, shares: int, arguments: tuple[Any, ...]) -> None:
+    _for_each_share_of_draws(team, shares, arguments)
+
+
+@reassociated
+def paged_attention(team: Team, rows: int, arguments: tuple[Any, ...]) -> None:
+    _for_each_row(team, rows, arguments)
