@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 Team = tuple[int, int]
 """The address of `GOMP_parallel`, or 0 to stay on the calling thread, and the number of threads."""
 
-_LAUNCH = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+_LAUNCH = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 HAS_OPENMP = bool(_LAUNCH)
 
 _INT, _LONG, _POINTER = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()

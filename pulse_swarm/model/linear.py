@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from pulse_kernels.inference import cpu_linear
 from pulse_kernels.openmp import HAS_OPENMP
 
-MAX_ROWS = 128
+MAX_ROWS = 256  # up to here the kernel is about as fast as MKL with AVX2, or faster
 
 
 def use_decode_products(model: torch.nn.Module) -> None:

@@ -14,9 +14,10 @@ from simulator import toys
 from simulator.clock import PROCESS
 from simulator.world import World
 
-# Like SmolLM2-135M on 2 cores with up to 256 tokens, 16 of which are one here. A decode step reads the weights once,
-# and computes for each running sample.
+# Completions have up to 256 tokens, 16 of which are one here. A decode step reads the weights once, and computes for
+# each running sample. Here the second takes the most time, as on a slow CPU.
 MAX_TOKENS, READ_SECONDS, SAMPLE_SECONDS = 16, 16 * 0.027, 16 * 0.008
+FAST_SAMPLE_SECONDS = 16 * 0.0013  # SmolLM2-135M on 2 cores with AVX-512, where batching counts for far more
 GROUP = 8
 
 
@@ -104,20 +105,33 @@ def measure(world, trainer, rounds):
     return 3600 * made.total() / (world.now - began), made
 
 
-def test_sixteen_rollout_nodes_give_thirteen_times_the_samples_of_one_and_no_shorter_ones(swarm):
+@pytest.mark.parametrize(
+    ("sample_seconds", "prompts_per_step", "least_gain"),
+    [
+        (SAMPLE_SECONDS, 8, 13),
+        pytest.param(FAST_SAMPLE_SECONDS, 64, 13, marks=pytest.mark.slow),
+        pytest.param(
+            FAST_SAMPLE_SECONDS, 8, 6, marks=pytest.mark.slow
+        ),  # a round has too few groups to fill 16 batches
+    ],
+)
+def test_sixteen_rollout_nodes_multiply_the_samples_of_one_and_none_are_shorter(
+    swarm, sample_seconds, prompts_per_step, least_gain, monkeypatch
+):
+    monkeypatch.setitem(globals(), "SAMPLE_SECONDS", sample_seconds)
     expected = fmean(n for seed in range(5000) for n in lengths_for(toys.JOB.model_copy(update={"seed": seed})))
-    tokens_an_hour = {}
-    for nodes, rounds in ((1, 16), (16, 16)):
-        with swarm() as world:
-            trainer, _ = begin(world, [1] * nodes, rounds=2 if nodes == 1 else 4)
-            rate, made = measure(world, trainer, rounds)
+    rates = []
+    for nodes, first_round in ((1, 2), (16, 4)):
+        with swarm(prompts_per_step=prompts_per_step) as world:
+            trainer, _ = begin(world, [1] * nodes, first_round)
+            rate, made = measure(world, trainer, 16 if prompts_per_step == 8 else 6)
             credits = trainer.process.member.chain_sync.credits.by_peer.values()
             stale = sum(credit.samples["stale"] for credit in credits)
             print(f"{nodes} nodes: {rate:.0f} samples an hour, {fmean(world.lengths):.2f} of {expected:.2f} tokens")
             assert (len(made), trainer.peer_id in made, stale) == (nodes, False, 0)
             assert fmean(world.lengths) == pytest.approx(expected, rel=0.035)  # two standard errors
-            tokens_an_hour[nodes] = rate, rate * fmean(world.lengths)
-    assert all(many >= 13 * one for many, one in zip(tokens_an_hour[16], tokens_an_hour[1], strict=True))
+            rates.append(rate)
+    assert rates[1] >= least_gain * rates[0]
 
 
 def test_nodes_get_groups_by_their_pace_and_a_slow_one_holds_nobody_up(swarm):
