@@ -104,7 +104,8 @@ class RolloutPool:
         live, head = self.membership.live("rollout"), self.chain_sync.head
         for each in list(self._open):
             status = live.get(each.sampler)
-            if self._is_shut_out(each.sampler) or status is None or status.head is None:  # gone, or started afresh
+            is_gone = status is None or status.head is None  # or started afresh
+            if is_gone or self._is_shut_out(each.sampler) or each.round > head.round:  # the last: after going back
                 self._open.pop(each).cancel()
             elif head.round > each.round + self._settings.swarm.max_staleness + 1:  # it may have queued for a round
                 self._open.pop(each).cancel()
