@@ -6,6 +6,7 @@ INTEROP := .venv/interop
 VLLM := .venv/vllm
 BENCH_TOOLS := .venv/bench-tools
 FRESH := .venv/fresh-kernels
+COMPILED := .venv/compiled-kernels
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-slow test-vllm package interop simulate lab soak fuzz audits bench bench-sampling gpu-check lint format
@@ -13,9 +14,9 @@ PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constrai
 demo: $(FRESH) ## Train a real model with a whole swarm on this machine. Pass flags as ARGS="--tiny".
 	@$(BIN)/pulse-swarm demo $(ARGS)
 
-test: $(FRESH) $(DEV_TOOLS) ## Everything that needs no download.
+test: $(COMPILED) ## Everything that needs no download.
 	@$(BIN)/python -m compileall -q pulse_swarm kernels node bootstrap # for the many processes that tests start
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 test-slow: $(FRESH) $(DEV_TOOLS) ## The tests that download a model, or take minutes or gigabytes.
 	$(BIN)/pytest -m slow $(ARGS)
@@ -101,4 +102,8 @@ $(VLLM)/installed: pyproject.toml
 # Numba renews a cached loop when the loop's own file changes, but not when a helper's does.
 $(FRESH): $(INSTALLED) $(wildcard kernels/pulse_kernels/*.py kernels/pulse_kernels/*/*.py)
 	@find kernels -name '*.nb[ic]' -delete
+	@touch $@
+
+$(COMPILED): $(FRESH) $(DEV_TOOLS)
+	@$(BIN)/python tests/compile_kernels.py
 	@touch $@

@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 
 import pytest
@@ -13,6 +15,18 @@ if not torch.cuda.is_available():
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=5000, deadline=None, database=None, print_blob=True)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the millions of objects that the imports make, now and in every test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,6 +16,8 @@ from numba.extending import intrinsic
 Team = tuple[int, int]
 """The address of `GOMP_parallel`, or 0 to stay on the calling thread, and the number of threads."""
 
+MIN_SHARED_ELEMENTS = 1 << 16  # about 0.05 ms of work
+
 _LAUNCH = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 HAS_OPENMP = bool(_LAUNCH)
 
@@ -25,8 +27,9 @@ _LAUNCHER = ir.FunctionType(ir.VoidType(), [_TASK.as_pointer(), _POINTER, _INT, 
 _NEXT, _COUNT, _HAS_FAILED, _ARGUMENTS = range(4)  # the fields of what the threads share
 
 
-def team(is_worth_sharing: bool = True) -> Team:
-    threads = torch.get_num_threads() if is_worth_sharing else 1
+def team(elements: int) -> Team:
+    """Returns the threads for a kernel that reads so many elements."""
+    threads = torch.get_num_threads() if elements >= MIN_SHARED_ELEMENTS else 1
     return _LAUNCH if threads > 1 else 0, threads
 
 

@@ -119,6 +119,7 @@ def test_a_misspelt_setting_or_a_missing_run_file(swarm):
     assert_refused(["pulse-bootstrap", "--run", path.with_name("absent.toml")], "absent.toml", "pulse-swarm init")
 
 
+@pytest.mark.slow
 def test_an_unknown_device(tmp_path, dead_address):
     command = ["pulse-node", "--role", "rollout", "--bootstrap", dead_address, "--state-dir", tmp_path]
     assert_refused([*command, "--device", "cuda:99"], "no device 'cuda:99'", "auto, cpu")

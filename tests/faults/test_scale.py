@@ -13,7 +13,10 @@ from support.processes import Swarm
 
 @pytest.mark.parametrize(
     ("trainers", "rollouts", "rounds"),
-    [(10, 60, 4), pytest.param(64, 1000, 5, marks=[pytest.mark.large, pytest.mark.timeout(1800)])],
+    [
+        pytest.param(10, 60, 4, marks=pytest.mark.slow),
+        pytest.param(64, 1000, 5, marks=[pytest.mark.large, pytest.mark.timeout(1800)]),
+    ],
 )
 def test_a_swarm_advances_while_a_tenth_of_it_is_replaced_in_every_round(trainers, rollouts, rounds):
     with World(inner_steps=8, shards=8, grace_seconds=30.0) as world:

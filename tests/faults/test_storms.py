@@ -15,6 +15,7 @@ from pulse_node.trainer_state import TrainerState
 from pulse_swarm.protocol import chain, peer_table, rounds, sent_log
 from pulse_swarm.protocol.round_events import Reduce
 from pulse_swarm.swarm.gc import GarbageCollector
+from simulator.__main__ import tell
 from simulator.auditor import InvariantError
 from simulator.storm import weather
 from simulator.toys import ToyOuterOptimizer
@@ -46,9 +47,10 @@ def test_the_invariants_hold_in_every_storm_and_the_rare_paths_are_taken():
         assert f"'{rare}'" in report
 
 
-def test_a_seed_tells_the_same_story_in_any_process():
-    runs = [simulate(7, PYTHONHASHSEED=str(number)) for number in (1, 2)]
-    first, second = (run.communicate()[0] for run in runs)
+def test_a_seed_tells_the_same_story_in_any_process(capsys):
+    first = simulate(7, PYTHONHASHSEED="random").communicate()[0]
+    tell(7)
+    second = capsys.readouterr().out
     assert first == second
     assert first.count("synced") > 20
 

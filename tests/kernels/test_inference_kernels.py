@@ -114,6 +114,6 @@ def test_the_reference_attends_as_pytorch_does():
 def test_threads_share_the_rows(monkeypatch):
     arguments = *paged_inputs(6, 2, 20), Attention(0.3)
     alone = cpu.paged_attention(*arguments)
-    monkeypatch.setattr(cpu, "MIN_SHARED_ELEMENTS", 1)
+    monkeypatch.setattr("pulse_kernels.openmp.MIN_SHARED_ELEMENTS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert torch.equal(cpu.paged_attention(*arguments), alone)

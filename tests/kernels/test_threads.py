@@ -59,9 +59,9 @@ def visit(team, count, visits):
     visit_each(team, count, (visits,))
 
 
-@pytest.mark.parametrize("is_shared", [True, False])
-def test_parallel_for_does_each_piece_once_and_passes_an_error_on(is_shared):
-    visit(openmp.team(is_shared), 100_000, visits := np.zeros(100_000, np.int64))
+@pytest.mark.parametrize("elements", [1, openmp.MIN_SHARED_ELEMENTS])
+def test_parallel_for_does_each_piece_once_and_passes_an_error_on(elements):
+    visit(openmp.team(elements), 100_000, visits := np.zeros(100_000, np.int64))
     assert (visits == 1).all()
     with pytest.raises(RuntimeError, match="can't allocate memory"):
-        visit(openmp.team(is_shared), 100_001, visits)
+        visit(openmp.team(elements), 100_001, visits)

@@ -21,6 +21,7 @@ def test_a_decode_product_is_the_layers_own(shape, width, has_bias):
 def test_the_kernel_at_every_edge_of_a_tile_and_a_piece(tile, threads, monkeypatch):
     for name, size in zip(("TILE_ROWS", "TILE_COLUMNS", "LANES"), tile, strict=True):
         monkeypatch.setattr(cpu_linear, name, size)
+    monkeypatch.setattr("pulse_kernels.openmp.MIN_SHARED_ELEMENTS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for rows in range(1, 10):
         for columns in (1, 5, 6, 47, 48, 49, 151):

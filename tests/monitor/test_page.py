@@ -29,6 +29,7 @@ def browser():
         yield browser
 
 
+@pytest.mark.slow
 def test_a_thousand_peers_and_ten_thousand_rounds(browser):
     run = FakeRun(trainers=63, rollouts=936)
     run.commit(10_000)

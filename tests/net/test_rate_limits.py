@@ -140,7 +140,7 @@ def test_a_peer_cannot_point_a_node_at_special_addresses_or_its_own_machine():
     ],
 )
 def test_a_model_that_points_outside_its_folder_is_not_loaded(tiny_model, tmp_path, file, settings, monkeypatch):
-    monkeypatch.setattr("pulse_swarm.model.policy.AutoModelForCausalLM", None)  # so that a failing test loads nothing
+    monkeypatch.setattr("pulse_swarm.model.loading.AutoModelForCausalLM", None)  # so that a failing test loads nothing
     path = shutil.copytree(tiny_model, tmp_path / "model") / file
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
     with pytest.raises(UserError, match=file):

@@ -17,6 +17,7 @@ async def test_peers_that_do_not_listen_reach_each_other_also_after_the_relay_re
     await bob.gets_through(alice)
 
 
+@pytest.mark.slow
 async def test_every_start_of_a_relay_grants_the_limit_that_was_asked_for(start_peer):
     """About half of the daemon's starts do not."""
     for _ in range(5):

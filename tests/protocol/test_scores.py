@@ -14,7 +14,7 @@ from support.runs import commit, contribution, digest, identity, manifest
 
 def scoring(monkeypatch, score_of):
     def reward(_self, rows, job, completions, step):  # a round has 2 steps, and is scored before them
-        return [Group((1,), tuple(completions), (score_of(step // 2),))]
+        return [Group((1,), (completion,), (score_of(step // 2),)) for completion in completions]
 
     monkeypatch.setattr(ToyEnvironment, "reward", reward)
 

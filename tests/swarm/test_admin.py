@@ -116,6 +116,7 @@ async def test_a_private_run_serves_outsiders_nothing(swarm):
     assert wait_until(lambda: hashes_in(trainer.folder).get(weights["round"]), "the round") == weights["weights_hash"]
 
 
+@pytest.mark.slow
 def test_an_open_run_says_what_it_risks(tmp_path, tiny_model):
     assert "spoil its model" in run("pulse-swarm", "init", tmp_path, "--model", tiny_model, "--open").stdout
 

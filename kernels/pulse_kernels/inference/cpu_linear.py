@@ -28,7 +28,7 @@ _PREFETCHES = 2  # lines for each vector along a row
 def linear(states: Array, weight: Array) -> Array:
     """Returns `states @ weight.T`. Both are contiguous, and their width is a multiple of `LANES`."""
     result = np.empty((len(states), len(weight)), np.float32)
-    _linear(team(), states, weight, result, (0,) * TILE_ROWS, (0,) * TILE_COLUMNS, (0,) * LANES)
+    _linear(team(weight.size), states, weight, result, (0,) * TILE_ROWS, (0,) * TILE_COLUMNS, (0,) * LANES)
     return result
 
 
