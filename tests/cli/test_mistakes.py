@@ -105,6 +105,7 @@ start_collecting_garbage()
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout == b"finalised"
 
 
+@pytest.mark.slow
 def test_an_unknown_model(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     created = run("pulse-swarm", "init", tmp_path, "--model", "nobody/no-such-model")

@@ -37,7 +37,10 @@ PHASES = {
 
 @pytest.mark.parametrize("harm", ["kill", "freeze"])
 @pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize(("seed", "lag"), list(enumerate([0, 0.03, 0.06, 0.2])))
+@pytest.mark.parametrize(
+    ("seed", "lag"),
+    [(0, 0), (2, 0.06), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((1, 0.03), (3, 0.2)))],
+)
 def test_the_rest_commit_within_two_deadlines_whenever_a_trainer_goes(harm, phase, seed, lag):
     with World(seed) as world:
         trainers, _ = begin(world, 4, 1)
@@ -63,7 +66,7 @@ def test_the_rest_commit_within_two_deadlines_whenever_a_trainer_goes(harm, phas
 
 
 @pytest.mark.parametrize("inner_steps", [1, 2, 8])
-@pytest.mark.parametrize("fast_ones", [1, 3])
+@pytest.mark.parametrize("fast_ones", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_trainer_ten_times_slower_does_not_set_the_pace_and_its_work_counts(inner_steps, fast_ones):
     # The grace is so long that waiting for the slow one in every round would fit within the deadline.
     with World(inner_steps=inner_steps, grace_seconds=300.0) as world:

@@ -1,5 +1,7 @@
 """Peers that accept no connection, and the bootstrap between them."""
 
+import pytest
+
 from pulse_swarm.net.relay import RelayLimit, reserve
 from support.peers import eventually
 
