@@ -116,8 +116,8 @@ class Trainer:
     async def save(self) -> None:
         self._events.working("saving its state")
         self._saved_at = now()
-        await self._compute.run(self._state.save)
-        self._events.emit("saved", round=self._chain_sync.head.round)
+        commit = await self._compute.run(self._state.save)  # past the head, if a stop came during an outer step
+        self._events.emit("saved", round=self._member.chain[commit].round)
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
         if not is_checked or commit.body.outcome.patch not in self._member.folder.blobs:  # verifying stores it

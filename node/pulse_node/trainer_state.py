@@ -241,12 +241,13 @@ class TrainerState:
         self.self_check.check_shared()
         return Snapshot(commit=self._commit, weights=weights, state=state)
 
-    def save(self) -> None:
-        """Writes the checkpoint. `open_round` must come before the next step."""
+    def save(self) -> str:
+        """Writes the checkpoint, and returns its commit. `open_round` must come before the next step."""
         self._accumulate()
         metadata = CheckpointMetadata(commit=self._commit, sent_log=self.sent_log, pending=self.pending)
         self.parts.checkpoint.save(metadata, {**self._outer.state_dict(), **self._backend.state_dict()})
         self._note_unsaved(False)
+        return self._commit
 
     def restore(self) -> str:
         """Resumes from the checkpoint and the sent log, as far as they are whole. Returns the checkpoint's commit."""

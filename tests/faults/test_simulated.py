@@ -262,3 +262,15 @@ def test_a_waiting_node_says_for_what_and_for_whom():
         world.freeze(trainers[1])
         awaiting = f"waiting for contributions from {trainers[1].name}"
         assert world.run_until(lambda: trainers[0].process.events.activity == awaiting, DEADLINE)
+
+
+def test_a_trainer_that_is_stopped_during_an_outer_step_says_which_round_it_saved():
+    with World() as world:
+        (trainer,), _ = begin(world, 1)
+        world.job_seconds["adopt"] = 5
+        assert world.run_until(lambda: trainer.process.events.activity.startswith("applying"), DEADLINE)
+        world.run_for(1)
+        world.stop(trainer)
+        assert world.run_until(lambda: not trainer.process, DEADLINE)
+        checkpoint = world.auditor.chain[trainer.files["checkpoint"][0].commit]
+        assert world.story_of(trainer, "saved")[-1]["round"] == checkpoint.round == trainer.synced[-1][1]["round"] + 1
