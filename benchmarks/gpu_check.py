@@ -69,8 +69,10 @@ def write_model(folder: Path, shape: str, device: torch.device) -> tuple[bytes, 
     """Writes a random model. Returns a patch of it, and the weights hashes before and after."""
     from transformers import AutoModelForCausalLM, Qwen2Config
 
-    from pulse_swarm import Publisher
+    from pulse_swarm import Publisher, read_patch
 
+    small = {"weight": torch.randn(1000).bfloat16()}
+    read_patch(Publisher(small).publish({"weight": small["weight"] + 0.002}), small)  # to compile the decoder
     with device:
         config = Qwen2Config(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=4096, eos_token_id=0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

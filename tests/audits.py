@@ -191,7 +191,7 @@ class Bench:
         audit_policy = AuditPolicy(1.0, self.rng)
         audit_policy._honest_screenings += self._veteran._honest_screenings
         for size in (PROBATION_GROUPS, self.rng.randint(20, 60)):
-            plan = draw_plan(audit_policy, self.task.training_job(self.task.training[:1] * size, 0))
+            plan = draw_plan(audit_policy, self.task.training_job([self.task.training[0]] * size, 0))
             audit_policy.passed(plan, {}, AuditVerdict())
         for groups in range(GROUPS_PER_BATCH, GROUPS_ALLOWED + 1, GROUPS_PER_BATCH):
             if not self.inspect(audit_policy, cheat):
