@@ -87,9 +87,10 @@ def check_the_page_follows_the_run_and_agrees_with_the_nodes(live):
         page, problems = open_page(browser, bootstrap.expect("dashboard")["url"])
         chart, row = page.locator("#chart"), page.locator(f"[data-peer='{rollout.peer_id}']")
         expect(page.locator("#connection")).to_have_text("live")
-        label, picture = chart.get_attribute("aria-label"), chart.locator("canvas").evaluate("c => c.toDataURL()")
+        expect(chart).to_have_attribute("aria-label", re.compile("Up to round"))
+        label, picture = chart.get_attribute("aria-label"), picture_of(chart)
         expect(chart).not_to_have_attribute("aria-label", label)
-        assert chart.locator("canvas").evaluate("c => c.toDataURL()") != picture
+        wait_until(lambda: picture_of(chart) != picture, "the chart to be redrawn")
         expect(page.locator("#agreement")).to_contain_text(re.compile(r"2\s*of 2"))
         expect(page.locator("#score")).to_contain_text("64 prompts")
         expect(page.locator("#map .flow").first).to_be_attached()
@@ -112,6 +113,10 @@ def check_the_page_follows_the_run_and_agrees_with_the_nodes(live):
         expect(page.locator("#events")).to_contain_text("no longer answers")
         expect(page.locator("#health")).to_contain_text("[2J no longer answers")
         assert problems == []
+
+
+def picture_of(chart):
+    return chart.locator("canvas").evaluate("canvas => canvas.toDataURL()")
 
 
 def shows_its_own_counts(row, node):
