@@ -22,7 +22,7 @@ import passes
 from pulse_kernels.triton_check import fallback_notice
 from timing import describe_machine, print_table
 
-TESTS = [f"tests/kernels/test_{name}.py" for name in ("kernels", "inference_kernels", "on_device")]
+TESTS = [f"tests/kernels/test_{name}.py" for name in ("kernels", "inference_kernels", "optimizer_kernels", "on_device")]
 SHAPES = {  # the first is Qwen2.5-1.5B's
     "1.5B": {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
     | {"num_attention_heads": 12, "num_key_value_heads": 2},

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from rich.progress import track
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from pulse_swarm.atomic import staged_folder
 from pulse_swarm.config import presets
@@ -14,8 +14,9 @@ from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.model.policy import Policy
+from pulse_swarm.sync.spans import spans_of
 from pulse_swarm.train.backend import train_step
-from pulse_swarm.train.single_device import SingleDeviceBackend
+from pulse_swarm.train.device_backend import DeviceBackend
 from records import CACHE
 
 STEPS = 11
@@ -36,9 +37,9 @@ SETTINGS = changed(_DEMO.settings, learning_rate=1e-6, inner_steps=8)
 class Trainer:
     """Samples for itself."""
 
-    def __init__(self, layout: Layout, share: Share, settings: Settings = SETTINGS) -> None:
+    def __init__(self, share: Share, settings: Settings = SETTINGS) -> None:
         policy = Policy(base_model(), torch.device("cpu"), trainable=True)
-        self.backend = SingleDeviceBackend(policy, layout, settings.grpo)
+        self.backend = DeviceBackend(policy, Layout(policy.loaded.specs, 1), settings.grpo)
         self._task = SingleTurnEnvironment(base_model(), _DEMO.rows, settings, policy.stop_tokens)
         self._share = share
         self._batches = 0
@@ -54,6 +55,11 @@ class Trainer:
                 train_step(self.backend, groups)
                 return
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        """A copy of the BF16 weights."""
+        weights = self.backend.policy.weights
+        return {name: spans_of(weights, name)[:].view(spec.shape) for name, spec in weights.specs.items()}
+
 
 def base_model() -> Path:
     if not (CACHE / "base").exists():
@@ -66,18 +72,10 @@ def checkpoints() -> tuple[Path, Path]:
     """The BF16 weights before and after the last of `STEPS` AdamW steps. They are made once, and kept."""
     folder = CACHE / "steps"
     if not folder.exists():
-        layout, theta = start()
-        trainer = Trainer(layout, Share(0, 1))
-        trainer.backend.start_from(theta)
+        trainer = Trainer(Share(0, 1))
         with staged_folder(folder) as staged:
             for step in track(range(1, STEPS + 1), "GRPO steps"):
                 trainer.step()
                 if step >= STEPS - 1:
-                    save_file(layout.views(trainer.backend.master.bfloat16()), staged / f"{step}.safetensors")
+                    save_file(trainer.weights(), staged / f"{step}.safetensors")
     return folder / f"{STEPS - 1}.safetensors", folder / f"{STEPS}.safetensors"
-
-
-def start() -> tuple[Layout, torch.Tensor]:
-    base = load_file(base_model() / "model.safetensors")
-    layout = Layout(base, SETTINGS.swarm.shards)
-    return layout, layout.flatten(base).float()

@@ -1,4 +1,4 @@
-"""Does a sparse exchange learn as well as a dense one? Five arms on the same samples, with three seeds each."""
+"""Do a sparse exchange and a lean optimizer learn as well as dense FP32? Six arms, with three seeds each."""
 
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -15,6 +15,7 @@ ARMS = {
     "packed": Arm("packed"),
     "dense": Arm("dense"),
     "local momentum": Arm("packed", local_momentum=True),
+    "lean": Arm("packed", local_momentum=True, lean=True),
     "exact": Arm("exact"),
     "alone": Arm("packed", trainers=1),
 }

@@ -17,17 +17,15 @@ STEPS = 24
 
 def steps_at(learning_rate: float) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
-    layout, theta = grpo.start()
-    trainer = grpo.Trainer(layout, Share(0, 1), grpo.changed(grpo.SETTINGS, learning_rate=learning_rate))
-    trainer.backend.start_from(theta)
-    old, steps = theta.bfloat16(), []
-    publishers = {codec: Publisher(layout.views(old), codec=codec) for codec in ("compact", "fast")}
+    trainer = grpo.Trainer(Share(0, 1), grpo.changed(grpo.SETTINGS, learning_rate=learning_rate))
+    old, steps, size = trainer.weights(), [], len(trainer.backend.master)
+    publishers = {codec: Publisher(old, codec=codec) for codec in ("compact", "fast")}
     for _ in range(STEPS):
         trainer.step()
-        new = trainer.backend.master.bfloat16()
-        changed = int((old.view(torch.int16) != new.view(torch.int16)).count_nonzero())
-        sizes = {codec: len(publisher.publish(layout.views(new))) for codec, publisher in publishers.items()}
-        steps.append({"changed": changed / layout.size, **{codec: new.nbytes / size for codec, size in sizes.items()}})
+        new = trainer.weights()
+        changed = sum(int((old[name].view(torch.int16) != new[name].view(torch.int16)).sum()) for name in new)
+        ratios = {codec: 2 * size / len(publisher.publish(new)) for codec, publisher in publishers.items()}
+        steps.append({"changed": changed / size, **ratios})
         print(learning_rate, steps[-1], flush=True)
         old = new
     return steps

@@ -5,15 +5,15 @@ from io import BytesIO
 
 import numpy as np
 from rich.progress import track
-from safetensors.torch import load_file
 
 import grpo
-from pulse_swarm import Publisher
 from pulse_swarm.envs.environment import Share
 from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.shards import decode_shard, sum_shards
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.loco.snapshot import write_state
+from pulse_swarm.sync.on_disk import OnDisk
+from pulse_swarm.sync.publisher import write_patch
 from timing import print_table
 
 TRAINERS, ROUNDS = 2, 3
@@ -38,12 +38,10 @@ def contribute(trainer: grpo.Trainer, feedback: ErrorFeedback, shared: SharedSta
 
 
 def main() -> None:
-    base = load_file(grpo.base_model() / "model.safetensors")
+    base = OnDisk(grpo.base_model())
     shared, rows = SharedState(base, grpo.SETTINGS), []
     layout = shared.layout
-    trainers = [
-        (grpo.Trainer(layout, Share(n, TRAINERS)), ErrorFeedback(layout, grpo.SETTINGS)) for n in range(TRAINERS)
-    ]
+    trainers = [(grpo.Trainer(Share(n, TRAINERS)), ErrorFeedback(layout, grpo.SETTINGS)) for n in range(TRAINERS)]
     for number in range(1, ROUNDS + 1):
         parts = [contribute(*trainer, shared) for trainer in trainers]
         sums = [
@@ -53,9 +51,10 @@ def main() -> None:
         shared.apply(sums, TRAINERS * INNER_STEPS)
     print_table(["Round", "", "Entries", "Bytes", "Smaller than FP32 with varint gaps", "Smaller than dense"], rows)
 
-    weights, state = Publisher(base).publish(shared.weights()), BytesIO()
-    write_state(layout.flatten(base), shared.theta, shared.momentum, state.write)
-    snapshots = ("BF16 weights", len(weights), 2), ("FP32 theta", state.tell(), 4)
+    weights, state = BytesIO(), BytesIO()
+    write_patch(base, None, shared.weights(), "compact", weights.write)
+    write_state(layout.flat(base), shared.theta, shared.momentum, state.write)
+    snapshots = ("BF16 weights", weights.tell(), 2), ("FP32 theta", state.tell(), 4)
     rows = [[what, f"{size:,}", f"{width * layout.size / size:.0f}x"] for what, size, width in snapshots]
     print_table([f"A snapshot after {ROUNDS} rounds", "Bytes", "Smaller than raw"], rows)
 

@@ -9,28 +9,27 @@ from statistics import median
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_swarm.config import presets
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
 from pulse_swarm.inference.builtin import sample
-from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.model.logprobs import PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.sync.on_disk import OnDisk
 from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.grpo import SCREENED_RIVALS
-from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.audit_policy import PROBATION_GROUPS, AuditPolicy
 from pulse_swarm.verify.replay import DeviationMeter, jittered, replay
 from pulse_swarm.verify.rollouts import AuditVerdict, audit, problem_with_form
 from support import cheats
 from support.architectures import CONFIGS, MIXTURES, random_model
 from support.groups import jobs_of, plan_for
+from support.policies import backend_of
 from support.runs import settings_with
 
 CPU = torch.device("cpu")
@@ -156,10 +155,8 @@ class Bench:
             self.inspect(self._veteran, lambda _, job: sample(sampler, job))
 
     def trained(self, steps, learning_rate):
-        weights, settings = load_file(self.folder / "model.safetensors"), DEMO.settings.grpo
-        layout, policy = Layout(weights, 1), Policy(self.folder, CPU, trainable=True)
-        backend = SingleDeviceBackend(policy, layout, settings.model_copy(update={"learning_rate": learning_rate}))
-        backend.start_from(layout.flatten(weights).float())
+        policy = Policy(self.folder, CPU, trainable=True)
+        backend = backend_of(policy, DEMO.settings.grpo.model_copy(update={"learning_rate": learning_rate}))
         while steps:
             job = self.task.training_job(rows := self.task.draw(Share(0, 1), self.rng.randrange(999)), steps)
             groups = self.task.reward(rows, job, sample(policy, job))
@@ -244,8 +241,8 @@ def cost(scratch):
     for name, changes, steps in (("The demo's", {}, 42), ("The defaults, 32 tokens", DEFAULTS, 11)):
         settings, audit_policy, totals = settings_with(DEMO.settings, **changes), AuditPolicy(1.0, rng), {}
         task = SingleTurnEnvironment(folder, DEMO.rows, settings, policy.stop_tokens)
-        shared = SharedState(load_file(folder / "model.safetensors"), settings)
-        backend = SingleDeviceBackend(policy, shared.layout, settings.grpo)
+        shared = SharedState(OnDisk(folder), settings)
+        backend = backend_of(policy, settings.grpo)
         for number in range(steps):
             if number % (2 * settings.swarm.inner_steps) == 0:  # samples are up to a round old
                 backend.start_from(shared.theta)
@@ -253,7 +250,7 @@ def cost(scratch):
             kind = "proven" if audit_policy.is_proven("peer") else "newcomer"
             plan, groups = draw_plan(audit_policy, job), task.reward(rows, job, sample(sampler, job))
             began = time.perf_counter()
-            result = train_step(backend, groups, plan, shared.history.weights)
+            result = train_step(backend, groups, plan, shared.weights_at)
             figures = len(rows), len(result.verdict.cleared), result.audit_seconds, time.perf_counter() - began
             totals[kind] = totals.get(kind, 0) + torch.tensor(figures)
             audit_policy.passed(plan, result.loss.screened, result.verdict)

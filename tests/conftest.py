@@ -63,9 +63,10 @@ def tiny_weights(tiny_model):
 def policy(tiny_model, tiny_weights):
     """Sharper than the tiny model starts out, so that context and position matter to it."""
     from pulse_swarm.model.policy import Policy
+    from support.policies import load
 
     policy = Policy(tiny_model, torch.device("cpu"), trainable=True)
-    policy.load({name: weight * (4 if weight.dim() == 2 else 1) for name, weight in tiny_weights.items()})
+    load(policy, {name: weight * (4 if weight.dim() == 2 else 1) for name, weight in tiny_weights.items()})
     return policy
 
 

@@ -12,27 +12,27 @@ from torch import Tensor
 
 from pulse_kernels import cpu, reference
 from pulse_kernels.triton_check import runs_triton
-from pulse_kernels.types import Gate, Nesterov, Sparse
+from pulse_kernels.types import Gate, Nesterov, Sparse, check_alike
 
 __all__ = ["Gate", "Nesterov", "Sparse", "apply", "diff", "gate", "outer_step", "sparse_sum"]
 
 
 def diff(old: Tensor, new: Tensor) -> Sparse:
     """Returns the entries of `new` that differ from `old`. Both are integer views, so bits are compared."""
-    _check_alike(old, new)
+    check_alike(old, new)
     return _backend(old).diff(old, new)
 
 
 def apply(target: Tensor, changes: Sparse) -> Sparse:
     """Writes `changes` into the integer view `target`, and returns the changes that undo them."""
-    _check_alike(target)
+    check_alike(target)
     _check_fits(changes, target.numel())
     return _backend(target).apply(target, changes)
 
 
 def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
     """Adds the pseudo-gradient `theta - local` to the error buffer `residual`, and takes out the entries to send."""
-    _check_alike(theta, local, residual)
+    check_alike(theta, local, residual)
     return _backend(theta).gate(theta, local, residual, rule)
 
 
@@ -45,7 +45,7 @@ def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
 
 def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None:
     """Moves `theta` and `momentum` by the summed pseudo-gradient, and rounds `theta` into BF16 `weights`."""
-    _check_alike(theta, momentum, weights)
+    check_alike(theta, momentum, weights)
     _check_fits(total, len(theta))
     _backend(theta).outer_step(theta, momentum, weights, total, rule)
 
@@ -63,14 +63,7 @@ def _backend(tensor: Tensor) -> _Backend:
     return cast(_Backend, import_module("pulse_kernels.gpu")) if runs_triton(tensor.device) else reference
 
 
-def _check_alike(*tensors: Tensor) -> None:
-    shape = (tensors[0].numel(),)
-    for tensor in tensors:
-        if tensor.shape != shape or tensor.device != tensors[0].device or not tensor.is_contiguous():
-            raise ValueError("kernels take flat, contiguous tensors of one length, on one device")
-
-
 def _check_fits(entries: Sparse, size: int) -> None:
-    _check_alike(*entries)
+    check_alike(*entries)
     if len(entries.indices) and not 0 <= int(entries.indices[0]) <= int(entries.indices[-1]) < size:
         raise ValueError(f"sparse indices fall outside a tensor of {size} elements")

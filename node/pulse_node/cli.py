@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from pulse_node.cores import limit_libraries
+from pulse_node.launch import Launch
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import (
     Announce,
@@ -94,13 +95,13 @@ def node(
     ] = None,
     announce: Announce = None,
     micro_batch_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Tokens to train on at once. Default: what fits, up to 2048.")
+        int | None, typer.Option(min=1, metavar="N", help="Tokens to train on at once. Default: what fits.")
     ] = None,
     gradient_checkpointing: Annotated[
         bool, typer.Option("--gradient-checkpointing", help="Train in less memory, and more slowly.")
     ] = False,
     outer_state_on_host: Annotated[
-        bool, typer.Option("--outer-state-on-host", help="Spare the GPU 12 bytes a parameter. Default: if it is tight.")
+        bool, typer.Option("--outer-state-on-host", help="Spare the GPU 10 bytes a parameter. Default: if it is tight.")
     ] = False,
     skip_checks: Annotated[
         bool, typer.Option("--skip-checks", help="Start even if memory or disk seems too small.")
@@ -110,6 +111,12 @@ def node(
     network_config = read_network_config(bootstrap, listen, announce, max_upload)
     disk_bytes = parse_size(max_disk, "--max-disk")
     check_variables(reward_env or ())
+    launch = Launch.read(role.value, device)
+    if threads := threads or launch.threads:
+        limit_libraries(threads)
+    if launch.rank:
+        launch.follow(device)
+        return
     usual_folder = default_state_dir(role.value, network_config.entry_points[0])
     with StateFolder.claim(state_dir) if state_dir else claim_first_free(usual_folder) as folder:
         identity = folder.key()
@@ -120,25 +127,26 @@ def node(
             if not state_dir:
                 display.log(f"its key and data are in {folder.path}")
             events.working("loading PyTorch")
-            if threads:
-                limit_libraries(threads)
             import torch
 
             from pulse_node.consent import Consent
             from pulse_node.engine_choice import check_choice
             from pulse_node.main import NodeOptions, run_node
             from pulse_node.parts import Loader
+            from pulse_swarm.config.planner import MemoryFlags
             from pulse_swarm.model.devices import choose_device
             from pulse_swarm.swarm.membership import Profile
 
             if threads:
                 torch.set_num_threads(threads)
             shown_name = (name or f"{role.value}-{identity.peer_id[-6:]}")[:80]
-            profile = Profile(identity, role.value, shown_name, str(choose_device(device)), disk_bytes, invite)
-            check_choice(engine.value, role.value, profile.device)
-            memory_flags = micro_batch_tokens, gradient_checkpointing, outer_state_on_host
-            loader = Loader(profile.device, dtype.value, *memory_flags, engine.value, reward_env or ())
             trusted = [code.strip().lower() for code in trust_code or ()]
             consent = Consent(trusted, display.ask if display.can_ask else None)
-            options = NodeOptions(loader, consent, listener, report_to or (), not threads, skip_checks)
-            run_until_stopped(run_node(profile, network_config, folder, events, options))
+            flags = MemoryFlags(micro_batch_tokens, gradient_checkpointing, outer_state_on_host)
+            with launch.leading(device) as group:
+                chosen = str(group.device if group else choose_device(device))
+                profile = Profile(identity, role.value, shown_name, chosen, disk_bytes, invite)
+                check_choice(engine.value, role.value, chosen)
+                loader = Loader(chosen, dtype.value, flags, engine.value, reward_env or (), group)
+                options = NodeOptions(loader, consent, listener, report_to or (), not threads, skip_checks)
+                run_until_stopped(run_node(profile, network_config, folder, events, options))

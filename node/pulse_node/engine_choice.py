@@ -44,7 +44,7 @@ def reason_against_vllm(
         return "vLLM is faster only on an NVIDIA card"
     if not find_spec("vllm"):
         return "vLLM, which is faster on this card, is not installed: pip install '.[vllm]'"
-    wanted, free = needs.least_gpu_memory + VLLM_SPARE_GPU_BYTES, torch.cuda.mem_get_info(device)[0]
+    wanted, free = needs.gpu_memory(needs.leanest_plan) + VLLM_SPARE_GPU_BYTES, torch.cuda.mem_get_info(device)[0]
     return f"vLLM would need {size(wanted)} of GPU memory, and {size(free)} is free" if wanted > free else None
 
 

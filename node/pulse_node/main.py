@@ -18,8 +18,10 @@ from pulse_swarm.config.machine import trim_heap
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig
+from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.swarm.client import fetch_shape
 from pulse_swarm.swarm.member import join
 from pulse_swarm.swarm.membership import Profile
 
@@ -44,8 +46,11 @@ async def run_node(
     def warn(text: str) -> None:
         loop.call_soon_threadsafe(events.warn, text)
 
-    def on_run(manifest: Manifest) -> None:
-        preflight(manifest, profile, folder, events, is_strict=not options.skips_checks, bf16=options.loader.bf16)
+    async def on_run(manifest: Manifest, transport: Transport) -> None:
+        shape = await fetch_shape(
+            manifest, transport, [each.peer_id for each in network_config.entry_points], folder.blobs
+        )
+        preflight(manifest, shape, profile, options.loader, folder, events, is_strict=not options.skips_checks)
 
     with closing(ComputeThread(trim_heap)) as compute:
         loader = replace(options.loader, warn=warn, raise_if_cancelled=compute.raise_if_cancelled)

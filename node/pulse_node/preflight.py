@@ -1,27 +1,32 @@
 """Telling a volunteer what they have joined and what it takes, before anything large is downloaded."""
 
-from pulse_swarm.config.machine import Machine
-from pulse_swarm.config.resources import MemoryEstimate, NodeRole, TrafficEstimate
+from pulse_node.parts import Loader
+from pulse_swarm.config.model_shape import ModelShape
+from pulse_swarm.config.resources import NodeRole
+from pulse_swarm.config.traffic import TrafficEstimate
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import size
 from pulse_swarm.protocol.messages import Manifest
-from pulse_swarm.store.checkpoint import BYTES_PER_PARAMETER
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.membership import Profile
 
 
 def preflight(
-    manifest: Manifest, profile: Profile, folder: StateFolder, events: EventLog, *, is_strict: bool, bf16: bool = False
+    manifest: Manifest,
+    shape: ModelShape,
+    profile: Profile,
+    loader: Loader,
+    folder: StateFolder,
+    events: EventLog,
+    *,
+    is_strict: bool,
 ) -> None:
     """Reports what the role takes. If it does not fit here, raises `UserError` if `is_strict`, and else warns."""
     role: NodeRole = "trainer" if profile.role == "trainer" else "rollout"
-    needs, traffic = (
-        MemoryEstimate(role, manifest.parameters, manifest.settings, bf16),
-        TrafficEstimate.of(manifest.parameters, manifest.settings),
-    )
-    folder.limit_disk(profile.max_disk, BYTES_PER_PARAMETER * manifest.parameters if role == "trainer" else 0)
-    machine = Machine.probe(profile.device, folder.path, profile.max_disk)
+    needs, traffic = loader.needs(manifest, shape, role), TrafficEstimate.of(manifest.parameters, manifest.settings)
+    folder.limit_disk(profile.max_disk, needs.checkpoint_bytes)
+    machine = loader.machine(folder, profile.max_disk)
     files = {*manifest.model_files.values(), *(manifest.trainer_files if role == "trainer" else ())}
     shortage = machine.shortage(needs)
     events.emit(

@@ -40,14 +40,14 @@ class SelfCheck:
             self.failure = CorruptStateError("the weights")
             raise self.failure
 
-    def check_all(self) -> None:
+    def check_all(self, is_suspect: bool = False) -> None:
         """Checks the shared state, and then repairs the rest from it."""
         self.check_shared()
-        self.repair()
+        self.repair(is_suspect)
 
-    def repair(self) -> None:
-        """Resets whatever of the trainer's own state is corrupt."""
-        self.resets.extend([*self._backend.repair(self._outer.theta), *self._outer.repair()])
+    def repair(self, is_suspect: bool = False) -> None:
+        """Resets whatever of the trainer's own state is corrupt. It `is_suspect` after a result that is not finite."""
+        self.resets.extend([*self._backend.repair(self._outer.theta, is_suspect), *self._outer.repair()])
 
     @contextmanager
     def before_blaming(self) -> Iterator[None]:
@@ -63,14 +63,11 @@ class SelfCheck:
         try:
             return job()
         except NotFiniteError:
-            self.check_all()
+            self.check_all(is_suspect=True)
         try:
-            result = job()
+            return job()
         except NotFiniteError:
             raise UserError(
                 "The model's log-probs are not finite, though its weights pass their checks. If other trainers say "
                 "the same, the run has diverged and its organiser has to roll it back. If not, try --dtype float32."
             ) from None
-        if not self.resets:
-            self.resets.append("the model's copy of the weights")
-        return result

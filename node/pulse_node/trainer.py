@@ -33,6 +33,7 @@ REMINDER_ROUNDS = 10
 # Saving every round would wear out a volunteer's SSD. A crash loses the error buffer and Adam's progress since the
 # last save, but no commit.
 SAVE_SECONDS = 600.0
+SAVED_PARAMETERS_PER_SECOND = 400_000  # at most, on average: about 400 GB a day
 
 
 async def train(member: Member, compute: ComputeThread, loader: Loader, consent: Consent = NO_CONSENT) -> None:
@@ -42,6 +43,8 @@ async def train(member: Member, compute: ComputeThread, loader: Loader, consent:
     await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
     parts = await compute.run(loader.load_trainer, member.run.body, member.folder, model)
+    if plan := parts.plan:
+        member.events.emit("memory", **loader.describe(plan))
     state = TrainerState(member.profile.identity, member.run, member.folder, parts, asyncio.get_running_loop().time)
     with closing(parts.environment):
         trainer = Trainer(member, compute, state)
@@ -76,6 +79,7 @@ class Trainer:
         self._barred = FIFOCache[str, float](MAX_PEERS)
         self._all_reduce: AllReduce | None = None
         self._saved_at = now()
+        self._save_seconds = max(SAVE_SECONDS, member.run.body.parameters / SAVED_PARAMETERS_PER_SECOND)
         self._reminded: int | None = None  # the round at which it last said that the organiser is out of reach
 
     async def run(self, start: CommitHeader) -> None:
@@ -171,7 +175,7 @@ class Trainer:
         state, full_steps = self._state, self._member.settings.swarm.inner_steps
         try:
             self._scheduler.request_ahead(full_steps)
-            if now() - self._saved_at >= SAVE_SECONDS:
+            if now() - self._saved_at >= self._save_seconds:
                 await self.save()
             await self._open_round()
             contribution = state.sent_log.open_at(self._chain_sync.head)  # announced before a restart

@@ -97,12 +97,7 @@ class TrainerState:
 
     def sample(self, job: SamplingJob) -> list[Completion]:
         """Generates completions from the master weights."""
-
-        def attempt() -> list[Completion]:
-            self.parts.engine.update_weights(self._backend.weights)
-            return generate(self.parts.engine, job)
-
-        return self.self_check.sampling(attempt)
+        return self.self_check.sampling(lambda: generate(self.parts.engine, job))
 
     def evaluate(self) -> list[Group]:
         """Samples and rewards the held-out prompts."""
@@ -121,7 +116,7 @@ class TrainerState:
             return result
         self._has_progress = True
         if result.is_skipped or not self._backend.is_sane():
-            self.self_check.check_all()
+            self.self_check.check_all(is_suspect=True)
         done = self._clock()
         report = Report(
             metrics=metrics_of(groups, loss=result.loss.value),
@@ -259,7 +254,7 @@ class TrainerState:
                 self._folder.damage.append(self._folder.checkpoint_file.name)
             else:
                 self._outer.load_state_dict(tensors)
-                self._backend.load_state_dict(tensors)
+                self.self_check.resets.extend(self._backend.load_state_dict(tensors))
                 commit, self.sent_log, self.pending = metadata.commit, metadata.sent_log, metadata.pending
         self.self_check.repair()
         latest = self._folder.record("ledger", SentLog)

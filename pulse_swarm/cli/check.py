@@ -21,7 +21,8 @@ SHOWN_CHARACTERS = 300
 
 _COSTS = {
     "memory_bytes": "memory on a CPU",
-    "gpu_memory_bytes": "or on a GPU, at least",
+    "gpu_memory_bytes": "or on a GPU with BF16, at least",
+    "gpu_host_memory_bytes": "and then on its host",
     "disk_bytes": "disk, at least",
     "download_bytes": "download on joining",
     "round_down_bytes": "download a round",

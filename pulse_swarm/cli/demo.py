@@ -18,13 +18,14 @@ from pulse_swarm.cli.console import Display, showing
 from pulse_swarm.cli.process import VARIABLE_PREFIX, run_interruptibly
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.config.machine import available_memory
+from pulse_swarm.config.model_shape import CONFIG_FILE, ModelShape
 from pulse_swarm.config.new_run import copy_run, create_run
-from pulse_swarm.config.presets import DEMO_PARAMETERS, sums
+from pulse_swarm.config.presets import DEMO_SHAPE, TINY_SHAPE, successor, sums
 from pulse_swarm.config.resources import PROCESS_BYTES, MemoryEstimate, NodeRole
+from pulse_swarm.config.settings import Settings
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import Event, EventLog, EventReader
 from pulse_swarm.monitor.format import CHANNEL_NAMES, counted, describe, saving
-from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.admin import Organiser
@@ -49,11 +50,11 @@ class DemoSwarm:
     """A run file to rehearse, in place of the demo's own."""
     reward_variables: Sequence[str] = ()
 
-    def memory_bytes(self, manifest: Manifest | None) -> float:
-        parameters = manifest.parameters if manifest else 0 if self.tiny else DEMO_PARAMETERS
-        settings = manifest.settings if manifest else sums().settings
-        trainer, rollout = (MemoryEstimate(role, parameters, settings).least_memory for role in get_args(NodeRole))
-        return PROCESS_BYTES + self.trainers * trainer + self.rollouts * rollout
+    def memory_bytes(self, shape: ModelShape, settings: Settings) -> float:
+        """Returns the least memory of all its processes, with one completion at a time."""
+        trainer, rollout = (MemoryEstimate(role, shape, settings) for role in get_args(NodeRole))
+        trainers, rollouts = (needs.cpu_memory(needs.leanest_plan) for needs in (trainer, rollout))
+        return PROCESS_BYTES + self.trainers * trainers + self.rollouts * rollouts
 
     @property
     def command(self) -> str:
@@ -87,9 +88,14 @@ def run_demo(swarm: DemoSwarm, rounds: int | None, out: Path | None) -> None:
     display.say(f"\nTo keep the model:\n  pulse-swarm export --state-dir {source} --out {target}")
 
 
-def check_memory(swarm: DemoSwarm, available: float, manifest: Manifest | None = None) -> None:
+def check_memory(swarm: DemoSwarm, available: float, run: tuple[ModelShape, Settings] | None = None) -> None:
     """Refuses a swarm that does not fit in memory, and offers the command for a smaller one."""
-    if (needed := swarm.memory_bytes(manifest)) <= available:
+
+    def needs(option: DemoSwarm) -> float:
+        preset = (TINY_SHAPE, successor().settings) if option.tiny else (DEMO_SHAPE, sums().settings)
+        return option.memory_bytes(*run or preset)
+
+    if (needed := needs(swarm)) <= available:
         return
     smaller = [
         replace(swarm, tiny=tiny, trainers=trainers, rollouts=rollouts)
@@ -97,10 +103,10 @@ def check_memory(swarm: DemoSwarm, available: float, manifest: Manifest | None =
         for trainers, rollouts in ((2, 2), (2, 1), (1, 1), (1, 0))
         if trainers <= swarm.trainers and rollouts <= swarm.rollouts
     ]
-    offer = next((option for option in smaller if option.memory_bytes(manifest) <= available), smaller[-1])
+    offer = next((option for option in smaller if needs(option) <= available), smaller[-1])
     raise UserError(
         f"This swarm needs about {needed / 1e9:.1f} GB of memory, and {available / 1e9:.1f} GB is free. "
-        f"Close other programs, or run one that needs {offer.memory_bytes(manifest) / 1e9:.1f} GB:\n  {offer.command}"
+        f"Close other programs, or run one that needs {needs(offer) / 1e9:.1f} GB:\n  {offer.command}"
     )
 
 
@@ -147,9 +153,11 @@ class _Supervisor:
 
     def _authorise_nodes(self) -> None:
         """Gives the nodes the invite, and consent to the reward code: whoever rehearses a run is its organiser."""
-        organiser = Organiser(StateFolder(self._run_file.parent / "bootstrap"))
+        organiser = Organiser(folder := StateFolder(self._run_file.parent / "bootstrap"))
         if self._swarm.run:
-            check_memory(self._swarm, available_memory() + PROCESS_BYTES, organiser.run.body)
+            manifest = organiser.run.body
+            shape = ModelShape.of(manifest.parameters, folder.blobs.read(manifest.model_files[CONFIG_FILE]))
+            check_memory(self._swarm, available_memory() + PROCESS_BYTES, (shape, manifest.settings))
         self._variables[f"{VARIABLE_PREFIX}INVITE"] = organiser.invite(OrderLog(organiser.run))
         self._variables[f"{VARIABLE_PREFIX}TRUST_CODE"] = organiser.run.body.code_hash or ""
 

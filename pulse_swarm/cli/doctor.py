@@ -15,6 +15,7 @@ from pulse_swarm.cli.options import Device, Json, new_app, state_home
 from pulse_swarm.cli.process import run_interruptibly
 from pulse_swarm.condition import now
 from pulse_swarm.config.machine import Machine, existing_part
+from pulse_swarm.config.model_shape import ModelShape
 from pulse_swarm.config.resources import MemoryEstimate, NodeRole
 from pulse_swarm.errors import UnavailableError, UserError
 from pulse_swarm.monitor.events import EventLog
@@ -23,6 +24,7 @@ from pulse_swarm.net.address import NetworkConfig, PeerAddress
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
+from pulse_swarm.store.blobs import Blobs
 
 if TYPE_CHECKING:
     from pulse_swarm.net.network import Network
@@ -45,7 +47,7 @@ def doctor(
 ) -> None:
     """Check this machine's device, disk, clock and reachability. The exit status is 1 if there is a problem."""
     address = PeerAddress.parse(bootstrap) if bootstrap else None
-    for slow in ("pulse_swarm.model.devices", "pulse_swarm.net.network"):  # while Ctrl-C still exits at once
+    for slow in ("pulse_swarm.model.devices", "pulse_swarm.swarm.client"):  # while Ctrl-C still exits at once
         import_module(slow)
     found = run_interruptibly(examine(address, state_dir or state_home(), device))
     if as_json:
@@ -67,6 +69,7 @@ class Diagnosis(NamedTuple):
 async def examine(address: PeerAddress | None, folder: Path, device_name: str) -> list[Diagnosis]:
     from pulse_swarm.model.devices import computes_in_bf16
     from pulse_swarm.net.network import open_network
+    from pulse_swarm.swarm.client import fetch_shape
 
     device, found = _check_device(device_name)
     machine = Machine.probe(device, folder)
@@ -81,11 +84,14 @@ async def examine(address: PeerAddress | None, folder: Path, device_name: str) -
             ]
         try:
             manifest = await _fetch_manifest(network, address)
+            with tempfile.TemporaryDirectory(prefix="pulse-") as scratch:
+                blobs = Blobs(Path(scratch))
+                shape = await fetch_shape(manifest, network, [address.peer_id], blobs) if manifest else None
             found += await _check_link(network, address)
         except UnavailableError as error:
             fix = "Check the address, that pulse-bootstrap is running, and that no firewall blocks its port"
             return [*found, Diagnosis("problem", "network", f"the bootstrap is not reachable: {error}. {fix}")]
-    return [*found, *_check_roles(manifest, machine, computes_in_bf16(device))]
+    return [*found, *_check_roles(manifest, shape, machine, computes_in_bf16(device))]
 
 
 def _check_device(name: str) -> tuple[str, list[Diagnosis]]:
@@ -151,18 +157,22 @@ async def _check_link(network: "Network", address: PeerAddress) -> list[Diagnosi
     return [*found, Diagnosis("ok", "clock", gap)]
 
 
-def _check_roles(manifest: Manifest | None, machine: Machine, bf16: bool) -> Iterator[Diagnosis]:
-    if manifest is None:
+def _check_roles(
+    manifest: Manifest | None, shape: ModelShape | None, machine: Machine, bf16: bool
+) -> Iterator[Diagnosis]:
+    if manifest is None or shape is None:
         yield Diagnosis("note", "run", "it is private, so what it takes is known only once a node is admitted")
         return
     model = f"{manifest.model_name}, {parameters(manifest.parameters)}"
     yield Diagnosis("ok", "run", f"{manifest.settings.name!r}: {model}")
     for role in get_args(NodeRole):
-        needs = MemoryEstimate(role, manifest.parameters, manifest.settings, bf16)
+        needs = MemoryEstimate(role, shape, manifest.settings, bf16)
         if shortage := machine.shortage(needs):
             yield Diagnosis("note" if role == "trainer" else "problem", role, f"{shortage} {machine.advice(needs)}")
         else:
             memory, disk = size(machine.wanted(needs)), size(needs.least_disk)
+            if machine.gpu_memory is not None:
+                memory += f" of GPU memory, {size(needs.host_memory(machine.plan(needs).placement))}"
             yield Diagnosis("ok", role, f"fits, in about {memory} of memory and {disk} of disk")
     if manifest.code_hash:
         yield Diagnosis("note", "code", f"a trainer asks your consent to the run's reward code, {manifest.code_hash}")

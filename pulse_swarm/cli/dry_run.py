@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm.config.draft import Draft
-from pulse_swarm.config.resources import MemoryEstimate, TrafficEstimate
+from pulse_swarm.config.model_shape import CONFIG_FILE, ModelShape
+from pulse_swarm.config.resources import MemoryEstimate
 from pulse_swarm.config.staging import stage_model, staged_reward_process
+from pulse_swarm.config.traffic import TrafficEstimate
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.datasets.table import OnProgress
@@ -54,7 +56,8 @@ def try_run(
         raise RewardError(f"No completion got a reward. {why_unrewarded(groups)}")
 
     parameters = sum(tensor.numel() for tensor in load_file(folder / WEIGHTS_FILE).values())
-    trainer, traffic = MemoryEstimate("trainer", parameters, settings), TrafficEstimate.of(parameters, settings)
+    shape = ModelShape.of(parameters, (folder / CONFIG_FILE).read_bytes())
+    trainer, traffic = MemoryEstimate("trainer", shape, settings), TrafficEstimate.of(parameters, settings)
     download = sum(path.stat().st_size for path in folder.iterdir())
     signal_first = sorted(zip(rows, groups, strict=True), key=lambda pair: not pair[1].has_signal)
     report: Json = {
@@ -97,9 +100,11 @@ def _spread(rewards: Sequence[float]) -> Json:
 
 
 def _costs(needs: MemoryEstimate, download: int, down: int, up: int) -> Json:
+    on_gpu = replace(needs, bf16=True)
     return {
-        "memory_bytes": needs.memory,
-        "gpu_memory_bytes": needs.least_gpu_memory,
+        "memory_bytes": needs.cpu_memory(needs.usual_plan),
+        "gpu_memory_bytes": on_gpu.gpu_memory(needs.leanest_plan),
+        "gpu_host_memory_bytes": on_gpu.host_memory(needs.leanest_plan.placement),
         "disk_bytes": needs.least_disk,
         "download_bytes": download,
         "round_down_bytes": down,

@@ -9,7 +9,8 @@ from typing import Self
 
 import psutil
 
-from pulse_swarm.config.resources import MemoryEstimate
+from pulse_swarm.config.planner import NO_FLAGS, MemoryFlags, plan_memory
+from pulse_swarm.config.resources import PROCESS_BYTES, MemoryEstimate, MemoryPlan
 from pulse_swarm.monitor.format import size
 
 
@@ -20,6 +21,7 @@ class Machine:
     memory: int
     disk: int
     gpu_memory: int | None = None
+    flags: MemoryFlags = NO_FLAGS
 
     @classmethod
     def probe(cls, device: str, folder: Path, max_disk: int | None = None) -> Self:
@@ -31,22 +33,27 @@ class Machine:
         gpu_memory = torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else None
         return cls(int(available_memory() + own_memory()), min(disk, max_disk or disk), gpu_memory)
 
+    def with_ranks(self, ranks: int, gpu_memory: int | None) -> Self:
+        """Returns the machine as several ranks have it, given their smallest card. They have all started."""
+        return replace(self, memory=int(self.memory + (ranks - 1) * PROCESS_BYTES), gpu_memory=gpu_memory)
+
     @property
     def device_memory(self) -> int:
         return self.memory if self.gpu_memory is None else self.gpu_memory
 
+    def plan(self, needs: MemoryEstimate) -> MemoryPlan:
+        return plan_memory(needs, self.memory, self.gpu_memory, self.flags)
+
     def wanted(self, needs: MemoryEstimate) -> int:
         """Returns how many bytes of `device_memory` the role would use."""
-        if self.gpu_memory is not None:
-            return needs.least_gpu_memory
-        return max(needs.least_memory, min(needs.memory, self.memory))
+        return needs.cpu_memory(self.plan(needs)) if self.gpu_memory is None else needs.gpu_memory(self.plan(needs))
 
     def shortage(self, needs: MemoryEstimate) -> str | None:
         """Returns a sentence on what the role lacks here, or None if it fits."""
-        wants = [("memory", needs.least_memory if self.gpu_memory is None else needs.host_memory, self.memory)]
-        wants.append(("disk", needs.least_disk, self.disk))
+        wants = [("memory", self.wanted(needs), self.memory), ("disk", needs.least_disk, self.disk)]
         if self.gpu_memory is not None:
-            wants.insert(0, ("GPU memory", needs.least_gpu_memory, self.gpu_memory))
+            host_memory = needs.host_memory(self.plan(needs).placement)
+            wants[:1] = ("GPU memory", self.wanted(needs), self.gpu_memory), ("memory", host_memory, self.memory)
         who = "A trainer" if needs.role == "trainer" else "A rollout node"
         for what, wanted, free in wants:
             if wanted > free:
@@ -55,7 +62,7 @@ class Machine:
 
     def advice(self, needs: MemoryEstimate) -> str:
         """Returns what to try when the role does not fit."""
-        rollout = replace(needs, role="rollout")
+        rollout = replace(needs, role="rollout", ranks=1)
         if needs.role == "trainer" and not self.shortage(rollout):
             return f"Use --role rollout, which fits: it needs {size(self.wanted(rollout))} of memory."
         if self.gpu_memory is not None and not replace(self, gpu_memory=None).shortage(replace(needs, bf16=False)):

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from itertools import product
 
+from pulse_swarm.config.model_shape import ModelShape
 from pulse_swarm.config.settings import GrpoSettings, Settings, SwarmSettings, TaskSettings
 from pulse_swarm.envs.datasets.rows import Row
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEMO_PARAMETERS = 134_515_008
+DEMO_SHAPE = ModelShape(134_515_008, layers=30, hidden=576, mlp=1536, queries=576, keys=192, vocabulary=49152)
+TINY_SHAPE = ModelShape(75_584, layers=2, hidden=64, mlp=128, queries=64, keys=32, vocabulary=12, is_tied=False)
 
 
 @dataclass(frozen=True)

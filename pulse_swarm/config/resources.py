@@ -1,117 +1,175 @@
-"""Estimates a role's memory, disk and traffic from a run's settings and the size of its model."""
+"""Estimates a role's memory and disk from its model's shape. `benchmarks/memory.py` and `card.py` check the figures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from pulse_swarm.config.model_shape import ModelShape
 from pulse_swarm.config.settings import Settings
 
-MICRO_BATCH_TOKENS = 2048
+MICRO_BATCH_TOKENS = 2048  # a CPU gains next to nothing from more
 MIN_MICRO_BATCH_TOKENS = 16
 SAMPLES_AT_ONCE = 256
-
-# Peaks, from benchmarks/memory.py.
-PROCESS_BYTES = 500e6
-TRAINER_BYTES_PER_PARAMETER = 37
-# Of those, what goes on a GPU at the least, and what then stays in host memory.
-TRAINER_GPU_BYTES_PER_PARAMETER, TRAINER_HOST_BYTES_PER_PARAMETER = 22, 20
-# A rollout node holds the model once, in the dtype that it computes in, and on the host one patch.
-PATCH_BYTES_PER_PARAMETER = 0.5
-# A checkpoint counts twice, since the next is written before it goes.
-DISK_BYTES_PER_PARAMETER = {"trainer": 42, "rollout": 2}
-# For one token, in training and in the cache, as multiples of the number of parameters to the power of 2/3.
-ACTIVATION_BYTES, CACHE_BYTES = 6.0, 0.35
+PREFILL_TOKENS = 2048  # in one forward pass, unless a single prompt has more
+TABLE_ELEMENTS = 1 << 25  # log-probs held at a time
 TYPICAL_PROMPT_TOKENS = 128
-LOCAL_MOMENTUM_TRAFFIC = 1.7  # from benchmarks/learning.py
+
+PROCESS_BYTES = 650e6
+CUDA_PROCESS_BYTES = 1.5e9  # assumed, as are the next two
+# What a card needs beyond its tensors: cuBLAS's workspace, kernels that load late, and the allocator's gaps.
+CUDA_SPARE_BYTES, CUDA_SPARE_SHARE = 0.3e9, 0.03
+SPARSE_BYTES_PER_PARAMETER = 0.5  # patches, shards and the changes of recent rounds
+OPTIMIZER_BYTES_PER_PARAMETER = 4  # the master weights' low bits, and both of Adam's moments
 
 NodeRole = Literal["trainer", "rollout"]
 
 
 @dataclass(frozen=True)
-class MemoryEstimate:
-    """An estimate of the memory and disk that a role needs, in bytes."""
+class Placement:
+    """Which of a trainer's pieces are off its card, and whether it recomputes activations. None changes a result."""
 
-    role: NodeRole
-    parameters: int
-    settings: Settings
-    bf16: bool = False
-    """Whether it computes in BF16. A trainer's tensors are FP32 either way."""
+    outer_on_host: bool = False
+    optimizer_on_host: bool = False
+    gradients_on_host: bool = False
+    checkpointing: bool = False
 
-    @property
-    def memory(self) -> int:
-        """The memory used on a CPU, at the usual batch sizes."""
-        grpo = self.settings.grpo
-        samples = min(SAMPLES_AT_ONCE, grpo.prompts_per_step * grpo.num_generations)
-        tokens = min(MICRO_BATCH_TOKENS, samples * grpo.max_completion_length + TYPICAL_PROMPT_TOKENS)
-        return int(self._resident + self._working(max(tokens, self._sequence), samples))
 
-    @property
-    def least_memory(self) -> int:
-        return int(self._resident + self._working(self._sequence, 1))
-
-    @property
-    def least_gpu_memory(self) -> int:
-        per_parameter = TRAINER_GPU_BYTES_PER_PARAMETER if self.role == "trainer" else self._weight_bytes
-        return int(per_parameter * self.parameters + self._working(self._sequence, 1))
-
-    @property
-    def host_memory(self) -> int:
-        """The host memory used when the model is on a GPU."""
-        per_parameter = TRAINER_HOST_BYTES_PER_PARAMETER if self.role == "trainer" else PATCH_BYTES_PER_PARAMETER
-        return int(2 * PROCESS_BYTES + per_parameter * self.parameters)
-
-    @property
-    def least_disk(self) -> int:
-        """The disk space used before any history is stored."""
-        return DISK_BYTES_PER_PARAMETER[self.role] * self.parameters
-
-    def batch_sizes(self, spare_memory: float) -> tuple[int, int]:
-        """Returns the tokens of a micro-batch, and the samples at once, that fit in the memory beyond `least_memory`.
-
-        On Linux, a process that takes too much host memory gets no error to recover from: it is killed.
-        """
-        tokens = self._sequence + spare_memory / (ACTIVATION_BYTES * self._width)
-        samples = 1 + spare_memory / (CACHE_BYTES * self._width * self._sequence)
-        tokens = min(max(tokens, MIN_MICRO_BATCH_TOKENS), MICRO_BATCH_TOKENS)
-        return int(tokens), int(min(max(samples, 1), SAMPLES_AT_ONCE))
-
-    @property
-    def _resident(self) -> float:
-        rollout = self._weight_bytes + PATCH_BYTES_PER_PARAMETER
-        return PROCESS_BYTES + (TRAINER_BYTES_PER_PARAMETER if self.role == "trainer" else rollout) * self.parameters
-
-    @property
-    def _weight_bytes(self) -> int:
-        return 2 if self.bf16 else 4
-
-    @property
-    def _width(self) -> float:
-        return float(max(1, self.parameters) ** (2 / 3))
-
-    @property
-    def _sequence(self) -> int:
-        return TYPICAL_PROMPT_TOKENS + self.settings.grpo.max_completion_length
-
-    def _working(self, tokens: int, samples: int) -> float:
-        training = ACTIVATION_BYTES * tokens if self.role == "trainer" else 0
-        return self._width * max(training, CACHE_BYTES * samples * self._sequence)
+ALL_ON_DEVICE, LEANEST = Placement(), Placement(True, True, True, True)
 
 
 @dataclass(frozen=True)
-class TrafficEstimate:
-    """A rough estimate of one round's traffic in bytes: a power law through the two runs in docs/benchmarks.md."""
+class MemoryPlan:
+    """A placement, and the batch sizes that fit beside it."""
 
-    patch: int
-    update: int
+    placement: Placement = ALL_ON_DEVICE
+    tokens: int = MICRO_BATCH_TOKENS
+    """Of a micro-batch."""
+    samples: int = SAMPLES_AT_ONCE
+    checkpoint_above: int = 2**62
+    """The most tokens that fit without gradient checkpointing."""
+    gathers: bool = False
+    """Whether each of several ranks holds the whole model while it samples."""
 
-    @classmethod
-    def of(cls, parameters: int, settings: Settings) -> "TrafficEstimate":
-        movement = settings.grpo.learning_rate * settings.swarm.inner_steps
-        per_parameter = min(0.012 * (movement / 8e-6) ** 0.8, 1.0)
-        sparse = per_parameter * (LOCAL_MOMENTUM_TRAFFIC if settings.swarm.local_momentum else 1)
-        update = {"packed": sparse, "exact": min(6 * sparse, 4), "dense": 4}[settings.swarm.exchange]
-        return cls(int(per_parameter * parameters), int(update * parameters))
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """The memory and disk that a role needs, in bytes."""
+
+    role: NodeRole
+    shape: ModelShape
+    settings: Settings
+    bf16: bool = False
+    ranks: int = 1
+    fills_batches: bool = False
+    """Whether batches of any size are taken to be full. Otherwise they hold one step of typical prompts at most."""
+
+    def gpu_memory(self, plan: MemoryPlan) -> int:
+        """Returns the peak on each card."""
+        outer = 0 if plan.placement.outer_on_host else self._outer_bytes
+        return int((self.device_tensors(plan) + outer) * (1 + CUDA_SPARE_SHARE) + CUDA_SPARE_BYTES)
+
+    def host_memory(self, placement: Placement) -> int:
+        """Returns the peak on the host, when the model is on cards."""
+        each = OPTIMIZER_BYTES_PER_PARAMETER * placement.optimizer_on_host + self._width * placement.gradients_on_host
+        offloaded = each * self.shape.parameters + self._outer_bytes * placement.outer_on_host
+        return int(self.ranks * CUDA_PROCESS_BYTES + self._sparse_bytes + offloaded * (self.role == "trainer"))
+
+    def cpu_memory(self, plan: MemoryPlan) -> int:
+        """Returns the peak of all ranks together, when the model is in the host's memory."""
+        plan = replace(plan, placement=Placement(checkpointing=plan.placement.checkpointing))
+        return int(self.ranks * (PROCESS_BYTES + self.device_tensors(plan)) + self._sparse_bytes + self._outer_bytes)
+
+    def device_tensors(self, plan: MemoryPlan) -> float:
+        """Returns the peak of one rank's tensors on its device, without the outer state."""
+        held = self._width * self._own_parameters
+        if self.role == "rollout":
+            return held + self.sampling_bytes(plan)
+        held += OPTIMIZER_BYTES_PER_PARAMETER * self._own_parameters * (not plan.placement.optimizer_on_host)
+        return held + max(self.training_bytes(plan), self.sampling_bytes(plan))
+
+    def training_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the peak of a step's gradients and activations."""
+        shape, width, tokens = self.shape, self._width, max(plan.tokens, self.sequence_tokens)
+        tokens = tokens if self.fills_batches else min(tokens, self.step_tokens)
+        layer = (4 + 2 * width) * shape.normalised + width * (2 * shape.queries + 2 * shape.keys + 4 * shape.mlp)
+        is_checkpointed = plan.placement.checkpointing or tokens > plan.checkpoint_above
+        kept = tokens * (shape.layers * (width * shape.hidden if is_checkpointed else layer) + 16 * shape.hidden)
+        # A table is there with its gradient and two steps between them, and then the head's gradient from it.
+        table = 4 * min(tokens * shape.vocabulary, TABLE_ELEMENTS)
+        in_head = max(3 * table, 2 * table + width * shape.head)
+        in_layer = tokens * (2 * width * shape.mlp + layer * is_checkpointed)
+        gradients = width * (shape.head if plan.placement.gradients_on_host else self._own_parameters)
+        if (
+            tokens == self.step_tokens and not self.fills_batches
+        ):  # in a lone micro-batch, gradients grow as activations go
+            peak = max(kept + width * shape.head + max(in_head, in_layer), gradients + width * shape.head)
+        else:
+            peak = gradients + kept + max(in_head, in_layer)
+        return peak + 3 * self._gathered_bytes
+
+    def sampling_bytes(self, plan: MemoryPlan) -> float:
+        """Returns the peak of the KV cache, a prefill and a decode step's logits."""
+        shape, grpo = self.shape, self.settings.grpo
+        samples = plan.samples if self.fills_batches or self.role == "rollout" else min(plan.samples, self.step_samples)
+        prompts = -(-samples // grpo.num_generations) if shape.is_packed else samples
+        tokens = prompts * TYPICAL_PROMPT_TOKENS + samples * grpo.max_completion_length
+        cache = 1.25 * tokens * 2 * self._width * shape.keys * shape.layers
+        prefill = min(prompts * TYPICAL_PROMPT_TOKENS, PREFILL_TOKENS) * self._width * 3 * (shape.mlp + shape.hidden)
+        gathered = self._width * shape.parameters * plan.gathers + self._gathered_bytes
+        return cache + max(prefill, 8 * samples * shape.vocabulary) + gathered
 
     @property
-    def trainer(self) -> int:
-        """A trainer's traffic in each direction: its parts of the shards, and then their sums."""
-        return 2 * self.update
+    def sequence_tokens(self) -> int:
+        return TYPICAL_PROMPT_TOKENS + self.settings.grpo.max_completion_length
+
+    @property
+    def step_tokens(self) -> int:
+        """One rank's tokens in a step, if no completion ends early."""
+        grpo = self.settings.grpo
+        prompts = 1 if self.shape.is_packed else grpo.num_generations
+        group = prompts * TYPICAL_PROMPT_TOKENS + grpo.num_generations * grpo.max_completion_length
+        return max(self.sequence_tokens, -(-grpo.prompts_per_step * group // self.ranks))
+
+    @property
+    def step_samples(self) -> int:
+        return min(SAMPLES_AT_ONCE, self.settings.grpo.prompts_per_step * self.settings.grpo.num_generations)
+
+    @property
+    def usual_plan(self) -> MemoryPlan:
+        """The plan on a CPU that has memory enough."""
+        return MemoryPlan(tokens=min(MICRO_BATCH_TOKENS, self.step_tokens), samples=self.step_samples)
+
+    @property
+    def leanest_plan(self) -> MemoryPlan:
+        return MemoryPlan(LEANEST, self.sequence_tokens, 1)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._outer_bytes + 2 * self.shape.parameters * (self.role == "trainer")
+
+    @property
+    def least_disk(self) -> int:
+        """The base model, and a checkpoint twice, since the next is written before it goes."""
+        return 2 * self.shape.parameters + 2 * self.checkpoint_bytes
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.bf16 else 4
+
+    @property
+    def _own_parameters(self) -> float:
+        return self.shape.parameters / self.ranks
+
+    @property
+    def _outer_bytes(self) -> int:
+        """`theta` and the error buffer in FP32, and momentum, which is BF16 if it is the trainer's own."""
+        return (10 if self.settings.swarm.local_momentum else 12) * self.shape.parameters * (self.role == "trainer")
+
+    @property
+    def _sparse_bytes(self) -> float:
+        return SPARSE_BYTES_PER_PARAMETER * self.shape.parameters
+
+    @property
+    def _gathered_bytes(self) -> float:
+        """What FSDP2 holds whole at a time: the embeddings, a layer and the next one."""
+        layer = max(0, self.shape.parameters - self.shape.embeddings) / self.shape.layers
+        return self._width * (self.shape.embeddings + 2 * layer) * (self.ranks > 1)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from pulse_swarm.errors import NotFiniteError
 from pulse_swarm.inference.engine import generate, noise_keys
 from pulse_swarm.inference.running_batch import RunningBatch, Sample
-from pulse_swarm.model.policy import Policy, VersionedWeights
+from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 
@@ -23,7 +22,7 @@ def sample(policy: Policy, job: SamplingJob, raise_if_cancelled: Callable[[], No
 
 
 class BuiltinEngine:
-    """A `ColocatedEngine` that schedules groups, first come first served, into a batch that keeps running."""
+    """An `InferenceEngine` that schedules groups, first come first served, into a batch that keeps running."""
 
     max_length = math.inf
 
@@ -41,9 +40,6 @@ class BuiltinEngine:
     def problem_with(self, sequences: Sequence[Sequence[int]], new_tokens: int) -> str | None:
         return self._policy.problem_with(sequences, new_tokens)
 
-    def update_weights(self, weights: VersionedWeights) -> None:
-        self._policy.use(weights)
-
     def add(self, number: int, job: SamplingJob) -> None:
         keys, size = noise_keys(job).tolist(), job.samples_per_prompt
         samples = self._jobs[number] = [Sample(job, job.prompts[n // size], key) for n, key in enumerate(keys)]
@@ -58,11 +54,7 @@ class BuiltinEngine:
     @torch.inference_mode()
     def step(self) -> dict[int, list[Completion]]:
         """Prefills the groups that have room, and decodes. After any error, the jobs can still go on."""
-        try:
-            self._policy.limits.run_sampling(self._advance)
-        except NotFiniteError:
-            self._policy.invalidate()
-            raise
+        self._policy.limits.run_sampling(self._advance)
         done = [number for number, samples in self._jobs.items() if all(each.is_finished for each in samples)]
         return {number: [each.completion() for each in self._jobs.pop(number)] for number in done}
 

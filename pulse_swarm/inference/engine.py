@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from pulse_kernels.inference import sample_keys
-from pulse_swarm.model.policy import VersionedWeights
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 
@@ -42,13 +41,6 @@ class InferenceEngine(Protocol):
 
         Raises `NotFiniteError` if the log-probs are NaN, and `CorruptStateError` if it has lost its weights.
         """
-
-
-class ColocatedEngine(InferenceEngine, Protocol):
-    """An engine in a trainer's process, which samples from the trainer's own tensors."""
-
-    def update_weights(self, weights: VersionedWeights) -> None:
-        """Sets the weights of later jobs. The tensors must not change until the next call."""
 
 
 class RolloutWeights(Protocol):

@@ -1,6 +1,6 @@
 """The interface of the outer optimizer, and PULSELoCo's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import IO, Protocol
 
@@ -15,7 +15,7 @@ from pulse_swarm.loco.shared_state import SharedState, StepPreview
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.messages import Attestation, LinearSketch
 from pulse_swarm.store.weights import BaseWeights
-from pulse_swarm.sync.tensors import InMemory, State
+from pulse_swarm.sync.spans import Spans, copy_spans
 from pulse_swarm.verify.sums import check_bound, check_part, check_sketches, sketch_of
 
 
@@ -31,13 +31,13 @@ class OuterOptimizer(Protocol):
     def rounds_kept(self) -> int:
         """For how many rounds back `weights_at` works."""
 
-    def weights_at(self, rounds_ago: int) -> State:
-        """Returns a recent round's BF16 weights. They are valid until `theta` changes."""
+    def weights_at(self, rounds_ago: int) -> Spans:
+        """Returns a recent round's BF16 weights, flat. They are valid until `theta` changes."""
 
-    def accumulate(self, master: Tensor) -> None:
+    def accumulate(self, master: Spans) -> None:
         """Adds the pseudo-gradient to the error buffer."""
 
-    def compress(self, master: Tensor) -> list[CompressedShard]:
+    def compress(self, master: Spans) -> list[CompressedShard]:
         """Adds the pseudo-gradient to the error buffer, and takes out the entries that are visible in BF16."""
 
     def add_back(self, local_copies: Iterable[bytes], sign: int) -> None:
@@ -79,10 +79,10 @@ class OuterOptimizer(Protocol):
     def repair(self) -> list[str]:
         """Zeroes corrupt entries of the error buffer and the local momentum, and returns where there were any."""
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> Mapping[str, Spans]:
         """Returns its tensors, for a checkpoint."""
 
-    def load_state_dict(self, saved: State) -> None:
+    def load_state_dict(self, saved: Mapping[str, Spans]) -> None:
         """Takes its own entries from a checkpoint."""
 
 
@@ -90,22 +90,15 @@ class PulseLoco(SharedState):
     """An `OuterOptimizer`: the state that all trainers share, with this trainer's error feedback."""
 
     def __init__(self, base: BaseWeights, settings: Settings, device: torch.device | str = "cpu") -> None:
-        super().__init__(base.load(), settings, device)
+        super().__init__(base.checked(), settings, device)
         self.feedback = ErrorFeedback(self.layout, settings, device)
         self._base = base
         self._mode, self._gate = settings.swarm.exchange, gate_rule(settings)
 
-    @property
-    def rounds_kept(self) -> int:
-        return self.history.rounds_kept
-
-    def weights_at(self, rounds_ago: int) -> State:
-        return self.history.weights(rounds_ago)
-
-    def accumulate(self, master: Tensor) -> None:
+    def accumulate(self, master: Spans) -> None:
         self.feedback.accumulate(self.theta, master)
 
-    def compress(self, master: Tensor) -> list[CompressedShard]:
+    def compress(self, master: Spans) -> list[CompressedShard]:
         return list(self.feedback.compress(self.theta, master))
 
     def add_back(self, local_copies: Iterable[bytes], sign: int) -> None:
@@ -132,27 +125,27 @@ class PulseLoco(SharedState):
             check_sketches(entries, attestations[0].challenge, [each.sketches[shard] for each in attestations])
 
     def write_snapshot(self, file: IO[bytes]) -> None:
-        write_state(self.layout.flatten(self._base.load()), self.theta, self.momentum, file.write)
+        write_state(self.layout.flat(self._base.checked()), self.theta, self.momentum, file.write)
 
     def write_weights(self, file: IO[bytes]) -> None:
-        self._base.write_patch_to(InMemory(self.weights()), file)
+        self._base.write_patch_to(self.weights(), file)
 
     def load_snapshot(self, snapshot: bytes | None) -> None:
-        self.set_theta(self.layout.flatten(self._base.load()))
+        self.go_to(self._base.checked())
         if snapshot is not None:
             read_state(snapshot, self.theta, self.momentum)
 
     def repair(self) -> list[str]:
         return self.feedback.repair()
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> Mapping[str, Tensor]:
         momentum = self.momentum if len(self.momentum) else self.feedback.momentum
         return {"theta": self.theta, "momentum": momentum, "residual": self.feedback.values}
 
-    def load_state_dict(self, saved: State) -> None:
-        self.history.forget()
+    def load_state_dict(self, saved: Mapping[str, Spans]) -> None:
+        self._history.clear()
         for name, tensor in self.state_dict().items():
-            tensor.copy_(saved[name])
+            copy_spans(tensor, saved[name])
 
     def _theta_of(self, shard: int) -> Tensor:
         return self.theta[self.layout.shards[shard]].cpu()

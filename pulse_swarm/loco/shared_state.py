@@ -1,7 +1,7 @@
 """The state that all trainers hold alike, bit for bit: FP32 weights and outer momentum."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import BytesIO
 
@@ -10,15 +10,17 @@ from blake3 import blake3
 from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels import Sparse
+from pulse_kernels import Nesterov, Sparse
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.config.settings import Settings
+from pulse_swarm.loco.changes import Changes, rounded
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.rules import outer_rule
 from pulse_swarm.loco.shards import decode_shards
-from pulse_swarm.sync.hashing import digest, weights_hash
+from pulse_swarm.sync.hashing import digest, hash_chunks
 from pulse_swarm.sync.publisher import write_patch
-from pulse_swarm.sync.tensors import InMemory, State
+from pulse_swarm.sync.spans import Spans, copy_spans, split_span
+from pulse_swarm.sync.tensors import Weights
 
 _STATE_CONTEXT = "pulse-swarm state hash v1"
 
@@ -37,113 +39,86 @@ class StepPreview:
 class SharedState:
     """`theta`, the shared momentum and the outer step. A step is previewed first, so a wrong commit changes nothing."""
 
-    def __init__(self, base: State, settings: Settings, device: torch.device | str = "cpu") -> None:
+    def __init__(self, base: Weights, settings: Settings, device: torch.device | str = "cpu") -> None:
         self._settings = settings
-        self.layout = Layout(base, settings.swarm.shards)
-        self.theta = self.layout.flatten(base).to(device, torch.float32)
+        self.layout = Layout(base.specs, settings.swarm.shards)
+        self.theta = torch.empty(self.layout.size, device=device)
         self.momentum = self.theta.new_zeros(0 if settings.swarm.local_momentum else self.layout.size)
         """Empty if each trainer has its own."""
-        self.history = WeightHistory(self.layout, self.theta, settings.swarm.max_staleness)
+        self._spans = [span for shard in self.layout.shards for span in split_span(shard)]
+        self._history: deque[list[Changes]] = deque(maxlen=settings.swarm.max_staleness)  # undoes rounds, newest first
+        self.go_to(base)
 
-    def set_theta(self, theta: Tensor) -> None:
-        self.history.forget()
-        self.theta.copy_(theta)
+    def go_to(self, base: Weights) -> None:
+        """Sets `theta` to these weights, without momentum or history."""
+        self._history.clear()
+        copy_spans(self.theta, self.layout.flat(base))
         self.momentum.zero_()
-
-    def weights(self) -> State:
-        """Returns `theta` rounded to BF16, which is what rollout nodes hold."""
-        return self.layout.views(self.theta.bfloat16())
-
-    def weights_hash(self) -> str:
-        return weights_hash(self.weights())
-
-    def state_hash(self) -> str:
-        return self._hash_of((self.theta[span], self.momentum[span]) for span in self.layout.shards)
-
-    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> StepPreview:
-        """Computes the step shard by shard in scratch memory. `base_hash` is the present weights hash."""
-        rule = outer_rule(self._settings, total_steps)
-        weights = torch.empty_like(self.theta, dtype=torch.bfloat16)
-        scratch = self.theta.new_empty(2, max(span.stop - span.start for span in self.layout.shards))
-
-        def stepped_shards() -> Iterator[tuple[Tensor, Tensor]]:
-            for span, total in self._decoded(sums):
-                theta, momentum = scratch[:, : span.stop - span.start]
-                theta.copy_(self.theta[span])
-                momentum.copy_(self.momentum[span]) if len(self.momentum) else momentum.zero_()
-                pulse_kernels.outer_step(theta, momentum, weights[span], total, rule)
-                yield theta, momentum
-
-        state_hash, patch = self._hash_of(stepped_shards()), BytesIO()
-        before = self.theta.bfloat16()
-        old, new = InMemory(self.layout.views(before)), InMemory(self.layout.views(weights))
-        result_hash = write_patch(old, base_hash, new, "compact", patch.write)
-        changed = before.view(torch.int16).bitwise_xor_(weights.view(torch.int16)).count_nonzero()
-        return StepPreview(result_hash, state_hash, patch.getvalue(), int(changed))
-
-    def apply(self, sums: Iterable[bytes], total_steps: int) -> None:
-        rule, replaced = outer_rule(self._settings, total_steps), []
-        for span, total in self._decoded(sums):
-            before = self.theta[span].bfloat16()
-            after = torch.empty_like(before)
-            momentum = self.momentum[span] if len(self.momentum) else torch.zeros_like(self.theta[span])
-            pulse_kernels.outer_step(self.theta[span], momentum, after, total, rule)
-            replaced.append(pulse_kernels.diff(after.view(torch.int16), before.view(torch.int16)))
-        self.history.add(replaced)
-
-    def _decoded(self, sums: Iterable[bytes]) -> Iterator[tuple[slice, Sparse]]:
-        spans = self.layout.shards
-        totals = decode_shards(sums, (self.theta[span] for span in spans), self._settings.swarm.exchange)
-        return zip(spans, (total.to(self.theta.device) for total in totals), strict=True)
-
-    def _hash_of(self, shards: Iterable[tuple[Tensor, Tensor]]) -> str:
-        root = blake3(derive_key_context=_STATE_CONTEXT)
-        for theta, momentum in shards:
-            root.update(b"".join(parallel_map(digest, (theta, momentum) if len(self.momentum) else (theta,))))
-        return root.hexdigest()
-
-
-class WeightHistory:
-    """Rebuilds earlier rounds' BF16 weights from `theta` and the bits that each round replaced."""
-
-    def __init__(self, layout: Layout, theta: Tensor, rounds: int) -> None:
-        self._layout = layout
-        self._theta = theta
-        self._replaced: deque[Sparse] = deque(maxlen=rounds)  # the newest first
 
     @property
     def rounds_kept(self) -> int:
-        return len(self._replaced)
+        return len(self._history)
 
-    def add(self, shards: Sequence[Sparse]) -> None:
-        """Records the bits that a round has replaced in each shard."""
-        indices = [shard.indices + span.start for shard, span in zip(shards, self._layout.shards, strict=True)]
-        self._replaced.appendleft(Sparse(torch.cat(indices), torch.cat([shard.values for shard in shards])))
+    def weights_at(self, rounds_ago: int) -> Spans:
+        return rounded(self.theta, self._spans, [self._history[ago] for ago in range(rounds_ago)])
 
-    def forget(self) -> None:
-        self._replaced.clear()
+    def weights(self) -> Weights:
+        """Returns `theta` rounded to BF16, which is what rollout nodes hold."""
+        return self.layout.named(rounded(self.theta))
 
-    def weights(self, rounds_ago: int) -> State:
-        """Returns the weights of so many rounds ago. They are valid until `theta` changes."""
-        return _Weights(self._layout, self._theta, [self._replaced[ago] for ago in range(rounds_ago)])
+    def weights_hash(self) -> str:
+        return hash_chunks(self.weights())
+
+    def state_hash(self) -> str:
+        return _state_hash(parallel_map(digest, [t[shard] for shard in self.layout.shards for t in self._hashed]))
+
+    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> StepPreview:
+        """Computes the step span by span, on copies. `base_hash` is the present weights hash."""
+        rule, changes, digests = outer_rule(self._settings, total_steps), [], list[bytes]()
+        for pieces in self._decoded(sums):
+            hashes = [blake3() for _ in self._hashed]
+            for span, total in pieces:
+                theta, momentum = self.theta[span].clone(), self.momentum[span].clone()
+                changes.append(Changes.between(*_step(theta, momentum, total, rule), theta.device))
+                for hashed, tensor in zip(hashes, (theta, momentum), strict=False):
+                    hashed.update(tensor.cpu().numpy().data.cast("B"))
+            digests += (hashed.digest() for hashed in hashes)
+        new, patch = self.layout.named(rounded(self.theta, self._spans, [changes])), BytesIO()
+        result_hash = write_patch(self.weights(), base_hash, new, "compact", patch.write)
+        return StepPreview(result_hash, _state_hash(digests), patch.getvalue(), sum(each.changed for each in changes))
+
+    def apply(self, sums: Iterable[bytes], total_steps: int) -> None:
+        rule, undo = outer_rule(self._settings, total_steps), []
+        for pieces in self._decoded(sums):
+            for span, total in pieces:
+                before, after = _step(self.theta[span], self.momentum[span], total, rule)
+                undo.append(Changes.between(after, before, self.theta.device))
+        self._history.appendleft(undo)
+
+    @property
+    def _hashed(self) -> tuple[Tensor, ...]:
+        return (self.theta, self.momentum) if len(self.momentum) else (self.theta,)
+
+    def _decoded(self, sums: Iterable[bytes]) -> Iterator[Iterator[tuple[slice, Sparse]]]:
+        """Yields, for each shard, its spans with their entries of its sum."""
+        shards = self.layout.shards
+        totals = decode_shards(sums, (self.theta[shard] for shard in shards), self._settings.swarm.exchange)
+        return (self._by_span(shard, total) for shard, total in zip(shards, totals, strict=True))
+
+    def _by_span(self, shard: slice, total: Sparse) -> Iterator[tuple[slice, Sparse]]:
+        for span in split_span(shard):
+            edges = torch.tensor([span.start, span.stop]) - shard.start
+            within = slice(*torch.searchsorted(total.indices, edges).tolist())
+            yield span, Sparse(total.indices[within] - edges[0], total.values[within]).to(self.theta.device)
 
 
-class _Weights(Mapping[str, Tensor]):
-    """Builds each tensor when it is read. Allocating all at once would take as long as the audit itself."""
+def _step(theta: Tensor, momentum: Tensor, total: Sparse, rule: Nesterov) -> tuple[Tensor, Tensor]:
+    """Takes the outer step on one span, and returns its BF16 weights before and after."""
+    before = theta.bfloat16()
+    after = torch.empty_like(before)
+    pulse_kernels.outer_step(theta, momentum if len(momentum) else torch.zeros_like(theta), after, total, rule)
+    return before, after
 
-    def __init__(self, layout: Layout, theta: Tensor, replaced: Sequence[Sparse]) -> None:
-        self._layout, self._theta, self._replaced = layout, theta, replaced
 
-    def __len__(self) -> int:
-        return len(self._layout.spans)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._layout.spans)
-
-    def __getitem__(self, name: str) -> Tensor:
-        span = self._layout.spans[name]
-        rounded = self._theta[span].bfloat16()
-        for indices, bits in self._replaced:
-            within = slice(*torch.searchsorted(indices, indices.new_tensor([span.start, span.stop])).tolist())
-            rounded.view(torch.int16)[indices[within] - span.start] = bits[within]
-        return rounded.view(self._layout.shapes[name])
+def _state_hash(digests: Iterable[bytes]) -> str:
+    return blake3(b"".join(digests), derive_key_context=_STATE_CONTEXT).hexdigest()

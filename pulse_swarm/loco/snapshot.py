@@ -10,6 +10,7 @@ from pulse_swarm.sync.codecs import decode_block
 from pulse_swarm.sync.hashing import hash_chunks
 from pulse_swarm.sync.patch import Patch
 from pulse_swarm.sync.publisher import write_patch
+from pulse_swarm.sync.spans import Spans
 from pulse_swarm.sync.tensors import CHUNK_BYTES, InMemory, Spec, check_same_specs
 
 _CHUNK_ELEMENTS = CHUNK_BYTES // torch.float32.itemsize
@@ -18,18 +19,18 @@ _CHUNK_ELEMENTS = CHUNK_BYTES // torch.float32.itemsize
 class _InitialState:
     """The `Weights` of the initial outer state, made chunk by chunk: whole, it would take 8 bytes a parameter."""
 
-    def __init__(self, base: Tensor, names: Iterable[str]) -> None:
+    def __init__(self, base: Spans, names: Iterable[str]) -> None:
         self._base = base
         self.first: Mapping[str, str] = {name: name for name in names}
         self.specs: Mapping[str, Spec] = dict.fromkeys(self.first, Spec(torch.float32, (len(base),)))
 
     def chunk(self, name: str, number: int) -> Chunk:
-        part = self._base[number * _CHUNK_ELEMENTS : (number + 1) * _CHUNK_ELEMENTS]
-        return (part.float() if name == "theta" else torch.zeros(len(part))).view(torch.int32).numpy()
+        span = slice(number * _CHUNK_ELEMENTS, min((number + 1) * _CHUNK_ELEMENTS, len(self._base)))
+        return (self._base[span] if name == "theta" else torch.zeros(span.stop - span.start)).view(torch.int32).numpy()
 
 
-def write_state(base: Tensor, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
-    """Writes a snapshot to `put`. `base` is the base model's weights, flat and in host memory."""
+def write_state(base: Spans, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
+    """Writes a snapshot to `put`. `base` is the base model's weights, in FP32 on the host."""
     state = _state(theta, momentum)
     write_patch(_InitialState(base, state.specs), None, state, "compact", put)
 

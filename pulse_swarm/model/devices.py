@@ -23,12 +23,13 @@ def choose_device(name: str) -> torch.device:
 def computes_in_bf16(device: torch.device | str, choice: DtypeChoice = "auto") -> bool:
     """Returns whether --dtype means BF16 here. `auto` does on a GPU that has it."""
     device = torch.device(device)
-    if choice != "auto":
-        return choice == "bfloat16"
-    if device.type != "cuda":
-        return device.type == "mps"
+    if choice == "float32" or device.type != "cuda":
+        return choice == "bfloat16" or (choice == "auto" and device.type == "mps")
     with torch.cuda.device(device):
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        has_bf16 = bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if choice == "bfloat16" and not has_bf16:
+        raise UserError(f"The {torch.cuda.get_device_name(device)} has no BF16. Leave out --dtype, for FP32.")
+    return has_bf16
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -32,7 +32,7 @@ class Decoder(Protocol):
 
 
 class CachedDecoder:
-    """Decodes with a KV cache. A prompt is left-padded and prefilled once for all its samples, gradient included."""
+    """Decodes with a KV cache. A prompt is left-padded and prefilled once for all its samples."""
 
     can_add_rows = False
 
@@ -41,8 +41,8 @@ class CachedDecoder:
         self._forward, self._device, self._cache_name = forward, device, cache_name
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        tokens = _padded(prompts, "left").to(self._device)
-        self._mask = _padded([[1] * len(prompt) for prompt in prompts], "left").to(self._device)
+        tokens = padded(prompts, "left").to(self._device)
+        self._mask = padded([[1] * len(prompt) for prompt in prompts], "left").to(self._device)
         return self._run(tokens, wanted=1)
 
     def reorder(self, rows: Tensor) -> None:
@@ -83,11 +83,11 @@ class UncachedDecoder:
     def _run(self, wanted: int) -> Tensor:
         lengths = torch.tensor([len(sequence) for sequence in self._sequences], device=self._device)
         last = (lengths[:, None] + torch.arange(-wanted, 0, device=self._device))[..., None]
-        inputs = {"input_ids": _padded(self._sequences, "right").to(self._device), "use_cache": False}
+        inputs = {"input_ids": padded(self._sequences, "right").to(self._device), "use_cache": False}
         return self._forward(lambda hidden: hidden.take_along_dim(last, dim=1), inputs)[0]
 
 
-def _padded(sequences: Sequence[Sequence[int]], side: str) -> Tensor:
+def padded(sequences: Sequence[Sequence[int]], side: str) -> Tensor:
     return pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True, padding_side=side)
 
 

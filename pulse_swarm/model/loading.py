@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_swarm.errors import PatchError, UserError
 from pulse_swarm.model.base_model import check_self_contained, is_multimodal, quiet_transformers
@@ -22,6 +24,7 @@ from pulse_swarm.protocol.messages import WEIGHTS_FILE
 from pulse_swarm.sync.binding import Binding, bind
 from pulse_swarm.sync.live import LiveWeights
 from pulse_swarm.sync.on_disk import OnDisk
+from pulse_swarm.sync.tensors import Spec
 
 
 class LoadedModel(NamedTuple):
@@ -29,9 +32,9 @@ class LoadedModel(NamedTuple):
 
     model: PreTrainedModel
     bindings: dict[str, Binding]
-    weights: LiveWeights
-    weights_hash: str
-    """Of what the model held once it was loaded."""
+    specs: Mapping[str, Spec]
+    weights_hash: str | None = None
+    """Of what the model held once it was loaded. None if it has only been allocated."""
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -48,7 +51,21 @@ def read_stop_tokens(folder: Path) -> frozenset[int]:
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> LoadedModel:
-    """Loads a run's model, with an attention that computes what its config describes.
+    """Loads a run's model, with an attention that computes what its config describes."""
+    empty = allocate_model(folder, device, dtype)
+    return empty._replace(weights_hash=live_weights(empty.bindings, empty.specs).load(OnDisk(folder / WEIGHTS_FILE)))
+
+
+def live_weights(bindings: Mapping[str, Binding], specs: Mapping[str, Spec]) -> LiveWeights:
+    return LiveWeights({name: binding.view_of(binding.base.detach()) for name, binding in bindings.items()}, specs)
+
+
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def allocate_model(folder: Path, device: torch.device, dtype: torch.dtype) -> LoadedModel:
+    """Builds a run's model without its weights' values.
 
     `from_pretrained` goes through host memory, and holds several copies of a mixture's experts while it fuses them.
     So the model is built empty, and the checkpoint is streamed into it. Only one that is stored otherwise than
@@ -67,9 +84,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Loaded
         for parameter in model.parameters():  # so that its gradient has the same strides
             parameter.data = parameter.data.contiguous()
         bindings = bind(model, stored.specs.keys())
-    views = {name: binding.view_of(binding.base.detach()) for name, binding in bindings.items()}
-    weights = LiveWeights(views, stored.specs)
-    return LoadedModel(model.eval(), bindings, weights, weights.load(stored))
+    return LoadedModel(model.eval(), bindings, stored.specs)
 
 
 def _allocate(model: Any, device: torch.device, stored: OnDisk) -> dict[str, Binding] | None:

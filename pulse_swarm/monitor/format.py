@@ -49,6 +49,8 @@ def describe(event: Event) -> str | None:
             return f"online as {peer}, and listed as {name}"
         case {"event": "briefing"}:
             return _briefing(event)
+        case {"event": "memory"}:
+            return _memory(event)
         case {"event": "engine", "name": name, "reason": reason}:
             return f"sampling with {'vLLM' if name == 'vllm' else 'the built-in engine'}: {reason}"
         case {"event": "unscored", "reason": reason, "unscored": unscored, "samples": samples}:
@@ -156,6 +158,15 @@ def _unsaved(saved_round: int | None) -> str:
         "warning: this trainer did not stop cleanly. Every committed round is safe. It has lost the steps that it had "
         f"not sent, and what its Adam state, momentum and error buffer had gained {since}"
     )
+
+
+def _memory(event: Event) -> str:
+    places = (("on the GPU", event["on_device"]), ("in host memory", event["on_host"]))
+    return (
+        f"training in {event['dtype']}{f' on {ranks} ranks' if (ranks := event['ranks']) > 1 else ''}, "
+        f"up to {event['micro_batch_tokens']:,} tokens at a time"
+        f"{', with gradient checkpointing' * event['gradient_checkpointing']}. "
+    ) + ". ".join(f"Kept {place}: {', '.join(pieces)}" for place, pieces in places if pieces)
 
 
 def _briefing(event: Event) -> str:

@@ -1,14 +1,16 @@
-"""A trainer's checkpoint: its full state in one safetensors file. At 20 bytes a parameter, it is written rarely."""
+"""A trainer's checkpoint: its full state in one safetensors file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import torch
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 
+from pulse_kernels.jit import Array
 from pulse_swarm.atomic import staged_file, writing_to
 from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.messages import Contribution
@@ -16,11 +18,14 @@ from pulse_swarm.protocol.reports import Report
 from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import decode, encode
 from pulse_swarm.schema import Count, Frozen, Hash, stored_as
-from pulse_swarm.sync.hashing import weights_hash
-from pulse_swarm.sync.tensors import State
+from pulse_swarm.sync.chunks import ChunkId
+from pulse_swarm.sync.hashing import HashTree, digest, hash_chunks
+from pulse_swarm.sync.on_disk import OnDisk, header_of
+from pulse_swarm.sync.spans import Spans, spans_of, split_span
+from pulse_swarm.sync.tensors import CHUNK_BYTES, Spec
 
-FORMAT = "1"
-BYTES_PER_PARAMETER = 20
+FORMAT = "2"
+READABLE_FORMATS = "1", FORMAT  # they differ only in their tensors
 
 
 class PendingSteps(Frozen):
@@ -68,33 +73,57 @@ class CheckpointMetadata(Frozen):
 
 @dataclass(frozen=True)
 class CheckpointFile:
-    """Saves and loads a trainer's checkpoint, with a checksum over its tensors and metadata."""
+    """Saves and loads a trainer's checkpoint a span at a time, with a checksum over its tensors and metadata."""
 
     path: Path
 
     def exists(self) -> bool:
         return self.path.exists()
 
-    def save(self, metadata: CheckpointMetadata, tensors: State) -> None:
-        encoded = encode(metadata).hex()
-        header = {"pulse_checkpoint": FORMAT, "bookmark": encoded, "checksum": _checksum(tensors, encoded)}
-        with staged_file(self.path) as staged, writing_to(self.path):
-            save_file(dict(tensors), staged, header)
+    def save(self, metadata: CheckpointMetadata, tensors: Mapping[str, Spans]) -> None:
+        """Writes the file. The safetensors library would need each tensor whole, in host memory."""
+        widest_first = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # which keeps each aligned
+        specs = {name: Spec(tensors[name].dtype, (len(tensors[name]),)) for name in widest_first}
+        encoded, leaves = encode(metadata).hex(), dict[ChunkId, bytes]()
 
-    def load(self) -> tuple[CheckpointMetadata, State]:
-        """Maps the tensors from the file. Raises `DamageError` if it is not as it was written."""
-        try:
-            with safe_open(self.path, "pt") as stored:
-                header = stored.metadata() or {}
-            if (found := header["pulse_checkpoint"]) != FORMAT:
-                raise UserError(f"{self.path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
-            tensors = load_file(self.path)
-            if header["checksum"] != _checksum(tensors, header["bookmark"]):
+        def header(checksum: str) -> bytes:
+            return header_of(specs, {"pulse_checkpoint": FORMAT, "bookmark": encoded, "checksum": checksum})
+
+        with staged_file(self.path) as staged, writing_to(self.path), staged.open("wb") as file:
+            file.write(header(_checksum("", encoded)))  # as long as the true one
+            for name in specs:
+                for number, chunk in enumerate(_chunks(tensors[name])):
+                    leaves[name, number] = digest(chunk)
+                    file.write(chunk.data)
+            file.seek(0)
+            tree = HashTree(dict(sorted(specs.items())), {name: name for name in specs}, leaves)
+            file.write(header(_checksum(tree.root, encoded)))
+
+    def load(self) -> tuple[CheckpointMetadata, dict[str, Spans]]:
+        """Returns tensors that are read from the file on demand. Raises `DamageError` if it is not as written."""
+        with self._noticing_damage(), safe_open(self.path, "pt") as file:
+            header = file.metadata() or {}
+            found = header["pulse_checkpoint"]
+        if found not in READABLE_FORMATS:
+            raise UserError(f"{self.path} has checkpoint format {found}, and this release reads {FORMAT}. Upgrade.")
+        with self._noticing_damage():
+            if header["checksum"] != _checksum(hash_chunks(stored := OnDisk(self.path)), header["bookmark"]):
                 raise ValueError
-            return decode(CheckpointMetadata, bytes.fromhex(header["bookmark"])), tensors
-        except (SafetensorError, KeyError, ValueError, PeerError):
+            metadata = decode(CheckpointMetadata, bytes.fromhex(header["bookmark"]))
+        return metadata, {name: spans_of(stored, name) for name in stored.specs}
+
+    @contextmanager
+    def _noticing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (SafetensorError, KeyError, ValueError, PeerError, UserError):
             raise DamageError(f"{self.path.name} is damaged") from None
 
 
-def _checksum(tensors: State, metadata: str) -> str:
-    return blake3((weights_hash(tensors) + metadata).encode()).hexdigest()
+def _chunks(tensor: Spans) -> Iterator[Array]:
+    for span in split_span(len(tensor)):  # a span is a whole number of chunks
+        yield from (chunk.numpy() for chunk in tensor[span].cpu().view(torch.uint8).split(CHUNK_BYTES))
+
+
+def _checksum(weights_hash: str, metadata: str) -> str:
+    return blake3((weights_hash + metadata).encode()).hexdigest()

@@ -44,11 +44,15 @@ class BaseWeights:
         except (FileNotFoundError, UserError):
             raise self.folder.damaged("the base model is missing or unreadable") from None
 
-    def check(self, found_hash: str) -> None:
+    def checked(self) -> OnDisk:
+        """Opens the file, after reading it once to check its hash."""
+        self.check(hash_chunks(base := self.on_disk()))
+        return base
+
+    def check(self, found_hash: str | None) -> None:
         if found_hash != self.manifest.weights_hash:
             raise self.folder.damaged("the base model does not have the run's hash")
 
     def write_patch_to(self, weights: Weights, file: IO[bytes]) -> None:
         """Writes the patch from the base model to these BF16 weights."""
-        self.check(hash_chunks(base := self.on_disk()))
-        write_patch(base, self.manifest.weights_hash, weights, "compact", file.write)
+        write_patch(self.checked(), self.manifest.weights_hash, weights, "compact", file.write)

@@ -1,7 +1,7 @@
 """Admission to a run: the joining node's handshake, and the server that every member runs to answer it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -44,6 +44,8 @@ from pulse_swarm.swarm.membership import Membership, Profile
 
 ORDER_SECONDS = 5.0  # for an admission's order to arrive from the bootstrap that granted it
 
+OnRun = Callable[[Manifest, Transport], Awaitable[None]]
+
 
 @dataclass(eq=False)
 class Handshake:
@@ -56,13 +58,14 @@ class Handshake:
     events: EventLog
     _standing: str | None = None
 
-    async def complete(self, on_run: Callable[[Manifest], None]) -> Signed[Manifest]:
+    async def complete(self, on_run: OnRun | None) -> Signed[Manifest]:
         """Returns the run once this node may join it. If the folder shows that already, no entry point is asked.
 
         `on_run` is called as soon as the run is known, which is before any wait for approval unless it is private.
         """
         run = self.folder.run() or await retry(self._fetch_run)
-        on_run(run.body)
+        if on_run:
+            await on_run(run.body, self.transport)
         if self._standing != "admitted" and self._needs_approval(run):
             await retry(self._apply)
         return run

@@ -1,11 +1,12 @@
 """A client that reads a run's state or weights without joining it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from pulse_swarm.config.model_shape import CONFIG_FILE, MAX_CONFIG_BYTES, ModelShape
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError, UserError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.address import NetworkConfig, PeerAddress
@@ -14,8 +15,10 @@ from pulse_swarm.net.transfer import Download
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.messages import Manifest
 from pulse_swarm.protocol.methods import CATCHING_UP, DESCRIBE, PRIVATE_RUN, STATE, Nothing, StateRequest
 from pulse_swarm.retry import retry
+from pulse_swarm.store.blobs import Blobs
 from pulse_swarm.store.export import Choice, Wanted, choose_round
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.index import RECORDS, save_snapshots
@@ -48,6 +51,17 @@ async def watch_state(address: PeerAddress, last: int, show: Callable[[bytes | N
             if not show(state):
                 return
             await asyncio.sleep(max(WATCH_SECONDS, len(state or b"") / WATCH_BYTES_PER_SECOND))
+
+
+async def fetch_shape(manifest: Manifest, transport: Transport, peers: Sequence[str], blobs: Blobs) -> ModelShape:
+    """Returns the shape of a run's model, from its config file alone. If no peer serves that, it is a guess."""
+    config = None
+    if (blob := manifest.model_files.get(CONFIG_FILE)) and blob.size <= MAX_CONFIG_BYTES:
+        with suppress(UnavailableError):
+            if blob not in blobs:
+                await Download(transport, blob, peers, lambda *_: None).into(blobs)
+            config = blobs.read(blob)
+    return ModelShape.of(manifest.parameters, config)
 
 
 async def copy_weights(address: PeerAddress, folder: StateFolder, events: EventLog, wanted: Wanted) -> Choice:

@@ -19,7 +19,7 @@ from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.access import RunAccessPolicy
-from pulse_swarm.swarm.admission import AdmissionServer, Handshake
+from pulse_swarm.swarm.admission import AdmissionServer, Handshake, OnRun
 from pulse_swarm.swarm.best_rounds import BestRounds
 from pulse_swarm.swarm.broadcast_tree import BroadcastTree
 from pulse_swarm.swarm.chain_sync import ChainSync
@@ -121,7 +121,7 @@ async def participate(
     folder: StateFolder,
     events: EventLog,
     random: Random,
-    on_run: Callable[[Manifest], None] = lambda _: None,
+    on_run: OnRun | None = None,
 ) -> AsyncIterator[Member]:
     """Joins a run over a transport, and yields the member once it is connected to a trainer or bootstrap.
 
@@ -156,7 +156,7 @@ async def join(
     network_config: NetworkConfig,
     folder: StateFolder,
     events: EventLog,
-    on_run: Callable[[Manifest], None] = lambda _: None,
+    on_run: OnRun | None = None,
 ) -> AsyncIterator[Member]:
     """Opens the libp2p network, and joins a run over it."""
     if listen := network_config.listen:  # peers remember the last port

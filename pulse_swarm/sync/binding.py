@@ -80,6 +80,11 @@ class Conversion:
                 self.rearranged_names.add(name)
         self._sources = {name: base for name, base in state.items() if covered[name] < base.numel()}
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns all the saved tensors, as views where they can be."""
+        views = {name: binding.view_of(binding.base.detach()) for name, binding in self.bindings.items()}
+        return views | validated(self.rearranged())
+
     def rearranged(self) -> dict[str, Tensor]:
         """Returns copies of the saved tensors that are not views, as the model is now."""
         saved = self._save(self._sources) if self.rearranged_names else {}
@@ -201,6 +206,5 @@ def tensors_named(weights: Module | State, names: Set[str], former_ties: Ties) -
 def _namings(weights: Module | State, state: State, untied: list[tuple[Tensor, Tensor]]) -> Iterator[NamedTensors]:
     if isinstance(weights, Module):
         conversion = Conversion(weights, state)
-        views = {name: binding.view_of(binding.base.detach()) for name, binding in conversion.bindings.items()}
-        yield NamedTensors(views | validated(conversion.rearranged()), conversion, untied)
+        yield NamedTensors(conversion.tensors(), conversion, untied)
     yield NamedTensors(state, None, untied)

@@ -20,8 +20,8 @@ _CONTEXT = "pulse-swarm weights hash v1"
 class HashTree:
     """The hash of each chunk of some weights, and the weights hash at its root. It holds no tensors."""
 
-    def __init__(self, weights: Weights, leaves: Mapping[ChunkId, bytes]) -> None:
-        self._specs, self._first, self._leaves = weights.specs, weights.first, leaves
+    def __init__(self, specs: Mapping[str, Spec], first: Mapping[str, str], leaves: Mapping[ChunkId, bytes]) -> None:
+        self._specs, self._first, self._leaves = specs, first, leaves
         self.root = self.root_as({name: name for name in self._specs})
 
     def root_as(self, names: Mapping[str, str]) -> str:
@@ -60,7 +60,7 @@ def hash_tree(weights: Weights, visit: Visit | None = None, advance: Progress | 
         return chunk.nbytes
 
     map_chunks(work, weights, distinct_names(weights), advance or (lambda _: None))
-    return HashTree(weights, leaves)
+    return HashTree(weights.specs, weights.first, leaves)
 
 
 def digest(flat: Chunk) -> bytes:

@@ -23,6 +23,11 @@ def unwrapped(module: Module) -> Module:
 
 
 def state_of(module: Module) -> dict[str, Tensor]:
+    """Returns the module's tensors by their `state_dict` names, or raises `PatchError` for one that is not dense."""
+    return validated(raw_state_of(module))
+
+
+def raw_state_of(module: Module) -> dict[str, Tensor]:
     """Returns the module's `state_dict`, with the parameters themselves, and without the names that wrappers add."""
     module = unwrapped(module)
     state = module.state_dict(keep_vars=True)
@@ -31,7 +36,7 @@ def state_of(module: Module) -> dict[str, Tensor]:
     for name, tensor in state.items():
         if hasattr(tensor, "ds_id") and not tensor.numel():
             raise PatchError(f"entry {name!r} is spread over ranks by DeepSpeed: gather it first")
-    return validated(state)
+    return state
 
 
 def own_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:

@@ -87,6 +87,17 @@ class OnDisk:
         return chunk
 
 
+def header_of(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    """Returns the start of a safetensors file whose tensors follow in this order."""
+    codes, entries, end = {dtype: code for code, dtype in _DTYPES.items()}, {}, 0
+    for name, spec in specs.items():
+        entries[name] = {"dtype": codes[spec.dtype], "shape": spec.shape, "data_offsets": (end, end + spec.nbytes)}
+        end += spec.nbytes
+    text = json.dumps({"__metadata__": metadata, **entries}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def _files_of(path: Path) -> list[Path]:
     """Lists the files of weights: in a folder, those that `from_pretrained` would load, or else all safetensors."""
     if not path.is_dir():

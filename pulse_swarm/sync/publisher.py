@@ -12,6 +12,7 @@ from pulse_swarm.sync.codecs import Codec, encode_block
 from pulse_swarm.sync.hashing import HashTree, Progress, digest, hash_chunks
 from pulse_swarm.sync.modules import state_of, ties_in
 from pulse_swarm.sync.patch import PatchWriter
+from pulse_swarm.sync.sharded import is_sharded, on_first_rank
 from pulse_swarm.sync.tensors import InMemory, State, Weights, check_same_specs, copy_of, map_chunks
 
 
@@ -20,15 +21,15 @@ class Publisher:
 
     It keeps its own copy. A module's tensors have the names that its `save_pretrained` writes. `compact` patches are
     the smallest. `fast` ones take less time where a large share of the weights change.
+
+    With a model that FSDP2 has sharded, every rank makes each call and gets the same result. Only the first has a copy.
     """
 
     def __init__(self, state: Module | State, *, codec: Codec = "compact") -> None:
         if codec not in get_args(Codec):
             raise ValueError(f"there is no codec {codec!r}; use {' or '.join(get_args(Codec))}")
         self._codec = codec
-        self._copy = copy_of(tensors_of(state))
-        self._ties = ties_in(state_of(state)) if isinstance(state, Module) else {}
-        self._hash = hash_chunks(self._copy)
+        self._hash = on_first_rank(state, self._start) if is_sharded(state) else self._start(state)
 
     @property
     def hash(self) -> str:
@@ -40,6 +41,17 @@ class Publisher:
 
         Raises `PatchError`, and stays as it was, if names, dtypes or shapes have changed.
         """
+        if not is_sharded(new_state):
+            return self._publish(new_state)[1]
+        self._hash, patch = on_first_rank(new_state, self._publish)
+        return patch
+
+    def _start(self, state: Module | State) -> str:
+        self._copy = copy_of(tensors_of(state))
+        self._ties = ties_in(state_of(state)) if isinstance(state, Module) else {}
+        return hash_chunks(self._copy)
+
+    def _publish(self, new_state: Module | State) -> tuple[str, bytes]:
         tensors = tensors_named(new_state, self._copy.specs.keys(), self._ties)
         new, patch = InMemory(tensors), BytesIO()
         tied_alike = new.first == self._copy.first
@@ -47,7 +59,7 @@ class Publisher:
             in_place = undo_log if tied_alike else None
             result = write_patch(self._copy, self._hash, new, self._codec, patch.write, in_place)
             self._copy, self._hash = self._copy if tied_alike else copy_of(tensors), result
-        return patch.getvalue()
+        return result, patch.getvalue()
 
 
 def write_patch(
@@ -85,6 +97,6 @@ def write_patch(
             advance(result[1])
 
     map_chunks(work, old, (name for name in old.specs if name not in twins), take)
-    new_hash = HashTree(new, new_leaves).root
-    writer.finish(codec, old_hash or HashTree(old, old_leaves).root, new_hash, old.specs, twins)
+    new_hash = HashTree(new.specs, new.first, new_leaves).root
+    writer.finish(codec, old_hash or HashTree(old.specs, old.first, old_leaves).root, new_hash, old.specs, twins)
     return new_hash

@@ -53,7 +53,7 @@ def backward(
     raise_if_cancelled: Callable[[], None] = lambda: None,
     screened: Mapping[int, SamplingJob] | None = None,
 ) -> Loss:
-    """Leaves the gradient of the mean token loss in the policy. It screens the groups whose jobs it is given."""
+    """Adds the gradient of the mean token loss to the policy's. It screens the groups whose jobs it is given."""
     # A group whose rewards are all equal has no advantage, so it adds to the token count and to nothing else.
     all_tokens = sum(len(completion.tokens) for group in groups for completion in group.completions)
     with_signal = {number: group for number, group in enumerate(groups) if group.has_signal}
@@ -66,22 +66,19 @@ def backward(
     advantage = torch.cat([advantages(group.rewards) for group in with_signal.values()]).repeat_interleave(lengths)
     advantage = advantage.to(policy.device)
 
-    def attempt() -> Loss:
-        policy.model.zero_grad(set_to_none=True)
-        losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
-        meter, seconds = DeviationMeter(screened, packed, SCREENED_RIVALS) if screened else None, 0.0
-        for chunk in iter_logprobs(policy, packed, settings.temperature, raise_if_cancelled):
-            if meter:
-                began = time.perf_counter()
-                meter.add(chunk)
-                seconds += time.perf_counter() - began
-            log_ratio = chunk.logprobs - packed.inference_logprobs[chunk.at]
-            own = token_losses(log_ratio, advantage[chunk.at], settings) / all_tokens
-            own.sum().backward()
-            losses[chunk.at], ratios[chunk.at] = own.detach(), log_ratio.detach().exp()
-            del chunk
-        deviations = meter.deviations() if meter else {}
-        severities = {number: each.finding(settings.temperature).severity for number, each in deviations.items()}
-        return Loss(losses.sum().item(), ratios.mean().item(), severities, seconds)
-
-    return policy.limits.run_micro_batches(attempt)
+    losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
+    meter, seconds = DeviationMeter(screened, packed, SCREENED_RIVALS) if screened else None, 0.0
+    for chunk in iter_logprobs(policy, packed, settings.temperature, raise_if_cancelled):
+        if meter:
+            began = time.perf_counter()
+            meter.add(chunk)
+            seconds += time.perf_counter() - began
+        log_ratio = chunk.logprobs - packed.inference_logprobs[chunk.at]
+        own = token_losses(log_ratio, advantage[chunk.at], settings) / all_tokens
+        own.sum().backward()
+        losses[chunk.at], ratios[chunk.at] = own.detach(), log_ratio.detach().exp()
+        del chunk
+    deviations = meter.deviations(policy.ranks) if meter else {}
+    severities = {number: each.finding(settings.temperature).severity for number, each in deviations.items()}
+    value, ratio = policy.ranks.all_reduce(torch.stack([losses.sum(), ratios.mean()])).tolist()
+    return Loss(value, ratio, severities, seconds)

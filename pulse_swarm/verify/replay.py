@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_kernels.inference import draw, gumbel_noise
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.inference.engine import noise_keys
+from pulse_swarm.model.loading import layers_of
 from pulse_swarm.model.logprobs import LogprobChunk, PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
+from pulse_swarm.model.ranks import Ranks
 from pulse_swarm.protocol.sampling import SamplingJob
 
 # In nats at temperature 1. They are about twice the worst that `make audits` sees of honest BF16 samplers.
@@ -99,8 +100,8 @@ class DeviationMeter:
         for number in self._groups:
             keys[number, : jobs[number].samples] = noise_keys(jobs[number])
         self._keys = keys.to(packed.tokens.device)[packed.group_numbers, packed.offsets]
-        unseen = torch.full((2, len(packed.tokens)), math.inf, device=self._keys.device)
-        self._differences, self._margins = unseen
+        self._found = torch.full((2, len(packed.tokens)), math.inf, device=self._keys.device)
+        self._differences, self._margins = self._found
 
     @torch.no_grad()
     def add(self, chunk: LogprobChunk) -> None:
@@ -110,7 +111,9 @@ class DeviationMeter:
         self._margins[at] = (self._winning_draws(keys, positions, chunk) - drawn).clamp(min=0)
         self._differences[at] = self._packed.inference_logprobs[at] - logprobs
 
-    def deviations(self) -> dict[int, Deviation]:
+    def deviations(self, ranks: Ranks) -> dict[int, Deviation]:
+        """Returns the same on every rank, whichever has seen each token."""
+        ranks.all_reduce(self._found, "min")
         found = {}
         for number, group in self._groups.items():
             own = self._packed.group_numbers == number
@@ -160,7 +163,7 @@ def _replay_once(
             del chunk
 
     policy.limits.run_micro_batches(attempt)
-    return meter.deviations()
+    return meter.deviations(policy.ranks)
 
 
 def has_routers(model: torch.nn.Module) -> bool:
@@ -184,7 +187,6 @@ def jittered(model: torch.nn.Module, device: torch.device, number: int) -> Itera
         return given, named | {"hidden_states": shaken(named["hidden_states"])}
 
     with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                hooks.enter_context(module.register_forward_pre_hook(shake, with_kwargs=True))
+        for layer in layers_of(model):
+            hooks.enter_context(layer.register_forward_pre_hook(shake, with_kwargs=True))
         yield

@@ -23,9 +23,9 @@ def test_trainers_end_with_the_same_bits(swarm, mode, local_momentum):
         trainer.finish()
     first, *others = (CheckpointFile(trainer.folder / "trainer.safetensors").load()[1] for trainer in trainers)
     for other in others:
-        assert torch.equal(other["theta"], first["theta"])
-        assert torch.equal(other["momentum"], first["momentum"]) != local_momentum
-    assert first["momentum"].any()
+        assert torch.equal(other["theta"][:], first["theta"][:])
+        assert torch.equal(other["momentum"][:], first["momentum"][:]) != local_momentum
+    assert first["momentum"][:].any()
     assert [len(event["contributors"]) for event in trainers[0].events("synced")] == [0, 3, 3, 3, 3]
 
 
@@ -77,8 +77,8 @@ def test_a_run_resumes_after_ctrl_c_and_after_a_crash(swarm):
     bootstrap.interrupt()
     trainer.interrupt()
     metadata, saved = CheckpointFile(trainer.folder / "trainer.safetensors").load()
-    assert saved["residual"].any()
-    assert any(name.startswith("adam/") for name in saved)
+    assert saved["residual"][:].any()
+    assert saved["adam/roots"][:].any()
 
     resumed = swarm.node("trainer-1", address)
     assert "bootstrap" in resumed.expect("waiting")["reason"]

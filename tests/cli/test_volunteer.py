@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from pulse_node.cores import count_nodes
+from pulse_node.parts import Loader
 from pulse_node.preflight import preflight
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.doctor import examine
@@ -13,7 +14,7 @@ from pulse_swarm.cli.options import claim_first_free, parse_rate
 from pulse_swarm.cli.process import command_of
 from pulse_swarm.config import machine
 from pulse_swarm.config.machine import Machine
-from pulse_swarm.config.resources import MICRO_BATCH_TOKENS, MemoryEstimate
+from pulse_swarm.config.resources import MemoryEstimate
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
@@ -21,9 +22,10 @@ from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.membership import Profile
 from support.runs import identity, manifest
+from support.shapes import SHAPES
 
 GB = 10**9
-TRAINER = MemoryEstimate("trainer", 500_000_000, Settings())
+TRAINER = MemoryEstimate("trainer", SHAPES["0.5B"], Settings())
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ TRAINER = MemoryEstimate("trainer", 500_000_000, Settings())
         (Machine(16 * GB, 100 * GB, gpu_memory=24 * GB), None),
         (Machine(8 * GB, 100 * GB), ["of memory, and 8.0 GB is free", "Use --role rollout"]),
         (Machine(64 * GB, 5 * GB), ["of disk, and 5.0 GB is free", "Use --role rollout"]),
-        (Machine(16 * GB, 100 * GB, gpu_memory=4 * GB), ["of GPU memory", "Use --role rollout"]),
+        (Machine(16 * GB, 100 * GB, gpu_memory=3 * GB), ["of GPU memory", "Use --role rollout"]),
         (Machine(64 * GB, 100 * GB, gpu_memory=GB // 2), ["of GPU memory", "--device cpu"]),
         (Machine(2 * GB, 100 * GB), ["of memory", "Even --role rollout does not fit"]),
     ],
@@ -43,22 +45,32 @@ def test_whether_a_trainer_fits(free, phrases):
     assert all(phrase in f"{free.shortage(TRAINER)} {free.advice(TRAINER)}" for phrase in phrases or ())
 
 
-def test_batches_start_smaller_where_memory_is_short():
-    sizes = [TRAINER.batch_sizes(spare) for spare in (-GB, 0, GB, 100 * GB)]
-    assert sizes == sorted(set(sizes))
-    assert (sizes[0][1], sizes[-1][0]) == (1, MICRO_BATCH_TOKENS)
-
-
 def test_a_node_that_does_not_fit_stops_before_it_downloads(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(machine, "available_memory", lambda: 8 * GB)
     run, events = manifest().body.model_copy(update={"parameters": 500_000_000}), EventLog(None)
     with StateFolder.claim(tmp_path) as folder, showing(events):
         with pytest.raises(UserError, match=r"Use --role rollout.*--skip-checks"):
-            preflight(run, Profile(identity("a"), "trainer", "a", "cpu"), folder, events, is_strict=True)
-        preflight(run, Profile(identity("a"), "trainer", "a", "cpu"), folder, events, is_strict=False)
+            preflight(
+                run,
+                TRAINER.shape,
+                Profile(identity("a"), "trainer", "a", "cpu"),
+                Loader(),
+                folder,
+                events,
+                is_strict=True,
+            )
+        preflight(
+            run, TRAINER.shape, Profile(identity("a"), "trainer", "a", "cpu"), Loader(), folder, events, is_strict=False
+        )
         with pytest.raises(UserError, match="--max-disk is too low"):
             preflight(
-                run, Profile(identity("a"), "rollout", "a", "cpu", max_disk=GB // 2), folder, events, is_strict=False
+                run,
+                TRAINER.shape,
+                Profile(identity("a"), "rollout", "a", "cpu", max_disk=GB // 2),
+                Loader(),
+                folder,
+                events,
+                is_strict=False,
             )
     printed = capsys.readouterr().out
     assert "'pulse' trains test (500M parameters) for 100 rounds" in printed

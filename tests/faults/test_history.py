@@ -187,7 +187,7 @@ def test_a_lone_trainer_gets_over_nan_anywhere_and_says_what_a_kill_lost(swarm):
     bootstrap = swarm.bootstrap()
     trainer, corrupt = faulty(swarm, "trainer-1", bootstrap.address)
     trainer.reach(2)
-    assert corrupt("NaN in Adam")["what"] == "the Adam state"
+    assert corrupt("NaN in the error buffer")["what"] == "the error buffer"
     for fault in ("NaN in theta", "a bit of theta"):
         trainer.reach(latest(bootstrap, "mirrored") + 2)
         assert corrupt(fault)["remedy"] == "resync"

@@ -178,7 +178,7 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     trainer.reach(3)
     trainer.interrupt()
     (_, saved), kept = CheckpointFile(trainer.folder / "trainer.safetensors").load(), swarm.folder / "kept"
-    buffer = saved["residual"].clone()
+    buffer = saved["residual"][:]
     shutil.copytree(trainer.folder, kept)
 
     room = int(subprocess.check_output(["du", "-sk", kept]).split()[0]) + 400
@@ -192,7 +192,7 @@ def test_a_full_disk_is_named_and_harms_nothing(swarm):
     assert "Nothing that was stored is harmed" in cramped.output
     shutil.rmtree(trainer.folder)
     kept.rename(trainer.folder)
-    assert torch.equal(CheckpointFile(trainer.folder / "trainer.safetensors").load()[1]["residual"], buffer)
+    assert torch.equal(CheckpointFile(trainer.folder / "trainer.safetensors").load()[1]["residual"][:], buffer)
 
     before = hashes_in(trainer.folder)
     resumed = swarm.node("trainer-1", address)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pulse_bootstrap.create_run import create_or_resume_run
+from pulse_kernels.optimizer import decode_moments
 from pulse_node.parts import Loader
 from pulse_swarm import Replica, weights_hash
 from pulse_swarm.config.run_file import RunFile
@@ -24,6 +25,7 @@ from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.index import load_snapshots
 from pulse_swarm.swarm.admin import Organiser
+from support.policies import flatten
 from support.tensors import same_state
 from support.trainers import hashes_of, trainer_in
 
@@ -227,7 +229,7 @@ def test_the_snapshots_load(unpack, tmp_path, trainer_of, run, rounds):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_checkpoint_restores_whole(unpack, tmp_path, trainer_of, run):
-    """A trainer that restores it and saves again writes the same tensors and metadata."""
+    """A trainer that restores it and saves again writes the same, with Adam's moments rounded to a byte each."""
     unpack(run)
     folder = StateFolder(tmp_path / "trainer-a")
 
@@ -242,7 +244,20 @@ def test_a_checkpoint_restores_whole(unpack, tmp_path, trainer_of, run):
     folder.checkpoint_file.unlink()
     trainer.save()
     assert not list(lost(metadata, contents()[0]))
-    assert same_state(contents()[1], tensors)
+    saved = contents()[1]
+    assert all(
+        torch.equal(saved[name], tensors[name].to(saved[name].dtype)) for name in ("theta", "momentum", "residual")
+    )
+    steps, means, squares = (
+        flatten({name: tensor for name, tensor in tensors.items() if name.startswith(f"adam/{state}/")})
+        for state in ("step", "exp_avg", "exp_avg_sq")
+    )
+    unit = trainer.parts.backend.adam.ratio_unit
+    mean, root = decode_moments(saved["adam/ratios"], saved["adam/roots"], unit)
+    assert {*steps.tolist()} == {saved["adam/steps"].item()}
+    torch.testing.assert_close(root, squares.sqrt(), rtol=1 / 8, atol=5e-10)
+    torch.testing.assert_close((mean / root)[root > 0], (means / squares.sqrt())[root > 0], rtol=0, atol=unit * 1.001)
+    assert sum(tensor.nbytes for tensor in saved.values()) <= 14 * len(root) + 8  # and the count of steps
     filled = {name.rpartition("/")[0] or name for name, tensor in tensors.items() if tensor.any()}
     assert filled | {"residual"} == {"theta", "momentum", "residual", "adam/step", "adam/exp_avg", "adam/exp_avg_sq"}
     assert ("residual" in filled, trainer.pending.steps > 0) == (run != "dense", run == "packed")

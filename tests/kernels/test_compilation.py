@@ -34,6 +34,12 @@ def decode_variants():
         yield "paged_attention", [numbers, numbers, "*i64", "i32", "*i64", numbers, "fp32", "fp32", "i32", 3, 96, 128]
 
 
+def optimizer_variants():
+    for bits in ("*i32", "*i16"):
+        yield "adam_step", [bits, "*i16", "*i8", "*u8", bits, *["fp32"] * 9, "i32", "i32"]
+        yield "accumulate", ["*i16", bits, "fp32", "i32", "i32"]
+
+
 def compile_all():
     import triton
     from triton.backends.compiler import GPUTarget
@@ -41,9 +47,10 @@ def compile_all():
 
     from pulse_kernels import gpu_triton
     from pulse_kernels.inference import gpu_triton as decode_triton
+    from pulse_kernels.optimizer import gpu_triton as optimizer_triton
 
     def ptx(name, kinds, architecture, options):
-        kernel = getattr(gpu_triton if hasattr(gpu_triton, name) else decode_triton, name)
+        kernel = (vars(optimizer_triton) | vars(decode_triton) | vars(gpu_triton))[name]
         arguments = dict(zip(kernel.arg_names, kinds, strict=True))
         constants = {argument: kind for argument, kind in arguments.items() if isinstance(kind, int)}
         source = ASTSource(kernel, arguments | dict.fromkeys(constants, "constexpr"), constants)
@@ -52,7 +59,8 @@ def compile_all():
         return compiled.asm["ptx"]
 
     built = [[name, sm, ptx(name, kinds, sm, gpu_triton.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
-    built += [[name, sm, ptx(name, kinds, sm, {})] for sm in ARCHITECTURES for name, kinds in decode_variants()]
+    inexact = [*decode_variants(), *optimizer_variants()]
+    built += [[name, sm, ptx(name, kinds, sm, {})] for sm in ARCHITECTURES for name, kinds in inexact]
     return [*built, ["fused", 80, ptx("outer_step", dict(variants())["outer_step"], 80, {})]]
 
 
@@ -88,8 +96,8 @@ def test_a_kernel_compiles_without_fused_or_approximate_operations(built, kernel
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("kernel", ["draw", "paged_attention"])
-def test_a_decode_kernel_compiles_without_fp64(built, kernel, architecture):
+@pytest.mark.parametrize("kernel", ["draw", "paged_attention", "adam_step", "accumulate"])
+def test_a_decode_or_optimizer_kernel_compiles_without_fp64(built, kernel, architecture):
     listings = [ptx for name, sm, ptx in built if (name, sm) == (kernel, architecture)]
     assert len(listings) == 2
     assert not [name for ptx in listings for name in float_instructions(ptx) if "f64" in name]

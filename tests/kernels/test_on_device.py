@@ -60,13 +60,14 @@ def test_rounds(mode, local_momentum, monkeypatch):
     from pulse_swarm.loco.error_feedback import ErrorFeedback
     from pulse_swarm.loco.shards import sum_shards
     from pulse_swarm.loco.shared_state import SharedState
+    from pulse_swarm.sync.tensors import InMemory
 
     swarm = {"exchange": mode, "local_momentum": local_momentum, "shards": 2}
     settings = Settings.model_validate({"grpo": {"learning_rate": 1e-5}, "swarm": swarm})
     base, steps = {"w": (torch.randn(3001) * 0.05).bfloat16()}, torch.randn(3, 3001) * 2e-5
 
     def run_rounds(device):
-        shared = SharedState(base, settings, device)
+        shared = SharedState(InMemory(base), settings, device)
         error_buffer = ErrorFeedback(shared.layout, settings, device)
         for step in steps:
             sent = list(error_buffer.compress(shared.theta, shared.theta - step.to(device)))

@@ -9,11 +9,12 @@ from pulse_swarm.loco.rules import gate_rule, outer_rule
 from pulse_swarm.loco.shards import decode_shard, sum_shards
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.policy import Policy
+from pulse_swarm.sync.tensors import InMemory
 from pulse_swarm.train import grpo
 from pulse_swarm.train.backend import train_step
-from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.sums import check_part
 from support.groups import sampled_groups
+from support.policies import backend_of, flatten, load, take_gradients, tensors_in
 from support.runs import settings_with
 from support.tensors import cloned, dense
 
@@ -28,7 +29,7 @@ def base():
 
 def start(base, mode, **changes):
     settings = settings_with(**{"exchange": mode, "learning_rate": LEARNING_RATE, "shards": 3, **changes})
-    return settings, SharedState(base, settings)
+    return settings, SharedState(InMemory(base), settings)
 
 
 def trained(theta):
@@ -66,10 +67,26 @@ def test_sent_plus_error_buffer_is_what_went_in(base, mode):
         assert share_sent > 0.99 if mode == "dense" else 0.02 < share_sent < 0.5
 
 
+def with_fp32_momentum(feedback):
+    """The same rule without the rounding of its momentum, so that an oracle can be held to FP32's precision."""
+    feedback.momentum = feedback.momentum.float()
+    return feedback
+
+
+@pytest.mark.parametrize("beta", [0.9, 0.999])
+def test_local_momentum_in_bf16_follows_fp32_and_decays_however_slowly(base, beta):
+    settings, shared = start(base, "dense", outer_momentum=beta)
+    rounded, exact = ErrorFeedback(shared.layout, settings), with_fp32_momentum(ErrorFeedback(shared.layout, settings))
+    for local in (*(trained(shared.theta) for _ in range(5)), *[shared.theta] * 300):
+        for feedback in (rounded, exact):
+            feedback.accumulate(shared.theta, local)
+    assert (rounded.values - exact.values).norm() / exact.values.norm() < (0.01 if beta == 0.9 else 0.03)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_with_local_momentum_sent_plus_error_buffer_is_the_nesterov_steps(base, mode):
     settings, shared = start(base, mode)
-    feedback, sent = ErrorFeedback(shared.layout, settings), 0
+    feedback, sent = with_fp32_momentum(ErrorFeedback(shared.layout, settings)), 0
     moved = torch.zeros_like(shared.theta, dtype=torch.float64)
     oracle = torch.optim.SGD([moved], lr=0.7, momentum=0.9, nesterov=True)
     for _ in range(5):
@@ -116,7 +133,10 @@ def test_local_momentum_is_the_same_outer_step_when_nothing_is_held_back(base):
     for is_local in (False, True):
         torch.manual_seed(1)
         settings, shared = start(base, "dense", local_momentum=is_local, inner_steps=16)
-        origin, feedbacks = shared.theta.clone(), [ErrorFeedback(shared.layout, settings) for _ in range(3)]
+        origin, feedbacks = (
+            shared.theta.clone(),
+            [with_fp32_momentum(ErrorFeedback(shared.layout, settings)) for _ in range(3)],
+        )
         for _ in range(6):
             shared.apply(all_reduce([contribute(feedback, shared) for feedback in feedbacks], shared, "dense"), 3 * 16)
         moved.append(shared.theta - origin)
@@ -129,7 +149,7 @@ def test_local_momentum_reaches_large_weights_sooner_and_stays_within_the_honest
     for mode, is_local in [("dense", False), ("packed", False), ("packed", True)]:
         settings, shared = start(base, mode, local_momentum=is_local, inner_steps=2)
         feedback, lags[mode, is_local] = ErrorFeedback(shared.layout, settings), 0
-        while torch.equal(shared.weights()["w"], base["w"]):
+        while torch.equal(shared.weights_at(0)[:], base["w"]):
             shards = contribute(feedback, shared, shared.theta - 2 * LEARNING_RATE)
             for data, theta in zip(shards, thetas(shared), strict=True):
                 check_part(decode_shard(data, theta, mode), theta, gate_rule(settings))
@@ -144,25 +164,27 @@ def test_one_trainer_without_outer_momentum_follows_plain_adamw(tiny_model, tiny
     settings, shared = start(tiny_weights, "exact", **changes)
     feedback = ErrorFeedback(shared.layout, settings)
     policy, twin = (Policy(tiny_model, torch.device("cpu"), trainable=True) for _ in range(2))
-    backend = SingleDeviceBackend(policy, shared.layout, settings.grpo)
-    origin, plain = shared.theta.clone(), shared.theta.clone()
+    backend = backend_of(policy, settings.grpo)
+    origin, plain, stepped = (shared.theta.clone() for _ in range(3))
     oracle = torch.optim.AdamW([plain], lr=3e-5, betas=(0.9, 0.95), weight_decay=0)
 
     for step in range(12):
         backend.start_from(shared.theta)
         groups = sampled_groups(policy, seed=step)
-        twin.load(shared.weights())
+        load(twin, tensors_in(shared.weights()))
         grpo.backward(twin, groups, settings.grpo)
-        plain.grad = shared.layout.flatten(twin.take_gradients())
+        plain.grad = flatten(take_gradients(twin))
         torch.nn.utils.clip_grad_norm_([plain], 1.0)
         oracle.step()
 
         train_step(backend, groups)
+        stepped += backend.master[:] - shared.theta
         shared.apply(all_reduce([contribute(feedback, shared, backend.master)], shared, "exact"), 1)
 
     assert (plain - origin).abs().median() > 3e-5
-    assert (plain - shared.theta).abs().max() > 1e-5, "the gate must have held something back"
-    torch.testing.assert_close(shared.theta - feedback.values, plain, rtol=1e-6, atol=2e-8)
+    assert (stepped - shared.theta).abs().max() > 1e-5, "the gate must have held something back"
+    torch.testing.assert_close(shared.theta - feedback.values, stepped, rtol=1e-6, atol=2e-8)
+    assert (stepped - plain).norm() / (plain - origin).norm() < 0.05, "Adam's moments have a byte each"
 
 
 @pytest.mark.parametrize("is_local", [False, True])

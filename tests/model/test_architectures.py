@@ -13,7 +13,6 @@ from pulse_swarm import weights_hash
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.model.devices import choose_device
-from pulse_swarm.model.forward import CachedDecoder
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.chain import Chain
@@ -23,6 +22,7 @@ from pulse_swarm.train import grpo
 from support import runs
 from support.architectures import CONFIGS, UNUSUAL_CONFIGS
 from support.groups import logprobs_of, sampled_groups
+from support.policies import take_gradients
 from support.processes import Swarm
 from support.tensors import same_state
 from support.trainers import sampled_batch, trainer_in
@@ -97,12 +97,12 @@ def test_log_probs_are_the_models_own_and_checkpointing_keeps_the_gradient(sourc
         for c in group.completions
     ]
     torch.testing.assert_close(logprobs_of(policy, groups, 1.0), torch.cat(plain), rtol=0, atol=1e-4)
-    assert isinstance(policy.hidden_state_decoder(), CachedDecoder) or policy.model.config.model_type not in CONFIGS
+    assert policy.takes_our_attention or policy.model.config.model_type not in CONFIGS
 
     gradients = []
     for policy.limits.checkpointing in (False, True):
         grpo.backward(policy, groups, GrpoSettings())
-        gradients.append(policy.take_gradients())
+        gradients.append(take_gradients(policy))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
@@ -111,4 +111,4 @@ def test_a_gradient_on_cuda(source, tmp_path):
     write_base_model(str(source), None, tmp_path / "base")
     policy = Policy(tmp_path / "base", choose_device("auto"), trainable=True)
     assert grpo.backward(policy, sampled_groups(policy), GrpoSettings()).mean_ratio == pytest.approx(1, abs=0.05)
-    assert all(gradient.isfinite().all() for gradient in policy.take_gradients().values())
+    assert all(gradient.isfinite().all() for gradient in take_gradients(policy).values())

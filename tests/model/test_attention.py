@@ -10,6 +10,7 @@ from pulse_swarm.model.policy import Policy
 from pulse_swarm.train import grpo
 from support.architectures import GROUPED, random_model
 from support.groups import gradient_error, job, logprobs_of, sampled_groups, worst_severity
+from support.policies import take_gradients
 
 CPU = torch.device("cpu")
 SWITCH = 8
@@ -57,7 +58,7 @@ def test_log_probs_and_gradients_are_those_of_each_prefix_read_alone(folder):
     torch.testing.assert_close(logprobs_of(policy, groups, 1.0), expected, rtol=0, atol=1e-4)
     for policy.limits.checkpointing in (False, True):
         grpo.backward(policy, groups, settings)
-        assert gradient_error(policy.take_gradients(), {name: p.grad for name, p in plain.named_parameters()}) < 1e-4
+        assert gradient_error(take_gradients(policy), {name: p.grad for name, p in plain.named_parameters()}) < 1e-4
 
 
 def test_a_sample_does_not_depend_on_its_batch(folder):

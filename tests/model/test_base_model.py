@@ -25,6 +25,7 @@ from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.train import grpo
 from support.architectures import GROUPED, random_model
 from support.groups import sampled_groups
+from support.policies import take_gradients
 from support.processes import Swarm
 from support.tensors import same_state
 
@@ -94,7 +95,7 @@ def test_a_multimodal_model_trains_its_text_and_is_exported_whole(kind, tmp_path
         policy = Policy(folder.model_folder(folder.run().body), CPU, trainable=True)
         head = export(folder, out := tmp_path / "export", Wanted(), lambda *_: None).header
     grpo.backward(policy, sampled_groups(policy, max_tokens=2), GrpoSettings())
-    trained, weights = policy.take_gradients(), load_file(out / "model.safetensors")
+    trained, weights = take_gradients(policy), load_file(out / "model.safetensors")
     assert trained.keys() == {name for name in weights if "language_model" in name or "lm_head" in name} < set(weights)
 
     assert same_state(weights, load_file(source / "model.safetensors"))

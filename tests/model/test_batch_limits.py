@@ -1,5 +1,7 @@
 """Running out of memory changes how much is computed at once, and no result."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -8,8 +10,8 @@ from pulse_swarm.errors import UserError
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model import logprobs
 from pulse_swarm.model.batch_limits import BatchLimits
-from pulse_swarm.train import grpo
 from support.groups import job, sampled_groups
+from support.policies import backend_of, gradient_in
 
 
 def run_out_when(policy, is_too_much):
@@ -23,14 +25,16 @@ def run_out_when(policy, is_too_much):
 
 
 def gradient_of(policy, groups):
-    return grpo.backward(policy, groups, GrpoSettings()).value, policy.take_gradients()
+    backend = backend_of(policy, GrpoSettings())
+    return backend.forward_backward(groups).value, gradient_in(backend)
 
 
 def test_a_step_that_runs_out_halfway_shrinks_and_gives_the_same_gradient(policy):
     groups = sampled_groups(policy, samples_per_prompt=10)
     expected, notices = gradient_of(policy, groups), []
     policy.limits = BatchLimits(tokens=64, on_shrink=notices.append)
-    run_out_when(policy, lambda _: policy.model.lm_head.weight.grad is not None and not policy.limits.checkpointing)
+    is_second_micro_batch = cycle([False, True]).__next__
+    run_out_when(policy, lambda _: is_second_micro_batch() and not policy.limits.checkpointing)
     torch.testing.assert_close(gradient_of(policy, groups), expected, rtol=1e-3, atol=1e-6)
     assert [notice.partition(" with ")[2] for notice in notices] == [
         "micro-batches of 32 tokens",

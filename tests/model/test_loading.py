@@ -7,9 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from pulse_swarm import weights_hash
-from pulse_swarm.config.machine import Machine
-from pulse_swarm.config.resources import MemoryEstimate
-from pulse_swarm.config.settings import GrpoSettings, Settings
+from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.devices import choose_device, computes_in_bf16, is_out_of_memory
 from pulse_swarm.model.loading import load_model
 from pulse_swarm.model.policy import Policy
@@ -44,12 +42,6 @@ def test_a_checkpoint_with_other_names_than_transformers_would_save_still_loads(
     loaded = load_model(tmp_path, CPU, torch.bfloat16)
     assert loaded.weights_hash == weights_hash(fused)
     assert same_state(loaded.model.state_dict(), fused)
-
-
-def test_a_7b_rollout_node_fits_a_24_gb_card_in_a_16_gb_pc():
-    machine = Machine(memory=10 * 10**9, disk=10**11, gpu_memory=23 * 10**9)  # what is free of them
-    assert machine.shortage(MemoryEstimate("rollout", 7_620_000_000, Settings(), bf16=True)) is None
-    assert "GPU memory" in machine.shortage(MemoryEstimate("rollout", 7_620_000_000, Settings(), bf16=False))
 
 
 def test_apples_gpu_is_chosen_where_there_is_no_cuda(monkeypatch):

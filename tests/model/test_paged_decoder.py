@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM
 
+from pulse_swarm.config.model_shape import PACKED_MODEL_TYPES
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model import paged_decoder
 from pulse_swarm.model.forward import CachedDecoder
 from pulse_swarm.model.kv_cache import PAGE_SLOTS, PagedKVCache
-from pulse_swarm.model.paged_decoder import PAGED_MODEL_TYPES, PagedDecoder
+from pulse_swarm.model.paged_decoder import PagedDecoder
 from pulse_swarm.model.policy import Policy
 from support.architectures import CONFIGS, GROUPED, MIXTURES, random_model
 from support.groups import job, worst_severity
@@ -52,7 +53,7 @@ def assert_decodes_as_transformers(folder, loader):
             check(decoder.decode(torch.tensor([row[-1:] for row in rows])), rows)
 
 
-@pytest.mark.parametrize("family", sorted(PAGED_MODEL_TYPES))
+@pytest.mark.parametrize("family", sorted(PACKED_MODEL_TYPES))
 @torch.no_grad()
 def test_a_family_decodes_as_transformers_does(family, tmp_path, monkeypatch):
     monkeypatch.setattr(paged_decoder, "PREFILL_TOKENS", 16)

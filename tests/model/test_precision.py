@@ -12,7 +12,6 @@ from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.inference.engine import generate
-from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model import head
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.model.policy import Policy
@@ -20,9 +19,9 @@ from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.train import grpo
 from pulse_swarm.train.backend import train_step
-from pulse_swarm.train.single_device import SingleDeviceBackend
 from support.architectures import GROUPED, SMALL, random_model
 from support.groups import gradient_error, job, logprobs_of, sampled_groups, worst_severity
+from support.policies import backend_of, take_gradients
 from support.processes import Swarm
 
 CPU = torch.device("cpu")
@@ -36,7 +35,7 @@ HEADS = {
 
 def gradient_of(policy, groups):
     grpo.backward(policy, groups, GrpoSettings())
-    return policy.take_gradients()
+    return take_gradients(policy)
 
 
 def test_the_dtype_flag_chooses_what_a_sampler_computes_in(tmp_path, tiny_model):
@@ -52,10 +51,9 @@ def test_the_dtype_flag_chooses_what_a_sampler_computes_in(tmp_path, tiny_model)
     assert found["bfloat16"] == sample(Policy(tiny_model, CPU, trainable=False, bf16=True), job())
 
 
-def test_a_bf16_trainer_learns(tiny_model, tiny_weights):
-    policy, layout = Policy(tiny_model, CPU, trainable=True, bf16=True), Layout(tiny_weights, 1)
-    backend, rewards = SingleDeviceBackend(policy, layout, GrpoSettings(learning_rate=3e-3)), []
-    backend.start_from(layout.flatten(tiny_weights).float())
+def test_a_bf16_trainer_learns(tiny_model):
+    policy = Policy(tiny_model, CPU, trainable=True, bf16=True)
+    backend, rewards = backend_of(policy, GrpoSettings(learning_rate=3e-3)), []
     for seed in range(20):
         request = job(prompts=[(1,), (2,)], samples_per_prompt=16, max_tokens=1, seed=seed)
         completions = sample(policy, request)

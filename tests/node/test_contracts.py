@@ -12,7 +12,7 @@ from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_node.parts import Loader, TrainerParts
 from pulse_swarm.envs.environment import Environment, Share
 from pulse_swarm.errors import PeerError
-from pulse_swarm.inference.engine import ColocatedEngine, InferenceEngine, generate
+from pulse_swarm.inference.engine import InferenceEngine, generate
 from pulse_swarm.loco.outer_optimizer import OuterOptimizer
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.messages import Attestation
@@ -58,7 +58,6 @@ def assert_implements(part, interface):
 
 def rollout(parts, seed=0):
     job = parts.environment.training_job(rows := parts.environment.draw(Share(0, 1), 0), seed)
-    parts.engine.update_weights(parts.backend.weights)
     return job, parts.environment.reward(rows, job, generate(parts.engine, job))
 
 
@@ -67,13 +66,12 @@ def with_lower_logprobs(completion):
 
 
 def values_of(tensor):
-    return dict(tensor) if isinstance(tensor, Counter) else tensor.tolist()
+    return dict(tensor) if isinstance(tensor, Counter) else tensor[:].tolist()
 
 
 def test_inference_engine(load):
     parts = load()
     assert_implements(engine := parts.engine, InferenceEngine)
-    assert_implements(engine, ColocatedEngine)
     job, groups = rollout(parts)
     completions = generate(engine, job)
     assert completions == [completion for group in groups for completion in group.completions], "same seed and weights"

@@ -9,6 +9,7 @@ from pulse_kernels import inference
 from pulse_node import engine_choice, parts
 from pulse_node.engine_choice import check_choice, reason_against_vllm
 from pulse_node.parts import Loader
+from pulse_swarm.config.model_shape import ModelShape
 from pulse_swarm.config.resources import MemoryEstimate
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.errors import UserError
@@ -32,7 +33,7 @@ MIXTRAL = MixtralConfig(architectures=["MixtralForCausalLM"])
     ("choice", "device", "is_installed", "config", "billions", "reason"),
     [
         ("auto", "cuda", True, LLAMA, 7, None),
-        ("auto", "cuda", True, LLAMA, 11, "would need 25"),
+        ("auto", "cuda", True, LLAMA, 11, "would need 26"),
         ("auto", "cuda", False, LLAMA, 7, "not installed"),
         ("auto", "cuda", True, MIXTRAL, 7, "only for Llama"),
         ("auto", "cuda", True, STRETCHED, 7, "fixed rotary"),
@@ -44,7 +45,7 @@ MIXTRAL = MixtralConfig(architectures=["MixtralForCausalLM"])
 def test_the_choice_of_engine(choice, device, is_installed, config, billions, reason, monkeypatch):
     monkeypatch.setattr(engine_choice, "find_spec", lambda _: is_installed)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (24 * 10**9,) * 2)
-    needs = MemoryEstimate("rollout", billions * 10**9, Settings(), bf16=True)
+    needs = MemoryEstimate("rollout", ModelShape.of(billions * 10**9, None), Settings(), bf16=True)
     found = reason_against_vllm(choice, torch.device(device), config, needs)
     assert found is None if reason is None else reason in found
 

@@ -39,8 +39,8 @@ def play_a_round(trainer, folder, chain, head):
 def saved_state(trainer, folder):
     trainer.save()
     _, saved = CheckpointFile(folder.checkpoint_file).load()
-    assert saved["momentum"].any()
-    return saved["residual"].clone(), {name: saved[name].clone() for name in saved if name.startswith("adam/")}
+    assert saved["momentum"][:].any()
+    return saved["residual"][:], {name: saved[name][:] for name in saved if name.startswith("adam/")}
 
 
 def test_a_snapshot_brings_another_trainer_to_the_same_bits_and_a_wrong_one_is_refused(folder):
@@ -122,27 +122,18 @@ def test_a_flipped_bit_of_theta_is_noticed_before_anything_is_sent_or_anyone_bla
 @pytest.mark.parametrize("folder", [True], indirect=True)
 @pytest.mark.parametrize(
     ("place", "value"),
-    [
-        ("exp_avg", torch.nan),
-        ("exp_avg_sq", torch.inf),
-        ("master", 1e30),
-        ("residual", torch.nan),
-        ("model", torch.nan),
-    ],
+    [("master", 1e30), ("master", torch.nan), ("residual", torch.nan), ("momentum", torch.inf)],
 )
 def test_corrupt_state_of_its_own_is_reset_and_reported_and_never_saved(folder, place, value):
     trainer, chain = trainer_in(folder), Chain(folder.run())
     head = play_a_round(trainer, folder, chain, chain.root)
     take_a_step(trainer, chain)
-    backend = trainer.parts.backend
-    tensors = {name.split("/")[1]: moment for name, moment in backend.state_dict().items()}
-    tensors |= {"master": backend.master, "residual": trainer.parts.outer.feedback.values}
-    tensors["model"] = backend.policy.model.model.norm.weight.data
+    tensors = {"master": trainer.parts.backend.policy.model.model.norm.weight.data, **trainer.parts.outer.state_dict()}
     tensors[place].view(-1)[0] = value
     for seed in range(2):
         assert not trainer.step(sampled_batch(trainer, seed), 0.0).is_skipped
-    buffer, adam = saved_state(trainer, folder)
-    assert all(tensor.abs().max() < 1e3 for tensor in (buffer, *adam.values()))
+    trainer.save()
+    assert all(tensor[:].float().abs().max() < 1e3 for tensor in trainer.parts.checkpoint.load()[1].values())
     assert len(trainer.self_check.resets) == 1
     assert play_a_round(trainer, folder, chain, head).stats.changed
 

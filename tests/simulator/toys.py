@@ -11,7 +11,6 @@ from pulse_swarm.envs.groups import Group
 from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.error_feedback import CompressedShard
 from pulse_swarm.loco.shared_state import StepPreview
-from pulse_swarm.model.policy import VersionedWeights
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.train.grpo import Loss
 from pulse_swarm.verify.replay import AuditFinding
@@ -86,9 +85,6 @@ class ToyEngine:
     def __init__(self):
         self._jobs = {}
 
-    def update_weights(self, weights):
-        pass
-
     def add(self, number, job):
         self._jobs[number] = job
 
@@ -135,8 +131,6 @@ class ToyEnvironment:
 class ToyBackend:
     """Its master weights are only the coins that it has minted since the round began."""
 
-    weights = VersionedWeights({}, 0)
-
     def __init__(self, mint, after_step=lambda: None):
         self._mint, self._after_step = mint, after_step
         self.start_from(None)
@@ -145,9 +139,12 @@ class ToyBackend:
         self.master, self.steps = Counter(), steps
 
     def forward_backward(self, groups, screened=None):
-        return Loss(0.0, 1.0), {}
+        return Loss(0.0, 1.0)
 
-    def optimizer_step(self, gradients):
+    def zero_grad(self):
+        pass
+
+    def optimizer_step(self):
         self.master[self._mint()] = 1
         self.steps += 1
         self._after_step()
@@ -160,14 +157,14 @@ class ToyBackend:
     def is_sane(self):
         return True
 
-    def repair(self, theta):
+    def repair(self, theta, is_suspect=False):
         return []
 
     def state_dict(self):
         return {}
 
     def load_state_dict(self, saved):
-        pass
+        return []
 
 
 class ToyWeights:

@@ -20,10 +20,8 @@ def corrupt(*_):
             the("PulseLoco").theta.view(torch.int32)[1000] ^= 1 << 22
         case "NaN in theta":
             the("PulseLoco").theta[:] = torch.nan
-        case "NaN in Adam":
-            next(m for name, m in the("SingleDeviceBackend").state_dict().items() if "exp_avg/" in name).view(-1)[0] = (
-                torch.nan
-            )
+        case "NaN in the error buffer":
+            the("ErrorFeedback").values[0] = torch.nan
         case "a bit of a sampler's weights":
             next(the("Policy").model.parameters()).view(torch.int32).view(-1)[0] ^= 1 << 16
 

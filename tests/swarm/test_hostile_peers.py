@@ -32,6 +32,7 @@ from support import cheats
 from support.groups import job
 from support.hostile import altered_node, puppet_among, running
 from support.peers import eventually
+from support.policies import load
 from support.processes import ENDLESS, Process, Swarm, assert_agree, fetch, hashes_in, wait_until
 from support.runs import commit, contribution, digest, identity
 
@@ -103,7 +104,7 @@ async def puppet(honest):
 
 def with_weights_of(change):
     def cheat(policy, base, request):
-        policy.load(change(base))
+        load(policy, change(base))
         return sample(policy, request)
 
     return cheat

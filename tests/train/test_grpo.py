@@ -5,14 +5,11 @@ import pytest
 import torch
 
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.protocol.sampling import Completion
 from pulse_swarm.train import grpo
-from pulse_swarm.train.backend import train_step
-from pulse_swarm.train.single_device import SingleDeviceBackend
 from support.groups import logprobs_of, sampled_groups
-from support.tensors import same_state
+from support.policies import take_gradients
 
 SETTINGS = GrpoSettings(temperature=0.6, learning_rate=1e-4)
 
@@ -55,13 +52,13 @@ def test_loss_and_gradient_match_a_naive_implementation(policy, limits):
     assert len({len(c.tokens) for group in groups for c in group.completions}) > 2
 
     loss = grpo.backward(policy, groups, SETTINGS)
-    gradients = policy.take_gradients()
+    gradients = take_gradients(policy)
     expected, cases = naive_loss(policy.model, groups)
     expected.backward()
 
     assert len(cases) == 8, "both signs of advantage, in each range of the ratio"
     assert loss.value == pytest.approx(expected.item(), abs=1e-5)
-    torch.testing.assert_close(gradients, policy.take_gradients(), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(gradients, take_gradients(policy), rtol=1e-3, atol=1e-5)
 
 
 def test_the_ratio_is_one_on_fresh_samples_at_temperature_point_six(policy):
@@ -78,47 +75,3 @@ def test_an_absurd_log_prob_cannot_rule_the_step():
     losses.sum().backward()
     assert losses.tolist() == pytest.approx([3, -1.28])
     assert log_ratio.grad.tolist() == [0, 0]
-
-
-@pytest.fixture
-def backend(policy, tiny_weights):
-    layout = Layout(tiny_weights, 1)
-    backend = SingleDeviceBackend(policy, layout, SETTINGS)
-    backend.start_from(layout.flatten(tiny_weights).float())
-    return backend
-
-
-def test_the_forward_pass_sees_rounded_master_weights(backend, tiny_weights):
-    train_step(backend, sampled_groups(backend.policy, temperature=0.6))
-    rounded = backend.master.bfloat16().float()
-    assert not torch.equal(rounded, backend.master)
-    assert same_state(backend.policy.model.state_dict(), Layout(tiny_weights, 1).views(rounded))
-
-
-def test_no_signal_or_an_overflow_moves_nothing(backend, tiny_weights):
-    before = backend.master.clone()
-    train_step(backend, [replace(group, rewards=(0.0,) * 6) for group in sampled_groups(backend.policy)])
-    backend.optimizer_step({name: torch.full(weight.shape, torch.inf) for name, weight in tiny_weights.items()})
-    assert torch.equal(backend.master, before)
-
-
-def test_the_warm_up_goes_by_the_steps_of_the_run(policy, tiny_weights):
-    layout, moved = Layout(tiny_weights, 1), []
-    for steps_so_far in (0, 1, 3, 100):
-        backend = SingleDeviceBackend(policy, layout, GrpoSettings(learning_rate=1e-3, warmup_steps=4))
-        backend.start_from(torch.zeros(layout.size), steps_so_far)
-        backend.optimizer_step({name: torch.ones(weight.shape) for name, weight in tiny_weights.items()})
-        moved.append(-backend.master.mean().item())
-    assert moved == pytest.approx([0.25e-3, 0.5e-3, 1e-3, 1e-3], rel=1e-3)
-
-
-def test_restored_adam_state_gives_the_same_next_step(backend, tiny_weights):
-    groups = sampled_groups(backend.policy, temperature=0.6)
-    train_step(backend, groups)
-    resumed = SingleDeviceBackend(backend.policy, Layout(tiny_weights, 1), SETTINGS)
-    resumed.load_state_dict(backend.state_dict())
-    theta = backend.master.clone()
-    for each in (backend, resumed):
-        each.start_from(theta)
-        train_step(each, groups)
-    assert torch.equal(resumed.master, backend.master)

@@ -12,6 +12,7 @@ from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.protocol.sampling import Completion
 from pulse_swarm.train import grpo
 from support.groups import logprobs_of
+from support.policies import take_gradients
 from support.runs import settings_with
 
 REWARDS = """
@@ -78,4 +79,4 @@ def test_loss_and_gradient_agree_with_grpo_trainer(policy, tiny_model, tmp_path,
 
     assert ours.value == pytest.approx(theirs.item(), abs=1e-6)
     expected = {name: weight.grad for name, weight in model.named_parameters()}
-    torch.testing.assert_close(policy.take_gradients(), expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(take_gradients(policy), expected, rtol=1e-3, atol=1e-5)

@@ -10,13 +10,12 @@ import torch
 import pulse_kernels
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.inference.builtin import sample
-from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import Completion
+from pulse_swarm.sync.tensors import InMemory
 from pulse_swarm.train.backend import train_step
-from pulse_swarm.train.single_device import SingleDeviceBackend
 from pulse_swarm.verify.audit_policy import AUDIT_GAPS, BARRED_SECONDS, PROBATION_GROUPS, AuditPolicy
 from pulse_swarm.verify.replay import jittered, replay
 from pulse_swarm.verify.rollouts import AuditPlan, AuditVerdict, RemoteGroup, audit, problem_with_form
@@ -26,8 +25,8 @@ from simulator.world import World
 from support import cheats
 from support.architectures import MIXTURES, random_model
 from support.groups import job, jobs_of, plan_for, worst_severity
+from support.policies import backend_of, flatten, load
 from support.runs import settings_with
-from support.tensors import same_state
 
 CPU = torch.device("cpu")
 
@@ -40,22 +39,17 @@ def weights(tiny_weights):
 
 def policy_with(weights, folder, **options):
     policy = Policy(folder, CPU, **{"trainable": False, **options})
-    policy.load(weights)
+    load(policy, weights)
     return policy
 
 
 def backend_at(weights, folder, learning_rate=1e-6):
-    layout = Layout(weights, 1)
-    backend = SingleDeviceBackend(
-        policy_with(weights, folder, trainable=True), layout, GrpoSettings(learning_rate=learning_rate)
-    )
-    backend.start_from(layout.flatten(weights).float())
-    return backend
+    return backend_of(Policy(folder, CPU, trainable=True), GrpoSettings(learning_rate=learning_rate), weights)
 
 
 def step(backend, weights, request, completions, drawn):
     plan = plan_for(request, ["drawn" if number in drawn else "screened" for number in range(len(request.prompts))])
-    return train_step(backend, cheats.groups_of(request, completions), plan, lambda _: weights)
+    return train_step(backend, cheats.groups_of(request, completions), plan, lambda _: flatten(weights))
 
 
 CHEATS = {
@@ -89,10 +83,10 @@ def test_a_bf16_sampler_passes_however_far_the_trainer_has_moved_on(weights, tin
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_is_caught_before_the_optimiser_steps(weights, tiny_model, name, drawn):
     (cheat, reason), backend = CHEATS[name], backend_at(weights, tiny_model)
-    before, completions = backend.master.clone(), cheat(policy_with(weights, tiny_model), job())
+    before, completions = backend.master[:], cheat(policy_with(weights, tiny_model), job())
     assert reason in step(backend, weights, job(), completions, drawn).verdict.fault.reason
-    assert torch.equal(backend.master, before)
-    assert backend.state_dict() == {}
+    assert torch.equal(backend.master[:], before)
+    assert (backend.adam.steps, backend.gradients.totals) == (0, {})
 
 
 @pytest.mark.parametrize("tier", ["probation", "drawn", "screened"])
@@ -104,7 +98,9 @@ def test_in_a_batch_of_many_samplers_each_group_is_judged_at_its_own_weights_and
     def verdict_on(sampled_at):
         policies = (policy_with(history[staleness], tiny_model) for staleness in sampled_at)
         groups = [cheats.groups_of(each, sample(p, each))[0] for each, p in zip(jobs, policies, strict=True)]
-        return train_step(backend_at(weights, tiny_model), groups, AuditPlan(remote), history.__getitem__).verdict
+        return train_step(
+            backend_at(weights, tiny_model), groups, AuditPlan(remote), lambda ago: flatten(history[ago])
+        ).verdict
 
     assert verdict_on([1, 1, 0, 1]) == AuditVerdict(frozenset({1, 3} if tier == "screened" else remote))
     assert verdict_on([0, 1, 1, 1]).fault.group == 2
@@ -158,19 +154,19 @@ def test_an_audit_leaves_the_step_as_it_would_have_been(weights, tiny_model):
         completions = sample(policy_with(weights, tiny_model), request := job(seed=seed))
         step(audited, weights, request, completions, drawn)
         train_step(plain, cheats.groups_of(request, completions))
-    assert torch.equal(audited.master, plain.master)
+    assert torch.equal(audited.master[:], plain.master[:])
 
 
 def test_a_trainer_has_the_exact_weights_of_the_rounds_that_samples_may_be_from(tiny_weights):
-    shared, held = SharedState(tiny_weights, settings_with(max_staleness=2, exchange="exact", shards=3)), []
+    shared, held = SharedState(InMemory(tiny_weights), settings_with(max_staleness=2, exchange="exact", shards=3)), []
     for _ in range(4):
-        held.insert(0, shared.weights())
+        held.insert(0, shared.theta.bfloat16())
         spans = [shared.theta[span] for span in shared.layout.shards]
         sums = [pulse_kernels.Sparse(torch.arange(0, len(s), 9), torch.randn_like(s[::9]) / 100) for s in spans]
         shared.apply([encode_shard(total, span, "exact") for total, span in zip(sums, spans, strict=True)], 8)
-    assert shared.history.rounds_kept == 2
-    assert [same_state(shared.history.weights(ago), held[0]) for ago in range(3)] == [False, True, False]
-    assert same_state(shared.history.weights(2), held[1])
+    assert shared.rounds_kept == 2
+    assert [torch.equal(shared.weights_at(ago)[:], held[0]) for ago in range(3)] == [False, True, False]
+    assert torch.equal(shared.weights_at(2)[1234:56789], held[1][1234:56789])
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from pulse_swarm.model.policy import Policy
 from pulse_swarm.verify.rollouts import problem_with_form
 from pulse_swarm.verify.self_test import SelfTest
 from support.groups import job, worst_severity
+from support.policies import load
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -53,14 +54,14 @@ def test_samples_pass_audits_at_any_temperature_before_and_after_patches(kind, w
         assert max(map(severity, (0.3, 1.0, 1.5))) < 1
         engine.apply(patch := publisher.publish(far), publisher.hash)
         assert severity(1.0) > 1
-        auditor.load(far)
+        load(auditor, far)
         assert (severity(1.0) < 1, engine.weights_hash()) == (True, publisher.hash)
         with pytest.raises(PatchError, match="applied already"):
             engine.apply(patch, publisher.hash)
 
         engine.write_weights(snapshot := io.BytesIO())
         engine.reset()
-        auditor.load(base)
+        load(auditor, base)
         assert severity(1.0) < 1
         (replica := Replica(base)).apply(snapshot.getvalue())
         assert replica.hash == publisher.hash
