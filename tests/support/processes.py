@@ -75,7 +75,7 @@ class Process:
     """
 
     def __init__(self, folder, *arguments, wrapper=(), variables=None, forks=False):
-        self.folder = folder
+        self.folder, self._is_torchrun = folder, arguments[0] == "torchrun"
         self._reader = EventReader(folder / "events.jsonl")
         list(self._reader.new_events())
         self._events = []
@@ -167,6 +167,11 @@ class Process:
 
     def kill(self):
         if self.popen.poll() is None:
+            for rank in (
+                psutil.Process(self.popen.pid).children() if self._is_torchrun else ()
+            ):  # in groups of their own
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
             self.signal(signal.SIGKILL)
             self.popen.wait()
 
