@@ -50,7 +50,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(addprefix bench-,patches updates passes scaling memory loading large_data math_grader dashboard beside_trl) ## About an hour in all.
+bench: $(addprefix bench-,patches updates passes scaling memory card activations loading large_data math_grader dashboard beside_trl) ## About an hour in all.
 
 bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-demo. See docs/benchmarks.md.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
@@ -63,7 +63,7 @@ experiment-%: bench-% ## premise, learning or links, with its plot and table. Se
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/node$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: GPU_PYTHON := $(if $(wildcard $(DEV_TOOLS)),$(BIN)/python,$(PYTHON))
-gpu-check: ## Test and time the kernels and the engines on a real card, and print a table to send us. It installs nothing.
+gpu-check: ## Test and time the kernels, the engines and a trainer on a real card, and print a table to send us. It installs nothing.
 	@$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: $(DEV_TOOLS)

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, Sca
 import records
 from timing import print_table
 
-COLOURS = "#0a7a70", "#16202a", "#5558e3", "#e59a1a", "#c5303a"
+COLOURS = "#0a7a70", "#16202a", "#5558e3", "#e59a1a", "#c5303a", "#8a94a0"
 PHASES = {
     "training": "#5558e3",
     "scoring": "#b860c9",

@@ -1,4 +1,4 @@
-"""Tests and times the kernels and the engines on this machine's device, and prints one table to send us.
+"""Tests and times the kernels, the engines and a trainer on this machine's device, and prints one table to send us.
 
 Usage: gpu_check.py [SHAPE], which is 1.5B or tiny. The weights are random, so it needs no network.
 """
@@ -23,12 +23,6 @@ from pulse_kernels.triton_check import fallback_notice
 from timing import describe_machine, print_table
 
 TESTS = [f"tests/kernels/test_{name}.py" for name in ("kernels", "inference_kernels", "optimizer_kernels", "on_device")]
-SHAPES = {  # the first is Qwen2.5-1.5B's
-    "1.5B": {"vocab_size": 151936, "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
-    | {"num_attention_heads": 12, "num_key_value_heads": 2},
-    "tiny": {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    | {"num_attention_heads": 2, "num_key_value_heads": 1},
-}
 JOBS = {"1.5B": (16, 128, 256), "tiny": (2, 40, 8)}  # groups of 8, and the tokens of a prompt and of a completion
 CHANGED_SHARE = 0.01
 
@@ -67,15 +61,12 @@ def kernels(device: torch.device) -> Rows:
 
 def write_model(folder: Path, shape: str, device: torch.device) -> tuple[bytes, str, str]:
     """Writes a random model. Returns a patch of it, and the weights hashes before and after."""
-    from transformers import AutoModelForCausalLM, Qwen2Config
-
     from pulse_swarm import Publisher, read_patch
+    from shapes import random_model
 
     small = {"weight": torch.randn(1000).bfloat16()}
     read_patch(Publisher(small).publish({"weight": small["weight"] + 0.002}), small)  # to compile the decoder
-    with device:
-        config = Qwen2Config(**SHAPES[shape], tie_word_embeddings=True, max_position_embeddings=4096, eos_token_id=0)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = random_model(shape, device, torch.bfloat16)
     model.save_pretrained(folder, max_shard_size=2**60)
     base_hash = (publisher := Publisher(model)).hash
     for weight in model.parameters():
@@ -96,9 +87,10 @@ def engines(device: torch.device, shape: str) -> Rows:
     from pulse_swarm.protocol.sampling import SamplingJob
     from pulse_swarm.verify.replay import replay
     from pulse_swarm.verify.self_test import SelfTest
+    from shapes import config_of
 
     groups, prompt_tokens, new_tokens = JOBS[shape]
-    prompts = torch.randint(1, SHAPES[shape]["vocab_size"], (groups, prompt_tokens)).tolist()
+    prompts = torch.randint(1, config_of(shape).vocab_size, (groups, prompt_tokens)).tolist()
     job = SamplingJob(prompts=prompts, samples_per_prompt=8, max_tokens=new_tokens, temperature=1.0, seed=0)
     first_groups = {}
 
@@ -147,15 +139,29 @@ def engines(device: torch.device, shape: str) -> Rows:
             yield f"{name}: an audit in FP32", f"passed, with a severity of {finding.severity:.2f}"
 
 
+def trainers(shape: str) -> Rows:
+    from shapes import TARGETS
+
+    for name in TARGETS if shape in TARGETS else [shape]:
+        cap = f", in {TARGETS[name].card} GB" if name in TARGETS else ""
+        for who, label in (("ours", f"A trainer's step, {name}{cap}"), ("trl", f"TRL's step, {name}")):
+            script = Path(__file__).with_name("gpu_trainer.py")
+            done = subprocess.run([sys.executable, script, name, who], stdout=subprocess.PIPE, text=True)
+            if done.returncode and who == "ours":
+                raise CheckError(f"{label} has failed, with the error above")
+            yield label, "failed" if done.returncode else done.stdout.strip().rpartition("\n")[2]
+
+
 def main() -> None:
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
     shape, rows, has_failed = (*sys.argv[1:], "1.5B")[0], [], False
-    if shape not in SHAPES or (device.type == "cpu" and shape != "tiny"):
+    if shape not in JOBS or (device.type == "cpu" and shape != "tiny"):
         sys.exit("The shape is 1.5B, which needs a GPU that PyTorch sees, or tiny: make gpu-check ARGS=tiny")
     for name, check in (
         ("Machine", machine(device)),
         ("Kernels", kernels(device)),
+        ("Trainers", trainers(shape)),  # before this process holds any of the card
         ("Engines", engines(device, shape)),
     ):
         try:

@@ -15,9 +15,9 @@ ARMS = {
     "packed": Arm("packed"),
     "dense": Arm("dense"),
     "local momentum": Arm("packed", local_momentum=True),
-    "lean": Arm("packed", local_momentum=True, lean=True),
     "exact": Arm("exact"),
     "alone": Arm("packed", trainers=1),
+    "lean": Arm("packed", local_momentum=True, lean=True),
 }
 SEEDS = range(3)
 BYTES_PER_RUN = 10e9

@@ -20,8 +20,9 @@ def events_in(folder: Path, kind: str) -> list[Event]:
 
 
 @contextmanager
-def started(module: str, folder: Path, *flags: object) -> Iterator[psutil.Popen]:
-    command = [sys.executable, "-m", module, "--state-dir", str(folder), *map(str, flags)]
+def started(module: str, folder: Path, *flags: object, ranks: int = 1) -> Iterator[psutil.Popen]:
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)] * (ranks > 1)
+    command = [sys.executable, *torchrun, "-m", module, "--state-dir", str(folder), *map(str, flags)]
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             yield process

@@ -3,8 +3,8 @@
 from statistics import fmean
 
 import records
-from pulse_swarm.config.presets import DEMO_PARAMETERS
-from pulse_swarm.config.resources import TYPICAL_PROMPT_TOKENS, MemoryEstimate
+from pulse_swarm.config.presets import DEMO_SHAPE
+from pulse_swarm.config.resources import TYPICAL_PROMPT_TOKENS
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.monitor.format import size
 from timing import print_table
@@ -17,9 +17,8 @@ CORES = 8
 
 
 def column(parameters: float) -> dict[str, str]:
-    measured, scale, settings = records.steady_links(), parameters / DEMO_PARAMETERS, Settings()
+    measured, scale, settings = records.steady_links(), parameters / DEMO_SHAPE.parameters, Settings()
     traffic = {role: [scale * way for way in ways] for role, ways in records.bytes_a_round(measured["packed"]).items()}
-    trainer, rollout = (MemoryEstimate(role, int(parameters), settings, bf16=True) for role in ("trainer", "rollout"))
     grpo = settings.grpo
     tokens = grpo.prompts_per_step * (TYPICAL_PROMPT_TOKENS + grpo.num_generations * grpo.max_completion_length)
     training = 6 * parameters * tokens * settings.swarm.inner_steps / GPU_FLOPS
@@ -27,8 +26,6 @@ def column(parameters: float) -> dict[str, str]:
     found = {
         "A trainer's traffic a round, up / down": " / ".join(map(size, traffic["trainer"])),
         "A rollout node's download a round": size(traffic["rollout"][1]),
-        "A trainer's least GPU and host memory": f"{size(trainer.least_gpu_memory)}, {size(trainer.host_memory)}",
-        "A rollout node's": f"{size(rollout.least_gpu_memory)}, {size(rollout.host_memory)}",
         "Training a round": _time(training),
         "Coding, checking and the outer step": _time(coding),
     }

@@ -89,7 +89,7 @@ class ErrorFeedback:
         if not self._outer.local_momentum:
             return reached
         progress, beta = theta[span] - reached, self._outer.outer_momentum
-        step = self.momentum[span].float().mul_(beta * beta).add_(progress, alpha=1 + beta)
+        step = self.momentum[span].to(progress, copy=True).mul_(beta * beta).add_(progress, alpha=1 + beta)
         accumulate(self.momentum[span], progress, next(self._rounding_keys) % 2**31, beta)
         return torch.add(theta[span], step, alpha=-self._outer.outer_learning_rate, out=step)
 

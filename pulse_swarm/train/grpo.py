@@ -63,8 +63,8 @@ def backward(
     lengths = torch.tensor(
         [len(completion.tokens) for group in with_signal.values() for completion in group.completions]
     )
-    advantage = torch.cat([advantages(group.rewards) for group in with_signal.values()]).repeat_interleave(lengths)
-    advantage = advantage.to(policy.device)
+    advantage = torch.cat([advantages(group.rewards) for group in with_signal.values()])
+    advantage = advantage.repeat_interleave(lengths, output_size=len(packed.tokens)).to(policy.device)
 
     losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
     meter, seconds = DeviationMeter(screened, packed, SCREENED_RIVALS) if screened else None, 0.0

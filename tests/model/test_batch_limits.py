@@ -69,14 +69,15 @@ def test_no_micro_batch_or_table_of_log_probs_is_above_its_limit(policy, monkeyp
     assert max(tables) == 10
 
 
-def test_checkpointing_keeps_less_for_the_backward_pass(policy):
+@pytest.mark.parametrize("lean", [BatchLimits(checkpointing=True), BatchLimits(checkpoint_above=20)])
+def test_checkpointing_keeps_less_for_the_backward_pass(policy, lean):
     groups, kept = sampled_groups(policy), {False: 0, True: 0}
 
     def keep(tensor):
-        kept[policy.limits.checkpointing] += tensor.numel()
+        kept[policy.limits is lean] += tensor.numel() * (torch._C._current_graph_task_id() < 0)  # in a forward pass
         return tensor
 
-    for policy.limits.checkpointing in kept:
+    for policy.limits in (BatchLimits(), lean):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             gradient_of(policy, groups)
     assert kept[True] < kept[False] / 4

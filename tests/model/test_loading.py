@@ -1,5 +1,7 @@
 """A model that is streamed onto its device is the one that transformers would load, and what devices differ in."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from pulse_swarm import weights_hash
 from pulse_swarm.config.settings import GrpoSettings
+from pulse_swarm.errors import UserError
 from pulse_swarm.model.devices import choose_device, computes_in_bf16, is_out_of_memory
 from pulse_swarm.model.loading import load_model
 from pulse_swarm.model.policy import Policy
@@ -42,6 +45,15 @@ def test_a_checkpoint_with_other_names_than_transformers_would_save_still_loads(
     loaded = load_model(tmp_path, CPU, torch.bfloat16)
     assert loaded.weights_hash == weights_hash(fused)
     assert same_state(loaded.model.state_dict(), fused)
+
+
+def test_a_card_without_bf16_computes_in_fp32_and_refuses_the_flag(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    assert not computes_in_bf16("cuda")
+    with pytest.raises(UserError, match="Tesla T4 has no BF16"):
+        computes_in_bf16("cuda", "bfloat16")
 
 
 def test_apples_gpu_is_chosen_where_there_is_no_cuda(monkeypatch):
