@@ -1,6 +1,6 @@
 """A trainer's share of a card, without a card: the real step runs on fake tensors, and their bytes are counted.
 
-Fake tensors have shapes and no memory. So this sees every tensor that the step makes, but no workspace of a CUDA kernel.
+Fake tensors have shapes and no memory. So this sees every tensor of the step, but no workspace of a CUDA kernel.
 """
 
 import weakref
@@ -29,7 +29,7 @@ LENGTHS = 1024, 4096, 16384
 
 
 class Allocations(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made in its block and still alive. It makes up the values that are read."""
+    """Counts the bytes of the live tensors that were made in its block. It makes up the values that are read."""
 
     def __init__(self, known: Iterable[torch.Tensor]) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Peak memory of a trainer and a rollout node, beside what each says it needs. Needs Linux.
 
-Usage: memory.py [MODEL:DTYPE[:RANKS] ...]. Batches are as small as they can be, which leaves out activations. The run is
-long enough to store a snapshot, and ends with a checkpoint.
+Usage: memory.py [MODEL:DTYPE[:RANKS] ...]. Batches are as small as they can be, which leaves out activations.
+The run is long enough to store a snapshot, and ends with a checkpoint.
 """
 
 import re

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_safe_defaults", "test_resume"}
+SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_fsdp", "test_resume"}
 OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run", "test_processes"}
 
 if not torch.cuda.is_available():

@@ -175,7 +175,9 @@ class Loader:
     def _plan(self, folder: StateFolder, needs: MemoryEstimate) -> MemoryPlan:
         if notice := fallback_notice(torch.device(self.device)):
             self.warn(notice)
-        return self.machine(folder).plan(needs)
+        plan = self.machine(folder).plan(needs)
+        # Most completions end early, and a card that runs out says so: there, sampling starts large and shrinks.
+        return replace(plan, samples=SAMPLES_AT_ONCE) if self.device.startswith("cuda") else plan
 
     def _load_policy(self, base: BaseWeights, model: Path, plan: MemoryPlan, *, trainable: bool) -> Policy:
         base.on_disk()  # which names the cause if the file is damaged

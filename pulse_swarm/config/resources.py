@@ -60,7 +60,7 @@ class MemoryEstimate:
     bf16: bool = False
     ranks: int = 1
     fills_batches: bool = False
-    """Whether batches of any size are taken to be full. Otherwise they hold one step of typical prompts at most."""
+    """Whether batches of any size are taken to be full. Otherwise they hold what the run's settings make usual."""
 
     def gpu_memory(self, plan: MemoryPlan) -> int:
         """Returns the peak on each card."""
@@ -109,7 +109,7 @@ class MemoryEstimate:
     def sampling_bytes(self, plan: MemoryPlan) -> float:
         """Returns the peak of the KV cache, a prefill and a decode step's logits."""
         shape, grpo = self.shape, self.settings.grpo
-        samples = plan.samples if self.fills_batches or self.role == "rollout" else min(plan.samples, self.step_samples)
+        samples = plan.samples if self.fills_batches else min(plan.samples, self.usual_samples)
         prompts = -(-samples // grpo.num_generations) if shape.is_packed else samples
         tokens = prompts * TYPICAL_PROMPT_TOKENS + samples * grpo.max_completion_length
         cache = 1.25 * tokens * 2 * self._width * shape.keys * shape.layers
@@ -130,13 +130,18 @@ class MemoryEstimate:
         return max(self.sequence_tokens, -(-grpo.prompts_per_step * group // self.ranks))
 
     @property
-    def step_samples(self) -> int:
-        return min(SAMPLES_AT_ONCE, self.settings.grpo.prompts_per_step * self.settings.grpo.num_generations)
+    def usual_samples(self) -> int:
+        """The samples in flight: a round's on a rollout node, and a step's or an evaluation's on a trainer."""
+        task, grpo = self.settings.task, self.settings.grpo
+        step = grpo.prompts_per_step * grpo.num_generations
+        if self.role == "rollout":
+            return min(SAMPLES_AT_ONCE, step * self.settings.swarm.inner_steps)
+        return min(SAMPLES_AT_ONCE, max(step, task.held_out * task.num_generations_eval))
 
     @property
     def usual_plan(self) -> MemoryPlan:
         """The plan on a CPU that has memory enough."""
-        return MemoryPlan(tokens=min(MICRO_BATCH_TOKENS, self.step_tokens), samples=self.step_samples)
+        return MemoryPlan(tokens=min(MICRO_BATCH_TOKENS, self.step_tokens), samples=self.usual_samples)
 
     @property
     def leanest_plan(self) -> MemoryPlan:

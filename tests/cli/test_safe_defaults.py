@@ -3,6 +3,7 @@
 import json
 
 import psutil
+import pytest
 
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.envs.datasets.rows import split_rows
@@ -17,6 +18,7 @@ def picky(prompts, completions, answer, **_):
 """
 
 
+@pytest.mark.slow
 def test_failing_rows_cost_only_themselves_and_held_out_rows_stay_with_the_admitted(swarm):
     (swarm.folder / "r.py").write_text(REWARDS)
     run_file = swarm.write_run(open=False, rounds=ENDLESS, num_generations=8, reward_funcs=["r.py:picky"])

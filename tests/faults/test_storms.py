@@ -47,6 +47,7 @@ def test_the_invariants_hold_in_every_storm_and_the_rare_paths_are_taken():
         assert f"'{rare}'" in report
 
 
+@pytest.mark.slow
 def test_a_seed_tells_the_same_story_in_any_process(capsys):
     first = simulate(7, PYTHONHASHSEED="random").communicate()[0]
     tell(7)

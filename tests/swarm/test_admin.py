@@ -73,6 +73,7 @@ def test_a_run_from_the_first_approval_to_the_stop(swarm):
         assert [path for path in swarm.folder.rglob("*") if path.is_file() and secret in path.read_bytes()] == [key]
 
 
+@pytest.mark.slow
 async def test_a_private_run_serves_outsiders_nothing(swarm):
     assert run("pulse-swarm", "init", swarm.folder, "--tiny", "--private", "--rounds", ENDLESS).returncode == 0
     bootstrap = swarm.bootstrap()
