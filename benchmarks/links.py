@@ -34,7 +34,6 @@ POLL_SECONDS = 0.2
 def measure(case: str, folder: Path) -> list[dict[str, Any]]:
     """For each round, when the trainers had it, where its time went, and each site's bytes up and down by then."""
     import grpo
-    from pulse_swarm.cli.demo import FRUGAL_MALLOC
     from pulse_swarm.config.new_run import create_run
     from pulse_swarm.config.run_file import RunFile
     from pulse_swarm.protocol.chain import Chain
@@ -62,9 +61,7 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
             with StateFolder.claim(folder / name) as own:
                 for blob in state.run().body.model_files.values():  # the one-off download is not what is measured
                     os.link(state.blobs.path(blob), own.blobs.path(blob))
-            nodes.append(
-                swarm.node(name, address, "--skip-checks", wrapper=sites[name].inside, variables=FRUGAL_MALLOC)
-            )
+            nodes.append(swarm.node(name, address, "--skip-checks", wrapper=sites[name].inside))
 
         marks = []
         for reached in range(rounds + 1):

@@ -22,9 +22,9 @@ from pulse_swarm.cli.options import (
     read_network_config,
 )
 from pulse_swarm.cli.process import run_until_stopped
-from pulse_swarm.config.machine import trim_heap
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.errors import UserError
+from pulse_swarm.heap import trim_heap
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 

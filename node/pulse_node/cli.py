@@ -27,6 +27,7 @@ from pulse_swarm.cli.options import (
 )
 from pulse_swarm.cli.process import run_until_stopped
 from pulse_swarm.envs.reward_workers.variables import check_variables
+from pulse_swarm.heap import map_large_tensors
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
 
@@ -111,6 +112,7 @@ def node(
     network_config = read_network_config(bootstrap, listen, announce, max_upload)
     disk_bytes = parse_size(max_disk, "--max-disk")
     check_variables(reward_env or ())
+    map_large_tensors()
     launch = Launch.read(role.value, device)
     if threads := threads or launch.threads:
         limit_libraries(threads)

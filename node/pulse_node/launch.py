@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
+from pulse_swarm.cli.process import start_collecting_garbage
 from pulse_swarm.errors import UserError
+from pulse_swarm.heap import trim_heap
 
 if TYPE_CHECKING:
     from pulse_swarm.train.fsdp.group import RankGroup
@@ -67,8 +69,6 @@ class Launch(NamedTuple):
 
     def follow(self, device: str) -> None:
         """Works for rank 0 until that ends. torchrun passes a signal to every rank, and rank 0 needs them to save."""
-        from pulse_swarm.cli.process import start_collecting_garbage
-        from pulse_swarm.config.machine import trim_heap
         from pulse_swarm.train.fsdp.rank import follow
 
         group = self.join(device)

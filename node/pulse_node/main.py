@@ -14,7 +14,7 @@ from pulse_node.parts import Loader
 from pulse_node.preflight import preflight
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
-from pulse_swarm.config.machine import trim_heap
+from pulse_swarm.heap import trim_heap
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig

@@ -33,8 +33,6 @@ from pulse_swarm.swarm.admin import Organiser
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60.0
 SHOWN_ERROR_LINES = 20
-# A whole swarm on one machine is short of memory first. With this, glibc returns each freed tensor at once.
-FRUGAL_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10)}
 
 Logs = Mapping[str, Sequence[Event]]
 
@@ -133,7 +131,6 @@ class _Supervisor:
         self._rounds = 0
         # Flags from the environment are meant for this command, and would have all the processes collide.
         self._variables = {name: value for name, value in os.environ.items() if not name.startswith(VARIABLE_PREFIX)}
-        self._variables |= FRUGAL_MALLOC
 
     async def run(self) -> dict[str, list[Event]]:
         """Runs the swarm to its end, and returns each node's events."""

@@ -1,6 +1,5 @@
 """Measures this machine's free memory and disk, and compares them with what a role needs."""
 
-import ctypes
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -76,9 +75,6 @@ def existing_part(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 
-_LIBC = ctypes.CDLL(None)
-
-
 def available_memory() -> float:
     """Returns the free memory in bytes, within the limit of a container's control group."""
     limits = [float(psutil.virtual_memory().available)]
@@ -90,13 +86,3 @@ def available_memory() -> float:
 
 def own_memory() -> int:
     return psutil.Process().memory_info().rss
-
-
-def trim_heap() -> None:
-    """Returns freed heap memory to the operating system. Call it between steps only.
-
-    glibc keeps freed tensors of up to 32 MB: 0.9 GB for the demo's trainer. Within a step, fresh pages would
-    slow it by a third.
-    """
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        trim(0)

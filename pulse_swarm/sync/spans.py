@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pulse_swarm.sync.tensors import CHUNK_BYTES, Weights
 
-SPAN_ELEMENTS = 1 << 22  # 16 MB in FP32, which glibc reuses, where it would map 32 MB afresh each time
+SPAN_ELEMENTS = 1 << 22  # small beside a model, and large beside the cost of a call on a GPU
 
 
 class Spans(Protocol):
