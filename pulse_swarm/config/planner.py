@@ -56,7 +56,7 @@ def plan_memory(
         return needs.cpu_memory(plan) <= memory if gpu_memory is None else needs.gpu_memory(plan) <= gpu_memory
 
     least_tokens = needs.sequence_tokens if gpu_memory is None else max(needs.sequence_tokens, MIN_GPU_TOKENS)
-    least_tokens = flags.micro_batch_tokens or min(least_tokens, needs.step_tokens)
+    least_tokens = min(flags.micro_batch_tokens or least_tokens, needs.step_tokens)
     plans = [
         MemoryPlan(_with_flags(placement, flags, needs.ranks), least_tokens, 1)
         for placement in (CPU_PLACEMENTS if gpu_memory is None else GPU_PLACEMENTS)
