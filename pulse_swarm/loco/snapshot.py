@@ -26,11 +26,11 @@ class _InitialState:
 
     def chunk(self, name: str, number: int) -> Chunk:
         span = slice(number * _CHUNK_ELEMENTS, min((number + 1) * _CHUNK_ELEMENTS, len(self._base)))
-        return (self._base[span] if name == "theta" else torch.zeros(span.stop - span.start)).view(torch.int32).numpy()
+        return (self._base[span].float() if name == "theta" else torch.zeros(span.stop - span.start)).view(torch.int32).numpy()
 
 
 def write_state(base: Spans, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
-    """Writes a snapshot to `put`. `base` is the base model's weights, in FP32 on the host."""
+    """Writes a snapshot to `put`. `base` is the base model's weights, on the host."""
     state = _state(theta, momentum)
     write_patch(_InitialState(base, state.specs), None, state, "compact", put)
 

@@ -109,7 +109,8 @@ def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
         assert f"add --trust-code {code}" in unattended.output
         briefing = rollout.expect("briefing")
     model = StateFolder(bootstrap.folder).run().body.model_files
-    assert (briefing["download_bytes"], briefing["fits"]) == (sum(blob.size for blob in model.values()), True)
+    missing = sum(blob.size for name, blob in model.items() if name != "config.json")  # which the estimate has read
+    assert (briefing["download_bytes"], briefing["fits"]) == (missing, True)
     assert "This node will download" in rollout.output
 
     trainer = unattended.folder
