@@ -26,7 +26,11 @@ class _InitialState:
 
     def chunk(self, name: str, number: int) -> Chunk:
         span = slice(number * _CHUNK_ELEMENTS, min((number + 1) * _CHUNK_ELEMENTS, len(self._base)))
-        return (self._base[span].float() if name == "theta" else torch.zeros(span.stop - span.start)).view(torch.int32).numpy()
+        return (
+            (self._base[span].float() if name == "theta" else torch.zeros(span.stop - span.start))
+            .view(torch.int32)
+            .numpy()
+        )
 
 
 def write_state(base: Spans, theta: Tensor, momentum: Tensor, put: Callable[[bytes], object]) -> None:
