@@ -1,48 +1,65 @@
-"""PULSELoCo without a network: the trainers of one run take turns in this process, and sample for themselves."""
+"""A run without a network: its trainers take turns in this process, with the product's parts, on a small model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from multiprocessing import get_context
 from random import Random
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 
-from grpo import base_model, changed
-from pulse_swarm.config import presets
-from pulse_swarm.config.settings import Exchange, GrpoSettings
-from pulse_swarm.envs.datasets.rows import Row
+from grpo import changed
+from pulse_kernels import Sparse, sparse_sum
+from pulse_swarm.config.settings import GrpoSettings, Settings
 from pulse_swarm.envs.environment import SingleTurnEnvironment
-from pulse_swarm.envs.groups import rewards_in
+from pulse_swarm.envs.groups import Group, rewards_in
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.loco.shards import sum_shards
+from pulse_swarm.loco.rules import gate_rule
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.sync.on_disk import OnDisk
-from pulse_swarm.sync.spans import Spans
 from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.device_backend import DeviceBackend
+from small_models import TASKS, small_model
 
-PROMPTS_PER_STEP = 8  # of all trainers together
-SETTINGS = changed(presets.sums().settings, learning_rate=1e-5, held_out=48, eval_every=2, max_staleness=0)
-ROWS = [
-    Row(f"What is {a}{sign}{b}?", {"answer": str(answer)})
-    for a, b in product(range(10), repeat=2)
-    for sign, answer in (("+", a + b), ("-", a - b), ("*", a * b))
-    if answer >= 0
-]
+CPU = torch.device("cpu")
+SETTINGS = changed(
+    Settings(),
+    reward_funcs=["exact_match"],
+    held_out=128,
+    num_generations_eval=2,
+    max_completion_length=6,
+    prompts_per_step=4,
+    shards=1,
+)
 
 
 @dataclass(frozen=True)
 class Arm:
-    exchange: Exchange
-    trainers: int = 2
-    local_momentum: bool = False
-    lean: bool = False
-    """Whether it has the product's optimizer state. Otherwise that is all FP32, and so no arm's result is due to it."""
+    """A way to train: the settings that it changes, and its trainers."""
+
+    changes: dict[str, object] = field(default_factory=dict)
+    speeds: tuple[int, ...] = (1, 1)
+    """For each trainer, its steps in a round, as a multiple of `inner_steps`."""
+    overlaps: bool = False
+    """Whether each commit comes only when the next round's steps are done, which is the most that overlap can cost."""
+    is_swarm: bool = True
+    """Otherwise it is one on-policy AdamW that has all the trainers' samples."""
+
+
+class Progress(NamedTuple):
+    """The held-out score after a round, and the share of all entries that its mean contribution had."""
+
+    round: int
+    score: float
+    sent: float = 0.0
 
 
 class AdamWBackend(DeviceBackend):
@@ -50,11 +67,8 @@ class AdamWBackend(DeviceBackend):
 
     def __init__(self, policy: Policy, layout: Layout, settings: GrpoSettings) -> None:
         super().__init__(policy, layout, settings)
-        self.master, betas = torch.zeros(layout.size), (settings.adam_beta1, settings.adam_beta2)
+        self.master, betas = self.master[:].clone(), (settings.adam_beta1, settings.adam_beta2)
         self._adamw = torch.optim.AdamW([self.master], settings.learning_rate, betas, weight_decay=0, fused=True)
-
-    def start_from(self, theta: Spans, steps: int = 0) -> None:
-        super().start_from(self.master.copy_(theta[:]), steps)
 
     def optimizer_step(self) -> bool:
         if totals := self.gradients.totals:
@@ -67,60 +81,87 @@ class AdamWBackend(DeviceBackend):
         return True
 
 
-def train(arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
-    """Yields each round's figures. A seed gives all arms the same prompts, and all pairs of trainers the same noise."""
-    prompts = PROMPTS_PER_STEP // arm.trainers
-    settings = changed(SETTINGS, exchange=arm.exchange, local_momentum=arm.local_momentum, prompts_per_step=prompts)
-    policy = Policy(base_model(), torch.device("cpu"), trainable=True)
-    shared = SharedState(OnDisk(base_model()), settings)
-    trainers = [
-        (
-            (DeviceBackend if arm.lean else AdamWBackend)(policy, shared.layout, settings.grpo),
-            ErrorFeedback(shared.layout, settings),
-        )
-        for _ in range(arm.trainers)
-    ]
-    for _, feedback in trainers if not arm.lean else ():
-        feedback.momentum = feedback.momentum.float()
-    task, steps = SingleTurnEnvironment(base_model(), ROWS, settings, policy.stop_tokens), settings.swarm.inner_steps
-    order = Random(seed).sample(task.training, settings.rounds * steps * PROMPTS_PER_STEP)
+class Sampler:
+    """Samples and rewards groups. A seed gives every arm the same prompts in the same order."""
 
-    def held_out_score(number: int) -> float | None:
-        if number % settings.task.eval_every:
-            return None
-        policy.weights.load(shared.weights())
-        job = task.held_out_job()
-        return fmean(rewards_in(task.reward(task.held_out, job, sample(policy, job))))
+    def __init__(self, task: str, settings: Settings, seed: int, policy: Policy) -> None:
+        self.policy, self._random = policy, Random(seed)
+        self._noise = Random(f"noise {seed}")
+        self._task = SingleTurnEnvironment(small_model(task), TASKS[task].rows(), settings, policy.stop_tokens)
 
-    yield {"round": 0, "score": held_out_score(0), "reward": None, "bytes": 0}
-    for done in range(settings.rounds):
-        rewards, parts = [], []
-        for slot, (backend, feedback) in enumerate(trainers):
-            backend.start_from(shared.theta, done * steps)
-            for step in range(done * steps, (done + 1) * steps):
-                rows = order[step * PROMPTS_PER_STEP : (step + 1) * PROMPTS_PER_STEP][slot :: arm.trainers]
-                job = task.training_job(rows, seed=Random(f"{seed}:{step}:{slot}").getrandbits(63))
-                groups = task.reward(rows, job, sample(policy, job))
-                train_step(backend, groups)
-                rewards += rewards_in(groups)
-            parts.append([sent.shard for sent in feedback.compress(shared.theta, backend.master)])
-        shards = zip(zip(*parts, strict=True), shared.layout.shards, strict=True)
-        sums = [sum_shards(of_shard, shared.theta[span], arm.exchange) for of_shard, span in shards]
-        shared.apply(sums, arm.trainers * steps)
-        yield {
-            "round": done + 1,
-            "score": held_out_score(done + 1),
-            "reward": fmean(rewards),
-            "bytes": _sent(parts, sums),
-        }
+    def groups(self, prompts: int) -> list[Group]:
+        rows = self._random.choices(self._task.training, k=prompts)
+        job = self._task.training_job(rows, self._noise.getrandbits(63))
+        return self._task.reward(rows, job, sample(self.policy, job))
+
+    def held_out_score(self) -> float:
+        job = self._task.held_out_job()
+        return fmean(rewards_in(self._task.reward(self._task.held_out, job, sample(self.policy, job))))
+
+    def close(self) -> None:
+        self._task.close()
 
 
-def _sent(parts: list[list[bytes]], sums: list[bytes]) -> int:
-    """As in a swarm: each shard's owner gets the others' parts, and sends them its sum."""
-    trainers = range(len(parts))
-    return sum(
-        len(parts[other][shard]) + len(total)
-        for shard, total in enumerate(sums)
-        for other in trainers
-        if other != shard % len(parts)
-    )
+def tuned_rate(quality: Callable[[float], float], rate: float) -> float:
+    """Doubles or halves a learning rate until both of its neighbours have a lower quality."""
+    while (best := max((rate, rate * 2, rate / 2), key=quality)) != rate:
+        rate = best
+    return rate
+
+
+def on_every_core() -> ProcessPoolExecutor:
+    """Returns a pool for runs, with one thread each, once their base models are made."""
+    for task in TASKS:
+        small_model(task)
+    return ProcessPoolExecutor(psutil.cpu_count(), get_context("spawn"), torch.set_num_threads, (1,))
+
+
+def train(arm: Arm, task: str, seed: int, **changes: Any) -> Iterator[Progress]:
+    """Yields the progress at round 0 and at every `eval_every` rounds, without end."""
+    settings = changed(SETTINGS, **arm.changes | changes)
+    policy = Policy(small_model(task), CPU, trainable=True)
+    sampling = Policy(small_model(task), CPU, trainable=False) if arm.is_swarm else policy
+    with closing(Sampler(task, settings, seed, sampling)) as sampler:
+        yield Progress(0, sampler.held_out_score())
+        shared = SharedState(OnDisk(small_model(task)), settings)
+        rounds = (_swarm_rounds if arm.is_swarm else _adamw_rounds)(arm, settings, policy, shared, sampler)
+        for number, sent in enumerate(rounds, 1):
+            if number % settings.task.eval_every == 0:
+                yield Progress(number, sampler.held_out_score(), sent)
+
+
+def _adamw_rounds(
+    arm: Arm, settings: Settings, policy: Policy, shared: SharedState, sampler: Sampler
+) -> Iterator[float]:
+    backend = AdamWBackend(policy, shared.layout, settings.grpo)
+    while True:
+        for _ in range(settings.swarm.inner_steps):
+            train_step(backend, sampler.groups(sum(arm.speeds) * settings.grpo.prompts_per_step))
+        yield 0.0
+
+
+def _swarm_rounds(
+    arm: Arm, settings: Settings, policy: Policy, shared: SharedState, sampler: Sampler
+) -> Iterator[float]:
+    """Trains on samples of the latest commit, as rollout nodes make them. They are requested one step ahead."""
+    size = settings.grpo.prompts_per_step
+    steps = [speed * settings.swarm.inner_steps for speed in arm.speeds]
+    backends = [DeviceBackend(policy, shared.layout, settings.grpo) for _ in steps]
+    feedbacks = [ErrorFeedback(shared.layout, settings) for _ in steps]
+    queues = [deque(sampler.groups(size * (1 + own * arm.overlaps))) for own in steps]
+    origins = [shared.theta.clone() for _ in steps]
+    while True:
+        parts: list[Sparse] = []
+        for own, backend, feedback, queue, origin in zip(steps, backends, feedbacks, queues, origins, strict=True):
+            queue.extend(sampler.groups(size * own))
+            backend.start_from(origin if arm.overlaps else shared.theta)
+            for _ in range(own):
+                train_step(backend, [queue.popleft() for _ in range(size)])
+            if arm.overlaps:
+                backend.shift(0, len(origin), shared.theta - origin)
+            parts += feedback.compress(shared.theta, backend.master, own)
+            if arm.overlaps:
+                origin.copy_(shared.theta)[parts[-1].indices] -= parts[-1].values * (gate_rule(settings).quantum or 1)
+        shared.apply([sparse_sum(parts, len(shared.theta))], steps)
+        sampler.policy.weights.load(shared.weights())
+        yield fmean(len(part.indices) for part in parts) / len(shared.theta)

@@ -21,9 +21,9 @@ def passes(device: str) -> dict[str, Callable[[ModuleType], object]]:
     """Returns each pass as a call, on weights and pseudo-gradients sized so that about 1% of entries pass the gate."""
     theta = torch.randn(ELEMENTS, device=device).mul_(0.15).bfloat16().float()
     local = torch.randn_like(theta).mul_(5e-6).add_(theta)
-    error_buffer, momentum, weights = torch.zeros_like(theta), torch.zeros_like(theta), theta.bfloat16()
-    moving = theta.clone()
-    total = pulse_kernels.gate(theta, local, error_buffer, GATE)
+    error_buffer, moving = torch.zeros_like(theta), theta.to("cpu", copy=True)  # the outer step is on the host
+    momentum, weights = torch.zeros_like(moving), moving.bfloat16()
+    total = pulse_kernels.gate(theta, local, error_buffer, GATE).to("cpu")
     old, new = (tensor.bfloat16().view(torch.int16) for tensor in (theta, local))
     changes, target = pulse_kernels.diff(old, new), old.clone()
     print(f"{ELEMENTS:,} weights, of which {len(total.indices) / ELEMENTS:.2%} pass the gate\n")

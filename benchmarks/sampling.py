@@ -4,12 +4,10 @@ Usage: sampling.py [DATA]. The data has questions, such as GSM8K's. Without it, 
 Each turn of each engine is a fresh process of sampling_turn.py. vLLM's has the Python that VLLM_PYTHON names.
 """
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -21,10 +19,10 @@ from pulse_swarm.config.presets import DEMO_MODEL
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.base_model import write_base_model
 from pulse_swarm.protocol.sampling import SamplingJob
+from release import RELEASE, release_path
 from timing import print_machine, print_table
 
 TURNS, PROMPTS = 3, 4
-RELEASE = "3008c3a"
 HERE = Path(__file__).parent
 
 
@@ -42,14 +40,6 @@ def write_job(folder: Path, data: str) -> None:
         seed=0,
     )
     (folder / "job.json").write_text(job.model_dump_json())
-
-
-def release_path(folder: Path) -> str:
-    """Unpacks the first release from this repository's history, and returns its PYTHONPATH."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parent, capture_output=True, check=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    return os.pathsep.join(map(str, [folder, folder / "kernels"]))
 
 
 def turn(engine: str, folder: Path, python: str, variables: dict[str, str]) -> tuple[int, float]:

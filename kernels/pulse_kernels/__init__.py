@@ -1,7 +1,7 @@
 """The hot passes over a model's weights, dispatched by device. Every backend gives the same bits.
 
 `reference` defines each pass in PyTorch. `cpu` runs the kernels of `cpu_numba`, and `gpu` those of `gpu_triton`.
-Tensors are flat and contiguous, and floating-point inputs are finite.
+Tensors are flat and contiguous, and floating-point inputs are finite. Sums and the outer step run on the host only.
 """
 
 from collections.abc import Sequence
@@ -40,21 +40,20 @@ def sparse_sum(parts: Sequence[Sparse], size: int) -> Sparse:
     """Adds int32 or FP32 `parts` in the order given, and returns the non-zero entries of the sum."""
     for part in parts:
         _check_fits(part, size)
-    return (cpu.sparse_sum if parts[0].values.is_cpu else reference.sparse_sum)(parts, size)
+    return cpu.sparse_sum(parts, size)
 
 
 def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None:
     """Moves `theta` and `momentum` by the summed pseudo-gradient, and rounds `theta` into BF16 `weights`."""
     check_alike(theta, momentum, weights)
     _check_fits(total, len(theta))
-    _backend(theta).outer_step(theta, momentum, weights, total, rule)
+    cpu.outer_step(theta, momentum, weights, total, rule)
 
 
 class _Backend(Protocol):
     def diff(self, old: Tensor, new: Tensor) -> Sparse: ...
     def apply(self, target: Tensor, changes: Sparse) -> Sparse: ...
     def gate(self, theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse: ...
-    def outer_step(self, theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None: ...
 
 
 def _backend(tensor: Tensor) -> _Backend:

@@ -13,18 +13,18 @@ TILE = 2048
 
 
 @compiled
-def _bf16_bits(value: Float) -> np.uint16:
+def bf16_bits(value: Float) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
 
 
 @compiled
-def _bf16_ulp(value: Float) -> Float:
+def bf16_ulp(value: Float) -> Float:
     return np.uint32(np.float32(value).view(np.uint32) & 0x7F800000).view(np.float32) * np.float32(2.0**-7)
 
 
 @compiled
-def _flush(value: Float) -> Float:
+def flush(value: Float) -> Float:
     return np.float32(0) if abs(value) < np.float32(FLUSH_BELOW) else value
 
 
@@ -113,11 +113,11 @@ def gate(
         for index in range(size):
             entry = (shared[index] - own[index]) + update[index]
             update[index] = entry
-            before[index] = _bf16_bits(shared[index])
-            after[index] = _bf16_bits(shared[index] - entry)
+            before[index] = bf16_bits(shared[index])
+            after[index] = bf16_bits(shared[index] - entry)
         found = _find_unequal(before[:size], after[:size], candidates) if visible_only else size
         for index in candidates[:found]:
-            bound = _bf16_ulp(shared[index]) + reach
+            bound = bf16_ulp(shared[index]) + reach
             sent = value = min(max(update[index], -bound), bound)
             if quantum:
                 value = min(max(np.rint(sent * per_quantum), np.float32(-MAX_QUANTA)), np.float32(MAX_QUANTA))
@@ -147,12 +147,12 @@ def outer_step(
     for start in range(0, len(theta), TILE):
         shared, speed, view = theta[start : start + TILE], momentum[start : start + TILE], weights[start : start + TILE]
         while entry < len(indices) and indices[entry] < origin + start + TILE:
-            gradient[indices[entry] - origin - start] = _flush(np.float32(values[entry]) * scale)
+            gradient[indices[entry] - origin - start] = flush(np.float32(values[entry]) * scale)
             entry += 1
         for index in range(len(shared)):
-            velocity = _flush(speed[index] * decay + gradient[index])
+            velocity = flush(speed[index] * decay + gradient[index])
             weight = shared[index] - (velocity * decay + gradient[index]) * rate
             speed[index] = velocity
             shared[index] = weight
-            view[index] = _bf16_bits(weight)
+            view[index] = bf16_bits(weight)
             gradient[index] = 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pulse_kernels import gpu_triton
-from pulse_kernels.types import Gate, Nesterov, Sparse
+from pulse_kernels.types import Gate, Sparse
 
 _TILE: int = gpu_triton.TILE.value
 
@@ -29,13 +29,6 @@ def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
     switches = {"quantised": rule.quantum is not None, "visible_only": rule.visible_only}
     launch = partial(_launch, gpu_triton.gate, theta, *inputs, **switches)
     return _collect(launch, theta, torch.float32 if rule.quantum is None else torch.int32)
-
-
-def outer_step(theta: Tensor, momentum: Tensor, weights: Tensor, total: Sparse, rule: Nesterov) -> None:
-    edges = torch.searchsorted(total.indices, torch.arange(_tile_count(theta) + 1, device=theta.device) * _TILE)
-    constants = float(rule.scale), float(rule.rate), float(rule.momentum)
-    bits = weights.view(torch.int16)
-    _launch(gpu_triton.outer_step, theta, theta, momentum, bits, len(theta), edges, *total, *constants)
 
 
 def _collect(launch: Callable[..., None], source: Tensor, dtype: torch.dtype) -> Sparse:

@@ -12,7 +12,6 @@ from pulse_kernels import types
 OPTIONS = {"enable_fp_fusion": False}
 
 TILE = tl.constexpr(1024)
-_FLUSH_BELOW = tl.constexpr(types.FLUSH_BELOW)
 _MAX_QUANTA = tl.constexpr(float(types.MAX_QUANTA))
 
 
@@ -69,23 +68,6 @@ def gate(
 
 
 @triton.jit
-def outer_step(theta, momentum, weights, size, edges, indices, values, scale, rate, decay):
-    """Steps one tile. The entries of the sum that fall in tile `t` are those from `edges[t]` up to `edges[t + 1]`."""
-    offsets = _offsets()
-    inside = offsets < size
-    first, end = tl.load(edges + tl.program_id(0)), tl.load(edges + tl.program_id(0) + 1)
-    entry = _last_not_above(indices, first, end, offsets)
-    present = tl.load(indices + entry, entry < end, -1) == offsets
-    gradient = _flush(tl.load(values + entry, present, 0).to(tl.float32) * scale)
-
-    velocity = _flush(tl.load(momentum + offsets, inside, 0.0) * decay + gradient)
-    weight = tl.load(theta + offsets, inside, 0.0) - (velocity * decay + gradient) * rate
-    tl.store(momentum + offsets, velocity, inside)
-    tl.store(theta + offsets, weight, inside)
-    tl.store(weights + offsets, _bf16_bits(weight), inside)
-
-
-@triton.jit
 def _offsets():
     return tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
 
@@ -103,18 +85,6 @@ def _select(offsets, found, chosen, counts, indices, values, compacting: tl.cons
 
 
 @triton.jit
-def _last_not_above(indices, first, end, offsets):
-    """Finds each lane's entry by binary search, so that the sum never has to be made dense."""
-    entry = tl.zeros_like(offsets) + first
-    span = end - first
-    while span > 1:
-        half = span >> 1
-        entry = tl.where(tl.load(indices + entry + half) <= offsets, entry + half, entry)
-        span -= half
-    return entry
-
-
-@triton.jit
 def _nearest_quantum(value):
     """Rounds to nearest, ties to even, by adding 2^23: from there up, FP32 has only whole numbers."""
     size = (tl.minimum(tl.abs(value), _MAX_QUANTA) + 8388608.0) - 8388608.0
@@ -125,8 +95,3 @@ def _nearest_quantum(value):
 def _bf16_bits(value):
     bits = value.to(tl.int32, bitcast=True)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
-
-
-@triton.jit
-def _flush(value):
-    return tl.where(tl.abs(value) < _FLUSH_BELOW, 0.0, value)

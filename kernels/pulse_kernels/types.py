@@ -27,6 +27,11 @@ class Sparse(NamedTuple):
     def to(self, device: torch.device | str) -> "Sparse":
         return Sparse(self.indices.to(device), self.values.to(device))
 
+    def within(self, span: slice) -> "Sparse":
+        """Returns the entries in a span, with their indices as they are. They must be on the host."""
+        first, end = self.indices.numpy().searchsorted((span.start, span.stop))
+        return Sparse(self.indices[first:end], self.values[first:end])
+
 
 @dataclass(frozen=True)
 class Gate:

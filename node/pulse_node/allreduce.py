@@ -20,7 +20,7 @@ from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, authors, total_steps
+from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, authors, steps_in
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.round_events import (
@@ -63,17 +63,19 @@ class AllReduce:
     events: EventLog
     changes: Condition
     spawn: Spawn
-    compute: ComputeThread
+    exchange: ComputeThread
     state: TrainerState
     attestations: Attestations
     barred: MutableMapping[str, float]
     """The trainers that were caught cheating, and until when. It outlives the round."""
+    began: float | None = None
+    """When the parent commit arrived."""
 
     def __post_init__(self) -> None:
         self._chain = chain = self.chain_sync.chain
         self._conditions = chain.orders.round_conditions
-        self.machine = Round(self.identity, chain.run, self.chain_sync.head, now(), chain.orders.epoch)
-        self._has_announced = False
+        self.machine = Round(self.identity, chain.run, self.chain_sync.head, now(), chain.orders.epoch, self.began)
+        self._has_announced = self._is_idle = False
         self._jobs: list[tuple[str | None, asyncio.Task[object]]] = []  # with the plan that each is for, if any
         self.is_closed = False
         self._unreachable: set[str] = set()
@@ -97,9 +99,14 @@ class AllReduce:
             job.cancel()
 
     def announce(self, contribution: Signed[Contribution]) -> None:
-        """Announces this trainer's contribution. From now on it only waits."""
+        """Announces this trainer's contribution."""
         self._has_announced = True
         self.handle(contribution)
+        self._report_wait()
+
+    def show_wait(self) -> None:
+        """Shows what the round waits for as the trainer's activity, from now on: it has no step to take."""
+        self._is_idle = True
         self._report_wait()
 
     def handle(self, event: Event) -> None:
@@ -143,12 +150,14 @@ class AllReduce:
     def _report_wait(self) -> None:
         if self._has_announced and not self.is_closed and not self.chain_sync.is_behind():
             wait = self.machine.waiting_for()
+            self.membership.meter.await_round(self.machine.parent.id, wait.whom)
+            if not self._is_idle:
+                return
             if wait.whom == (self.membership.me,):
                 self.events.working(f"round {self.machine.parent.round + 1}: working out {wait.what}")
             else:
                 source = f" from {self.membership.names(wait.whom)}" if wait.whom else ""
                 self.events.waiting(f"{wait.what}{source}")
-            self.membership.meter.await_round(self.machine.parent.id, wait.whom)
 
     async def _send(self, action: Send) -> None:
         """Sends a message. If that fails, the state machine sends it again."""
@@ -173,7 +182,13 @@ class AllReduce:
 
     async def _reduce(self, action: Reduce) -> None:
         parts = await self._fetch_all([(action.shard, part) for part in action.parts])
-        self.handle(Reduced(action.plan, action.shard, await self.compute.run(self.state.reduce, action.shard, parts)))
+        self.handle(
+            Reduced(
+                action.plan,
+                action.shard,
+                await self.exchange.run(self.state.shared.reduce, action.shard, parts, action.steps),
+            )
+        )
 
     async def _preview(self, action: AllGather) -> None:
         sums, parts = tuple(blob for _, blob in action.sums), action.contributions
@@ -181,18 +196,18 @@ class AllReduce:
         asking = [self.spawn(self._attestation(part, challenge_of(sums))) for part in attesting]
         self._jobs += [(action.plan, job) for job in asking]
         await self._fetch_all(list(enumerate(action.sums)))
-        outcome = await self.compute.run(self.state.preview, sums, total_steps(parts))
+        outcome = await self.exchange.run(self.state.shared.preview, sums, steps_in(parts))
         attestations = tuple([attestation for job in asking if (attestation := await job)])
         if not action.is_proposer or len(attestations) < len(attesting):
             return
         try:
-            await self.compute.run(self.state.check_sums, sums, len(parts), attestations)
+            await self.exchange.run(self.state.shared.check_sums, sums, steps_in(parts), attestations)
         except BadShardError as error:
             if not attestations:
                 raise
             await self._trace(error.position, action, attestations)
         else:
-            await self.compute.run(self.state.self_check.check_shared)  # or the commit's hashes would hide the fault
+            await self.exchange.run(self.state.shared.check_own_state)  # or the commit's hashes would hide the fault
             self.handle(Previewed(action.plan, sums, outcome, attestations))
 
     async def _attestation(self, contribution: Signed[Contribution], challenge: str) -> Signed[Attestation] | None:
@@ -208,7 +223,9 @@ class AllReduce:
 
     async def _trace(self, shard: int, action: AllGather, attestations: Sequence[Signed[Attestation]]) -> None:
         parts = await self._fetch_all([(shard, (c.author, c.body.shards[shard])) for c in action.contributions])
-        if blame := await self.attestations.trace(shard, *action.sums[shard], parts, attestations):
+        if blame := await self.attestations.trace(
+            shard, *action.sums[shard], parts, steps_in(action.contributions), attestations
+        ):
             self._bar(*blame)
         else:  # FP32 parts that cancel out, which takes some doing
             self._unreachable.update(authors(action.contributions))

@@ -26,7 +26,7 @@ class Attestations:
     identity: Identity
     transport: Transport
     blobs: Blobs
-    compute: ComputeThread
+    exchange: ComputeThread
     state: TrainerState
     grace_seconds: float
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -50,23 +50,24 @@ class Attestations:
         owner: str,
         total: BlobRef,
         parts: Sequence[BlobRef],
+        steps: tuple[int, ...],
         attestations: Sequence[Signed[Attestation]],
     ) -> tuple[str, str] | None:
         """Returns who is to blame for a sum that does not match its attestations, and why. The parts are on disk."""
         try:
-            if await self.compute.run(self.state.reduce, shard, parts) != total:
+            if await self.exchange.run(self.state.shared.reduce, shard, parts, steps) != total:
                 return owner, f"a wrong sum of shard {shard}"
         except BadShardError as error:
             return attestations[error.position].author, str(error)
-        for part, attestation in zip(parts, attestations, strict=True):
+        for part, its_steps, attestation in zip(parts, steps, attestations, strict=True):
             try:
-                await self.compute.run(self.state.check_part, shard, part, attestation.body)
+                await self.exchange.run(self.state.shared.check_part, shard, part, its_steps, attestation.body)
             except PeerError:
                 return attestation.author, f"a false attestation of its part of shard {shard}"
         return None
 
     async def _on_request(self, _peer: str, request: AttestationRequest) -> AttestationReply:
-        """Sketches a contribution. It avoids the compute thread, which is busy with the outer step just then."""
+        """Sketches a contribution. It avoids the exchange thread, which is busy with the outer step just then."""
         entry = next(
             (entry for entry in self.state.sent_log.entries if entry.contribution.id == request.contribution), None
         )

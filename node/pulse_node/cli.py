@@ -102,7 +102,7 @@ def node(
         bool, typer.Option("--gradient-checkpointing", help="Train in less memory, and more slowly.")
     ] = False,
     outer_state_on_host: Annotated[
-        bool, typer.Option("--outer-state-on-host", help="Spare the GPU 10 bytes a parameter. Default: if it is tight.")
+        bool, typer.Option("--outer-state-on-host", help="Spare the GPU 4 bytes a parameter. Default: if it is tight.")
     ] = False,
     skip_checks: Annotated[
         bool, typer.Option("--skip-checks", help="Start even if memory or disk seems too small.")

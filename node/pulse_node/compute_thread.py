@@ -1,4 +1,4 @@
-"""The one thread on which a node computes, so that its event loop stays free to answer peers."""
+"""A thread on which a node computes, so that its event loop stays free to answer peers."""
 
 import asyncio
 import threading
@@ -20,9 +20,9 @@ class StoppingError(Exception):
 class ComputeThread:
     """Runs jobs one at a time, in order. A job that has started runs on even if its caller is cancelled."""
 
-    def __init__(self, trim_heap: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, trim_heap: Callable[[], None] = lambda: None, name: str = "compute") -> None:
         self._trim_heap = trim_heap
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
         self._stopping = threading.Event()
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments, trims: bool = True) -> Result:

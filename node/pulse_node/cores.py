@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import NoReturn
@@ -31,10 +31,14 @@ def count_nodes() -> int:
     return 1 + others
 
 
-async def rebalance_threads(cores: int, compute: ComputeThread, set_threads: Callable[[int], None]) -> NoReturn:
+async def rebalance_threads(
+    cores: int, threads: Sequence[ComputeThread], set_threads: Callable[[int], None]
+) -> NoReturn:
     """Keeps this node's threads at an equal share of the cores, as other nodes start and stop."""
     held = cores
     while True:
         if (share := max(1, cores // await asyncio.to_thread(count_nodes))) != held:
-            await compute.run(set_threads, held := share)
+            held = share
+            for thread in threads:  # OpenMP keeps a count for each
+                await thread.run(set_threads, share)
         await asyncio.sleep(RECOUNT_SECONDS)

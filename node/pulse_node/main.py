@@ -52,15 +52,15 @@ async def run_node(
         )
         preflight(manifest, shape, profile, options.loader, folder, events, is_strict=not options.skips_checks)
 
-    with closing(ComputeThread(trim_heap)) as compute:
+    with closing(ComputeThread(trim_heap)) as compute, closing(ComputeThread(name="exchange")) as exchange:
         loader = replace(options.loader, warn=warn, raise_if_cancelled=compute.raise_if_cancelled)
         async with join(profile, network_config, folder, events, on_run) as member:
             join_address = network_config.entry_points[0]
             dashboard = await start_monitoring(member, join_address, options.dashboard, options.trackers)
             if options.shares_cores:
-                member.spawn(rebalance_threads(torch.get_num_threads(), compute, torch.set_num_threads))
+                member.spawn(rebalance_threads(torch.get_num_threads(), (compute, exchange), torch.set_num_threads))
             if profile.role == "trainer":
-                await train(member, compute, loader, options.consent)
+                await train(member, compute, exchange, loader, options.consent)
             else:
                 await serve_rollouts(member, compute, loader)
             head = member.chain_sync.head

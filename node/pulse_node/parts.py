@@ -23,7 +23,8 @@ from pulse_swarm.errors import CorruptStateError, UserError
 from pulse_swarm.inference.builtin import BuiltinEngine
 from pulse_swarm.inference.engine import InferenceEngine, RolloutWeights
 from pulse_swarm.inference.vllm.engine import VllmEngine, VllmError
-from pulse_swarm.loco.outer_optimizer import OuterOptimizer, PulseLoco
+from pulse_swarm.loco.outer_optimizer import OuterOptimizer
+from pulse_swarm.loco.pulse_loco import PulseLoco
 from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.model.devices import DtypeChoice, computes_in_bf16, release_cached_memory
 from pulse_swarm.model.loading import read_config
@@ -97,7 +98,8 @@ class Loader:
             "model": is_host,
             "gradients": is_host or placement.gradients_on_host,
             "optimizer state": is_host or placement.optimizer_on_host,
-            "outer state": is_host or placement.outer_on_host,
+            "error buffer": is_host or placement.outer_on_host,
+            "shared weights": True,
         }
         return {
             "on_device": [piece for piece, is_offloaded in offloaded.items() if not is_offloaded],
@@ -193,7 +195,7 @@ class Loader:
         from pulse_swarm.train.fsdp.rank import RankSetup
 
         backend = FsdpBackend(group, RankSetup(model, settings, self.bf16, plan), self.warn, self.raise_if_cancelled)
-        backend.start_from(outer.theta)
+        backend.start_from(outer.origin)
         _pass_self_test(backend.call(backend.rank.self_test))
         return FsdpEngine(backend), backend
 

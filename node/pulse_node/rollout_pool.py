@@ -66,6 +66,7 @@ class RolloutPool:
     def __post_init__(self) -> None:
         self.delivered: list[Rollout] = []
         """In the order of their requests, so that a long group is not passed over when it has come."""
+        self._early: list[Rollout] = []  # from weights that the trainer has yet to reach
         self._open: dict[Rollout, asyncio.Task[None]] = {}
         self._chain = self.chain_sync.chain
         self._settings = self._chain.run.body.settings
@@ -73,8 +74,8 @@ class RolloutPool:
         self._faults = FIFOCache[str, str](MAX_PEERS)
 
     def awaited(self) -> list[Rollout]:
-        """Returns the open requests that are worth waiting for."""
-        return [each for each in self._open if now() < self.overdue_at(each)]
+        """Returns the open requests, and the groups from beyond the head, that are worth waiting for."""
+        return [each for each in (*self._open, *self._early) if now() < self.overdue_at(each)]
 
     def overdue_at(self, rollout: Rollout) -> float:
         """Returns when the trainer stops waiting for a node that hangs or is slow. The request stays open."""
@@ -112,10 +113,15 @@ class RolloutPool:
                 self.balancer.abandoned(each.sampler, each.sent, now())
                 self.audit_policy.failed(each.sampler, now())
                 self._credit(each, "stale", STALE)
+        self.put(self._early)
+        self._early = []
         for each in list(self.delivered):
             if self._is_shut_out(each.sampler):
                 self.delivered.remove(each)
                 self._credit(each, "rejected", self._faults.get(each.sampler, "the organiser has banned it"))
+            elif self._is_early(each.commit):
+                self.delivered.remove(each)
+                self._early.append(each)
             elif not self._is_recent(each.commit, self.state.parts.outer.rounds_kept):  # it could not be audited
                 self.delivered.remove(each)
                 self._credit(each, "stale", STALE)
@@ -147,13 +153,16 @@ class RolloutPool:
         return [
             peer
             for peer, status in live.items()
-            if status.head and peer not in self._resting and self._is_recent(status.head.commit, MAX_ROUNDS_BEHIND)
+            if status.head and peer not in self._resting
+            if self._is_recent(status.head.commit, MAX_ROUNDS_BEHIND) or self._is_early(status.head.commit)
         ]
 
     def _with_room(self, nodes: dict[str, int]) -> dict[str, int]:
         """Returns the nodes that may have one more group. Only a few newcomers have any, and each a step's at most."""
         is_proven, most = self.audit_policy.is_proven, max(PROBATION_GROUPS, self._settings.grpo.prompts_per_step)
-        on_trial = Counter(each.sampler for each in (*self._open, *self.delivered) if not is_proven(each.sampler))
+        on_trial = Counter(
+            each.sampler for each in (*self._open, *self._early, *self.delivered) if not is_proven(each.sampler)
+        )
         del on_trial[self.membership.me]
         has_place = len(on_trial) < self.audit_policy.max_newcomers(now())
 
@@ -165,6 +174,11 @@ class RolloutPool:
     def _is_recent(self, commit: str, rounds: int) -> bool:
         chain, head = self._chain, self.chain_sync.head
         return commit in chain and chain[commit].round >= head.round - rounds and chain.leads_to(commit, head)
+
+    def _is_early(self, commit: str) -> bool:
+        """Returns whether a commit is built on the head. A node may take one while the trainer is in a step."""
+        chain, head = self._chain, self.chain_sync.head
+        return commit in chain and commit != head.id and chain.leads_to(head.id, chain[commit])
 
     def _is_shut_out(self, peer: str) -> bool:
         return self.audit_policy.is_barred(peer, now()) or peer in self._chain.orders.banned

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 class SelfCheck:
     """Compares the shared state with its commit, and resets corrupt state that is the trainer's own.
 
-    Its methods run on the compute thread.
+    Checks may run on any thread while `theta` does not change. The rest runs on the compute thread.
     """
 
     def __init__(self, outer: OuterOptimizer, backend: TrainBackend) -> None:
@@ -47,7 +47,7 @@ class SelfCheck:
 
     def repair(self, is_suspect: bool = False) -> None:
         """Resets whatever of the trainer's own state is corrupt. It `is_suspect` after a result that is not finite."""
-        self.resets.extend([*self._backend.repair(self._outer.theta, is_suspect), *self._outer.repair()])
+        self.resets.extend([*self._backend.repair(self._outer.origin, is_suspect), *self._outer.repair()])
 
     @contextmanager
     def before_blaming(self) -> Iterator[None]:

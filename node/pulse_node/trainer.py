@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from statistics import fmean
 
 from cachetools import FIFOCache
 
@@ -13,13 +12,13 @@ from pulse_node.attestations import Attestations
 from pulse_node.compute_thread import ComputeThread
 from pulse_node.consent import NO_CONSENT, Consent
 from pulse_node.evaluation import Evaluator
+from pulse_node.inner_loop import InnerLoop
 from pulse_node.parts import Loader
 from pulse_node.reward_health import RewardHealth
-from pulse_node.rollout_scheduler import RolloutScheduler, samples_by_peer
+from pulse_node.rollout_scheduler import RolloutScheduler
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import now, run_uncancelled
-from pulse_swarm.envs.groups import parts_in, rewards_in
-from pulse_swarm.errors import CorruptStateError, DamageError, DiskLimitError, PeerError
+from pulse_swarm.errors import DamageError, DiskLimitError, PeerError
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import BlobRef, Commit, Evaluation, Snapshot
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
@@ -36,8 +35,13 @@ SAVE_SECONDS = 600.0
 SAVED_PARAMETERS_PER_SECOND = 400_000  # at most, on average: about 400 GB a day
 
 
-async def train(member: Member, compute: ComputeThread, loader: Loader, consent: Consent = NO_CONSENT) -> None:
-    """Runs the trainer role until the run is over. When it is stopped, it saves a checkpoint first."""
+async def train(
+    member: Member, compute: ComputeThread, exchange: ComputeThread, loader: Loader, consent: Consent = NO_CONSENT
+) -> None:
+    """Runs the trainer role until the run is over. When it is stopped, it saves a checkpoint first.
+
+    Inner steps run on the `compute` thread, and the all-reduce's arithmetic on the `exchange` thread.
+    """
     await consent.obtain(member.run.body, member.folder, member.fetcher, member.events)
     model = await member.fetch_model()
     await member.fetcher.files("the prompts", [member.run.body.data])
@@ -47,7 +51,7 @@ async def train(member: Member, compute: ComputeThread, loader: Loader, consent:
         member.events.emit("memory", **loader.describe(plan))
     state = TrainerState(member.profile.identity, member.run, member.folder, parts, asyncio.get_running_loop().time)
     with closing(parts.environment):
-        trainer = Trainer(member, compute, state)
+        trainer = Trainer(member, compute, exchange, state)
         start = await trainer.restore()
         try:
             await trainer.run(start)
@@ -60,24 +64,28 @@ async def train(member: Member, compute: ComputeThread, loader: Loader, consent:
 class Trainer:
     """The trainer's loop. It is also the `ChainReplica` through which `ChainSync` moves its state along the chain."""
 
-    def __init__(self, member: Member, compute: ComputeThread, state: TrainerState) -> None:
-        self._member, self._compute, self._state = member, compute, state
+    def __init__(self, member: Member, compute: ComputeThread, exchange: ComputeThread, state: TrainerState) -> None:
+        self._member, self._compute, self._exchange, self._state = member, compute, exchange, state
         self._chain_sync, self._membership, self._events = member.chain_sync, member.membership, member.events
         sync, membership, events = member.chain_sync, member.membership, member.events
         identity, transport, changes, spawn = member.profile.identity, member.transport, member.changes, member.spawn
         health, grace = RewardHealth(events, membership), member.settings.swarm.grace_seconds
-        self._scheduler = RolloutScheduler(
+        scheduler = RolloutScheduler(
             sync, membership, transport, events, changes, spawn, member.random, compute, state, health
         )
         self._evaluator = Evaluator(
             sync, membership, member.examples, member.folder, events, changes, compute, state, health
         )
-        self._attestations = Attestations(identity, transport, member.folder.blobs, compute, state, grace)
+        self._inner_loop = InnerLoop(
+            sync, membership, events, changes, spawn, compute, state, scheduler, self._evaluator
+        )
+        self._attestations = Attestations(identity, transport, member.folder.blobs, exchange, state, grace)
         self._new_all_reduce = partial(
-            AllReduce, identity, sync, membership, transport, member.fetcher, events, changes, spawn, compute, state
+            AllReduce, identity, sync, membership, transport, member.fetcher, events, changes, spawn, exchange, state
         )
         self._barred = FIFOCache[str, float](MAX_PEERS)
         self._all_reduce: AllReduce | None = None
+        self._arrived_at: float | None = None  # when the commit that ended the last round was here
         self._saved_at = now()
         self._save_seconds = max(SAVE_SECONDS, member.run.body.parameters / SAVED_PARAMETERS_PER_SECOND)
         self._reminded: int | None = None  # the round at which it last said that the organiser is out of reach
@@ -89,9 +97,19 @@ class Trainer:
         await self._wait_for_latest_round()
         self._membership.update(evaluation=member.folder.record("score", Evaluation))  # perhaps no commit has it yet
         chain_sync.record_head(start)
+        try:
+            await self._follow_chain()
+        finally:
+            self._inner_loop.cancel()
+
+    async def _follow_chain(self) -> None:
+        member, chain_sync = self._member, self._chain_sync
         while True:
             await chain_sync.catch_up(self)
-            self._report_resets()
+            await self._inner_loop.stop()
+            self._inner_loop.report_resets()
+            if chain_sync.is_behind():
+                continue
             if failure := self._state.self_check.failure:
                 await chain_sync.resync(self, failure)
             elif chain_sync.finished:
@@ -125,15 +143,17 @@ class Trainer:
 
     async def advance(self, commit: Signed[Commit], *, is_checked: bool) -> None:
         if not is_checked or commit.body.outcome.patch not in self._member.folder.blobs:  # verifying stores it
-            await self._compute.run(self._state.verify, commit.body)
+            await self._exchange.run(self._state.shared.verify, commit.body)
+        await self._inner_loop.stop()
         await self._compute.run(self._state.adopt, commit)
 
     async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        await self._inner_loop.stop()
         await self._compute.run(self._state.jump, header, snapshot)
 
     async def snapshot(self, header: CommitHeader) -> Snapshot:
         self._events.working(f"storing a snapshot of round {header.round}")
-        return await self._compute.run(self._state.snapshot)
+        return await self._exchange.run(self._state.shared.snapshot)
 
     def blobs_in_use(self) -> Iterator[BlobRef]:
         for entry in self._state.sent_log.entries:
@@ -158,83 +178,25 @@ class Trainer:
     async def _run_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.
         self._warn_if_organiser_is_offline()
-        self._all_reduce = self._new_all_reduce(self._attestations, self._barred)
+        self._all_reduce = self._new_all_reduce(self._attestations, self._barred, self._arrived_at)
         with closing(self._all_reduce) as all_reduce:
-            reducing, training = self._member.spawn(all_reduce.run()), self._member.spawn(self._train(all_reduce))
+            reducing = self._member.spawn(all_reduce.run())
+            self._inner_loop.start(all_reduce, self._open_round)  # it goes on until a commit has been verified
             try:
                 await self._chain_sync.until_able_to_move(unless=all_reduce.is_overruled)
-                if self._scheduler.is_sampling:  # a trainer that samples for longer than a round would never step
-                    all_reduce.close()
-                    await training
             finally:
                 reducing.cancel()
-                training.cancel()
-
-    async def _train(self, all_reduce: AllReduce) -> None:
-        """Takes the round's inner steps, and announces the contribution."""
-        state, full_steps = self._state, self._member.settings.swarm.inner_steps
-        try:
-            self._scheduler.request_ahead(full_steps)
-            if now() - self._saved_at >= self._save_seconds:
-                await self.save()
-            await self._open_round()
-            contribution = state.sent_log.open_at(self._chain_sync.head)  # announced before a restart
-            if contribution is None:
-                # Steps that missed the last round go out at once, or a slow trainer would miss every round.
-                is_late = state.pending.steps > 0
-                while not is_late and state.pending.steps < full_steps and not self._is_out_of_time(all_reduce):
-                    await self._step(full_steps)
-                    if all_reduce.is_closed:
-                        return
-                self._events.working(f"round {self._chain_sync.head.round + 1}: packing its update")
-                contribution = await self._compute.run(state.contribute, self._evaluator.uncommitted_score())
-            all_reduce.announce(contribution)
-        except CorruptStateError:
-            self._member.changes.notify()
+        self._arrived_at = None if all_reduce.is_overruled() else now()
 
     async def _open_round(self) -> None:
+        if now() - self._saved_at >= self._save_seconds:
+            await self.save()
         head = self._chain_sync.head
-        await self._compute.run(self._state.open_round, self._member.chain)
+        is_scored = self._evaluator.is_due(head)
+        await self._compute.run(self._state.open_round, self._member.chain, is_scored)
         self._membership.update(pace_seconds=self._state.pace_seconds)
-        if self._evaluator.is_due(head):  # shielded, as the others may close the round meanwhile
+        if is_scored:  # shielded, as the others may close the round meanwhile
             await asyncio.shield(self._member.spawn(self._evaluator.evaluate(head)))
-
-    def _is_out_of_time(self, all_reduce: AllReduce) -> bool:
-        """Returns whether one more step would leave too little time to announce in."""
-        pending = self._state.pending
-        limit = all_reduce.machine.last_step_by(self._state.pace_seconds or 0.0)
-        return limit is not None and pending.steps > 0 and now() + pending.seconds / pending.steps > limit
-
-    async def _step(self, full_steps: int) -> None:
-        number, began, done = self._chain_sync.head.round + 1, now(), self._state.pending.steps
-        if (batch := await self._scheduler.next_batch(full_steps - done)) is None:
-            return
-        self._events.working(f"round {number}: training", done, full_steps)
-        result = await self._compute.run(self._state.step, batch.groups, began, batch.plan)
-        self._scheduler.record(batch, result)
-        if result.verdict.fault:
-            return
-        self._report_resets()
-        skipped_steps = self._membership.own.skipped_steps + 1 if result.is_skipped else 0
-        self._membership.update(pace_seconds=self._state.pace_seconds, skipped_steps=skipped_steps)
-        samplers = samples_by_peer(batch.rollouts)
-        self._events.emit(
-            "step",
-            round=number,
-            step=done + 1,
-            reward=fmean(rewards_in(batch.groups)),
-            rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
-            loss=result.loss.value,
-            ratio=result.loss.mean_ratio,
-            skipped=result.is_skipped,
-            samples=sum(samplers.values()),
-            sampler=next(iter(samplers)),
-            samplers=samplers,
-            staleness=max((each.staleness for each in batch.plan.groups.values()), default=0),
-            audited=len(result.verdict.cleared),
-            audit_seconds=result.audit_seconds,
-            seconds=now() - began,
-        )
 
     async def _finish(self) -> bool:
         """Stays until the others have the last round, and it is final. Returns False if this node has to move again."""
@@ -268,10 +230,6 @@ class Trainer:
                 "this trainer has lost touch with the organiser's bootstrap. It goes on, but the rounds after "
                 f"{chain.final.round} are not final, and may be undone"
             )
-
-    def _report_resets(self) -> None:
-        while resets := self._state.self_check.resets:
-            self._events.emit("corrupt", what=resets.popleft(), round=self._chain_sync.head.round, remedy="reset")
 
     async def _on_post(self, peer: str, post: RoundPost) -> Nothing:
         for message in post.messages():

@@ -1,4 +1,4 @@
-"""A trainer's state: which commit its tensors are at, and where each step's work has gone.
+"""A trainer's own state: where each step's work has gone.
 
 Every method runs on the compute thread, and leaves the tensors and the accounting consistent.
 """
@@ -7,26 +7,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from pulse_node.outer_state import OuterState
 from pulse_node.parts import TrainerParts
 from pulse_node.self_check import SelfCheck
 from pulse_swarm.envs.groups import Group, metrics_of, rewards_in
-from pulse_swarm.errors import CorruptStateError, DamageError, PatchError, PeerError
+from pulse_swarm.errors import CorruptStateError, DamageError, PeerError
 from pulse_swarm.inference.engine import generate
-from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import (
-    Attestation,
-    BlobRef,
-    Commit,
-    Contribution,
-    Evaluation,
-    Manifest,
-    Outcome,
-    Snapshot,
-    total_steps,
-)
+from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Manifest, Snapshot
 from pulse_swarm.protocol.reports import Credit, Report, merged_credits
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.protocol.sent_log import SentLog
@@ -53,6 +43,7 @@ class TrainerState:
     ) -> None:
         self.parts = parts
         self.self_check = SelfCheck(parts.outer, parts.backend)
+        self.shared = OuterState(run, folder.blobs, parts.outer, self.self_check)
         self._backend, self._outer = parts.backend, parts.outer
         self.is_unsaved = folder.note(_UNSAVED_NOTE) == "1"
         """Whether there are steps that the checkpoint lacks. At a start, those are lost."""
@@ -65,25 +56,29 @@ class TrainerState:
         self._identity = identity
         self._run = run
         self._full_steps = run.body.settings.swarm.inner_steps
+        self._most_steps = run.body.settings.swarm.most_steps
         self._folder = folder
         self._blobs = folder.blobs
         self._clock = clock
-        self._commit, self._weights_hash = run.id, run.body.weights_hash
-        # Whether the master weights are ahead of theta by steps that the error buffer lacks. They are measured from
-        # theta, so `_accumulate` must come before anything that changes theta or the master weights.
+        # Whether the master weights are ahead of the outer optimizer's origin by steps that the error buffer lacks.
+        # Anything that moves one of the two must move the other as far, or else come after `_accumulate`.
         self._has_progress = False
-        self._previewed: dict[tuple[str, tuple[BlobRef, ...], int], Outcome] = {}
-        self._checked: object = None  # the last sums that passed
+        self._round, self._is_ahead = 1, False  # what the next step is for, and whether the round before is in flight
         self._training_seconds = 0.0  # of the latest step that had any signal
 
-    def open_round(self, chain: Chain) -> None:
-        """Brings the sent log and the error buffer in line with the chain, and starts the backend from `theta`."""
-        self._accumulate()
+    def open_round(self, chain: Chain, needs_theta: bool = False) -> None:
+        """Brings the sent log and the error buffer in line with the chain, and makes the backend ready to step.
+
+        Rebased steps stay in the master weights, unless those have to be `theta`, as for an evaluation.
+        """
+        if needs_theta or self._is_ahead or chain.orders.epoch > self.sent_log.epoch:
+            self._accumulate()
+            self._outer.set_in_flight(())
         if chain.orders.epoch > self.sent_log.epoch:
             self._outer.discard_unsent()
             self.sent_log, self.pending = self.sent_log.begin(chain.orders.epoch), PendingSteps()
             self._folder.set_record("ledger", self.sent_log)
-        head = chain[self._commit]
+        head = chain[self.shared.commit]
         waiting = self.sent_log.open_at(head)
         cannot_serve = waiting is not None and not all(shard in self._blobs for shard in waiting.body.shards)
         sent_log, moved = self.sent_log.reconcile(chain, head, withdraw=cannot_serve)
@@ -92,8 +87,10 @@ class TrainerState:
                 self._outer.add_back(list(map(self._blobs.read, entry.local_copies)), 1 if entry.returned else -1)
                 if entry.returned:
                     self.pending = self.pending.plus_returned(entry.contribution.body, self._full_steps)
-        self.sent_log, self.pending = sent_log, self.pending.carried_over()
-        self._backend.start_from(self._outer.theta, head.round * self._full_steps)
+        self.sent_log, self.pending = sent_log, self.pending.carried_over(head.round)
+        self._round, self._is_ahead = head.round + 1, False
+        if not self._has_progress:
+            self._backend.start_from(self._outer.origin, head.round * self._full_steps)
 
     def sample(self, job: SamplingJob) -> list[Completion]:
         """Generates completions from the master weights."""
@@ -122,6 +119,7 @@ class TrainerState:
             metrics=metrics_of(groups, loss=result.loss.value),
             sampling_seconds=ready - began,
             training_seconds=done - ready,
+            overlapped_seconds=(done - began) * self._is_ahead,
             credits=merged_credits(
                 Credit(peer=each.sampler, fate="accepted", samples=each.job.samples) for each in plan.groups.values()
             ),
@@ -130,7 +128,7 @@ class TrainerState:
         if any(group.has_signal for group in groups):
             self._training_seconds = done - ready
         seconds = ready - began + max(done - ready, self._training_seconds)
-        self.pending = self.pending.plus_step(seconds, rewards_in(groups), report)
+        self.pending = self.pending.plus_step(seconds, rewards_in(groups), report, self._round)
         self.pace_seconds = self.pending.pace(self._full_steps)
         return result
 
@@ -138,8 +136,8 @@ class TrainerState:
         """Compresses the pseudo-gradient into a signed contribution, which is logged before it is announced."""
         self.self_check.check_all()
         pending = self.pending
-        self._has_progress = False
-        shards, local_copies = zip(*self._outer.compress(self._backend.master), strict=True)
+        self._has_progress, steps = False, min(pending.steps, self._most_steps)
+        shards, local_copies = zip(*self._outer.compress(self._backend.master, steps), strict=True)
         try:
             stored, kept = (tuple(map(self._blobs.put, blobs)) for blobs in (shards, local_copies))
         except OSError:  # a full disk, say: what cannot be sent stays in the error buffer
@@ -150,8 +148,8 @@ class TrainerState:
             report = report.plus(self.extra_reports.popleft())
         body = Contribution(
             run=self._run.id,
-            parent=self._commit,
-            steps=min(pending.steps, self._full_steps),
+            parent=self.shared.commit,
+            steps=steps,
             shards=stored,
             pace_seconds=pending.pace(self._full_steps),
             samples=pending.samples,
@@ -164,85 +162,34 @@ class TrainerState:
         self._folder.set_record("ledger", self.sent_log)
         return contribution
 
-    def reduce(self, shard: int, parts: Sequence[BlobRef]) -> BlobRef:
-        """Sums the trainers' parts of a shard, and stores the sum."""
-        with self.self_check.before_blaming():
-            return self._blobs.put(self._outer.reduce(shard, map(self._blobs.read, parts)))
-
-    def preview(self, sums: tuple[BlobRef, ...], steps: int) -> Outcome:
-        """Returns where these sums lead, and stores the patch, so that a trainer serves it without a download."""
-        key = (self._commit, sums, steps)
-        if key not in self._previewed:
-            with self.self_check.before_blaming():
-                preview = self._outer.preview(map(self._blobs.read, sums), steps, self._weights_hash)
-            patch = self._blobs.put(preview.patch)
-            outcome = Outcome(
-                weights_hash=preview.weights_hash, state_hash=preview.state_hash, patch=patch, changed=preview.changed
-            )
-            self._previewed = {key: outcome}
-        return self._previewed[key]
-
-    def check_part(self, shard: int, part: BlobRef, attestation: Attestation) -> None:
-        with self.self_check.before_blaming():
-            self._outer.check_sum(shard, self._blobs.read(part), 1, [attestation])
-
-    def check_sums(
-        self, sums: tuple[BlobRef, ...], contributors: int, attestations: tuple[Signed[Attestation], ...]
-    ) -> None:
-        if self._checked != (key := (self._commit, sums, contributors, attestations)):
-            for shard, total in enumerate(sums):
-                try:
-                    self._outer.check_sum(shard, self._blobs.read(total), contributors, [w.body for w in attestations])
-                except PeerError as error:
-                    self.self_check.check_shared()
-                    raise BadShardError(str(error), shard) from error
-            self._checked = key
-
-    def verify(self, commit: Commit) -> None:
-        """Raises `PeerError` if a commit does not follow from its sums, or `CorruptStateError` if this node errs."""
-        self.check_sums(commit.sums, len(commit.contributions), commit.attestations)
-        if self._problem_with(commit):
-            self.self_check.check_shared()
-            self._previewed = {}  # a bit may have flipped in scratch memory
-            if problem := self._problem_with(commit):
-                raise PeerError(problem)
+    def go_ahead(self, contribution: Signed[Contribution]) -> None:
+        """Starts the next round's steps from where this trainer's own contribution leads, before its commit."""
+        self._accumulate()
+        (entry,) = (entry for entry in self.sent_log.entries if entry.contribution == contribution)
+        with suppress(DamageError):  # without its local copies, it starts from `theta`
+            self._outer.set_in_flight(list(map(self._blobs.read, entry.local_copies)))
+        self._round, self._is_ahead = self._round + 1, True
+        self._backend.start_from(self._outer.origin, (self._round - 1) * self._full_steps)
 
     def adopt(self, commit: Signed[Commit]) -> None:
-        """Takes the outer step of a verified commit."""
-        sums = list(map(self._blobs.read, commit.body.sums))  # all of them first, as the step cannot stop halfway
-        self._accumulate()
-        if self.self_check.failure:
-            raise self.self_check.failure
-        with self.self_check.before_blaming():
-            self._outer.apply(sums, total_steps(commit.body.contributions))
-        self._commit, self._weights_hash = commit.id, commit.body.outcome.weights_hash
-        self.self_check.expect(commit.body.outcome.state_hash)
+        """Takes the outer step of a verified commit, and rebases the steps that no contribution has yet."""
+        self.shared.apply(commit, self._backend.shift if self._has_progress else None)
+        self._is_ahead = False
         if commit.author == self._identity.peer_id:  # which may have no other check before it is final
             self.self_check.check_shared()
 
     def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
         """Sets the shared state to a snapshot of `header`, or else to the base model. The error buffer stays."""
         self._accumulate()
-        self._previewed, self._checked = {}, None
-        try:
-            self._outer.load_snapshot(self._blobs.mapped(snapshot.state) if snapshot and snapshot.state else None)
-            self._settle_at(header)
-        except (DamageError, PatchError, PeerError):
-            self._start_over()
-            raise
-
-    def snapshot(self) -> Snapshot:
-        weights, state = map(self._blobs.put_written, (self._outer.write_weights, self._outer.write_snapshot))
-        self.self_check.check_shared()
-        return Snapshot(commit=self._commit, weights=weights, state=state)
+        self.shared.jump(header, snapshot)
 
     def save(self) -> str:
         """Writes the checkpoint, and returns its commit. `open_round` must come before the next step."""
         self._accumulate()
-        metadata = CheckpointMetadata(commit=self._commit, sent_log=self.sent_log, pending=self.pending)
+        metadata = CheckpointMetadata(commit=self.shared.commit, sent_log=self.sent_log, pending=self.pending)
         self.parts.checkpoint.save(metadata, {**self._outer.state_dict(), **self._backend.state_dict()})
         self._note_unsaved(False)
-        return self._commit
+        return self.shared.commit
 
     def restore(self) -> str:
         """Resumes from the checkpoint and the sent log, as far as they are whole. Returns the checkpoint's commit."""
@@ -260,7 +207,7 @@ class TrainerState:
         latest = self._folder.record("ledger", SentLog)
         if latest and latest.recorded > self.sent_log.recorded:
             # What is visible of the saved error buffer went out with a later contribution: compress it, and drop that.
-            self._outer.compress(self._outer.theta)
+            self._outer.compress(self._outer.origin, self._most_steps)
             self.sent_log, self.pending = latest, PendingSteps()
         return commit
 
@@ -268,33 +215,13 @@ class TrainerState:
         """Checks the restored state against its commit. If that fails, goes to the base model and returns False."""
         with suppress(PeerError):
             if header and header.commit:
-                self._settle_at(header)
+                self.shared.settle_at(header)
                 return True
-        self._start_over()
+        self.shared.start_over()
         return False
 
-    def _problem_with(self, commit: Commit) -> str | None:
-        ours, theirs = self.preview(commit.sums, total_steps(commit.contributions)), commit.outcome
-        if (ours.weights_hash, ours.state_hash) != (theirs.weights_hash, theirs.state_hash):
-            return "its hashes differ from those that this trainer computed"
-        if ours.patch != theirs.patch:  # rollout nodes would be left behind for good
-            return "its patch is not the one that leads to its weights"
-        return None if theirs.changed == ours.changed else "its count of changed weights is wrong"
-
-    def _settle_at(self, header: CommitHeader) -> None:
-        outcome, outer = header.commit and header.commit.body.outcome, self._outer
-        if outcome and (outer.weights_hash(), outer.state_hash()) != (outcome.weights_hash, outcome.state_hash):
-            raise PeerError("it does not have the commit's hashes")
-        self._commit, self._weights_hash = header.id, header.weights_hash
-        self.self_check.replaced(outcome.state_hash if outcome else None)
-
-    def _start_over(self) -> None:
-        self._outer.load_snapshot(None)
-        self._commit, self._weights_hash = self._run.id, self._run.body.weights_hash
-        self.self_check.replaced(None)
-
     def _accumulate(self) -> None:
-        """Adds the round's steps to the error buffer. If `theta` is corrupt, they are lost."""
+        """Moves the master weights' progress to the error buffer. If `theta` is corrupt, they are lost."""
         if self._has_progress:
             self._has_progress = False
             try:

@@ -21,12 +21,12 @@ class Preset:
 
 
 def sums() -> Preset:
-    """Teaches a small chat model to give single-digit sums briefly. The learning rate is 10 times the paper's."""
+    """Teaches a small chat model to give single-digit sums briefly. The learning rate is 20 times the paper's."""
     settings = Settings(
         name="sums",
         rounds=10,
         task=TaskSettings(system_prompt="Be brief.", held_out=24, eval_every=3),
-        grpo=GrpoSettings(learning_rate=1e-5, prompts_per_step=4, max_completion_length=9),
+        grpo=GrpoSettings(learning_rate=2e-5, prompts_per_step=4, max_completion_length=9),
         swarm=SwarmSettings(inner_steps=2),
     )
     return Preset(settings, [Row(f"What is {a}+{b}?", {"answer": str(a + b)}) for a, b in product(range(10), repeat=2)])

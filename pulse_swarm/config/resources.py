@@ -18,9 +18,15 @@ CUDA_PROCESS_BYTES = 1.5e9  # assumed, as are the next two
 # What a card needs beyond its tensors: cuBLAS's workspace, kernels that load late, and the allocator's gaps.
 CUDA_SPARE_BYTES, CUDA_SPARE_SHARE = 0.3e9, 0.03
 SPARSE_BYTES_PER_PARAMETER = 0.5  # patches, shards and the changes of recent rounds
+DECODED_BYTES_PER_PARAMETER = 0.5  # a round's sums, at 4% of the entries
 OPTIMIZER_BYTES_PER_PARAMETER = 4  # the master weights' low bits, and both of Adam's moments
 
 NodeRole = Literal["trainer", "rollout"]
+
+
+def shard_cache_bytes(parameters: int) -> int:
+    """Returns how much of a round's decoded shards a trainer may keep. Beyond that, it decodes them again."""
+    return max(parameters, min(2 * parameters, 300_000_000), 1 << 24)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Placement:
     """Which of a trainer's pieces are off its card, and whether it recomputes activations. None changes a result."""
 
     outer_on_host: bool = False
+    """The error buffer and local momentum. The rest of the outer state is always there."""
     optimizer_on_host: bool = False
     gradients_on_host: bool = False
     checkpointing: bool = False
@@ -64,19 +71,21 @@ class MemoryEstimate:
 
     def gpu_memory(self, plan: MemoryPlan) -> int:
         """Returns the peak on each card."""
-        outer = 0 if plan.placement.outer_on_host else self._outer_bytes
+        outer = 0 if plan.placement.outer_on_host else self._feedback_bytes
         return int((self.device_tensors(plan) + outer) * (1 + CUDA_SPARE_SHARE) + CUDA_SPARE_BYTES)
 
     def host_memory(self, placement: Placement) -> int:
         """Returns the peak on the host, when the model is on cards."""
         each = OPTIMIZER_BYTES_PER_PARAMETER * placement.optimizer_on_host + self._width * placement.gradients_on_host
-        offloaded = each * self.shape.parameters + self._outer_bytes * placement.outer_on_host
-        return int(self.ranks * CUDA_PROCESS_BYTES + self._sparse_bytes + offloaded * (self.role == "trainer"))
+        offloaded = each * self.shape.parameters + self._feedback_bytes * placement.outer_on_host
+        return int(self.ranks * CUDA_PROCESS_BYTES + self._always_on_host + offloaded * (self.role == "trainer"))
 
     def cpu_memory(self, plan: MemoryPlan) -> int:
         """Returns the peak of all ranks together, when the model is in the host's memory."""
         plan = replace(plan, placement=Placement(checkpointing=plan.placement.checkpointing))
-        return int(self.ranks * (PROCESS_BYTES + self.device_tensors(plan)) + self._sparse_bytes + self._outer_bytes)
+        return int(
+            self.ranks * (PROCESS_BYTES + self.device_tensors(plan)) + self._always_on_host + self._feedback_bytes
+        )
 
     def device_tensors(self, plan: MemoryPlan) -> float:
         """Returns the peak of one rank's tensors on its device, without the outer state."""
@@ -149,7 +158,7 @@ class MemoryEstimate:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self._outer_bytes + 2 * self.shape.parameters * (self.role == "trainer")
+        return self._shared_bytes + self._feedback_bytes + 2 * self.shape.parameters * (self.role == "trainer")
 
     @property
     def least_disk(self) -> int:
@@ -165,13 +174,19 @@ class MemoryEstimate:
         return self.shape.parameters / self.ranks
 
     @property
-    def _outer_bytes(self) -> int:
-        """`theta` and the error buffer in FP32, and momentum, which is BF16 if it is the trainer's own."""
-        return (10 if self.settings.swarm.local_momentum else 12) * self.shape.parameters * (self.role == "trainer")
+    def _shared_bytes(self) -> int:
+        """`theta`, and under the paper's rule its momentum. They are always on the host."""
+        return (4 + 4 * self.settings.swarm.has_shared_momentum) * self.shape.parameters * (self.role == "trainer")
 
     @property
-    def _sparse_bytes(self) -> float:
-        return SPARSE_BYTES_PER_PARAMETER * self.shape.parameters
+    def _feedback_bytes(self) -> int:
+        """The error buffer in FP32, and any local momentum in BF16."""
+        return (4 + 2 * self.settings.swarm.has_local_momentum) * self.shape.parameters * (self.role == "trainer")
+
+    @property
+    def _always_on_host(self) -> float:
+        decoded = DECODED_BYTES_PER_PARAMETER * (self.role == "trainer")
+        return self._shared_bytes + (SPARSE_BYTES_PER_PARAMETER + decoded) * self.shape.parameters
 
     @property
     def _gathered_bytes(self) -> float:

@@ -19,7 +19,17 @@ from pulse_swarm.schema import first_problem
 FORMAT = 1
 COMMENT_COLUMN = 33
 
-_CHANGED_DEFAULTS = ("task", "reward_funcs"), ("swarm", "local_momentum")
+_CHANGED_DEFAULTS = {
+    "task": {"reward_funcs"},
+    "swarm": {
+        "max_steps_factor",
+        "overlap_above",
+        "local_momentum",
+        "outer_momentum",
+        "outer_learning_rate",
+        "critical_trainers",
+    },
+}
 
 # For those who come from TRL: its settings that are something else here, or nothing.
 _FROM_TRL = {
@@ -89,9 +99,9 @@ class RunFile(Settings):
     def keeping_defaults_of(self, begun: Settings) -> Self:
         """Returns the file as it was meant when its run began: a default that has changed since keeps its old value."""
         kept = {}
-        for section, name in _CHANGED_DEFAULTS:
-            if name not in (own := getattr(self, section)).model_fields_set:
-                kept[section] = own.model_copy(update={name: getattr(getattr(begun, section), name)})
+        for section, names in _CHANGED_DEFAULTS.items():
+            own, old = getattr(self, section), getattr(begun, section)
+            kept[section] = own.model_copy(update={name: getattr(old, name) for name in names - own.model_fields_set})
         return self.model_copy(update=kept)
 
     def to_toml(self) -> str:
@@ -105,11 +115,12 @@ class RunFile(Settings):
 
 def _write_setting(table: tomlkit.TOMLDocument | tomlkit.items.Table, section: Section, name: str) -> None:
     value, field = getattr(section, name), type(section).model_fields[name]
+    default = field.get_default(call_default_factory=True, validated_data=dict(section))
     if isinstance(value, Section):
         table.add(name, inner := tomlkit.table())
         for inner_name in type(value).model_fields:
             _write_setting(inner, value, inner_name)
-    elif value is not None and (field.description or value != field.default):
+    elif value is not None and (field.description or value != default):
         item = tomlkit.inline_table() if isinstance(value, dict) else tomlkit.item(value)
         if isinstance(item, dict):
             item.update(value)

@@ -113,15 +113,34 @@ class SwarmSettings(Section):
 
     exchange: Exchange = Field(default="packed", description="packed, exact (FP32 values) or dense (DiLoCo)")
     inner_steps: int = Field(default=8, ge=1, description="steps that each trainer takes in a round")
-    outer_learning_rate: float = Field(default=0.7, gt=0, le=10)
-    outer_momentum: float = Field(default=0.9, ge=0, lt=1)
-    local_momentum: bool = Field(default=True, description="false is the paper's rule, which learns later")
+    max_steps_factor: int = Field(default=16, ge=1, le=256)
+    overlap_above: float = Field(default=0.1, ge=0, le=1)
+    # Saying where momentum is kept asks for the paper's Nesterov step, and sharing it for the paper's whole rule.
+    local_momentum: bool | None = None
+    outer_momentum: float = Field(default_factory=lambda s: 0.0 if s.get("local_momentum") is None else 0.9, ge=0, lt=1)
+    outer_learning_rate: float = Field(default_factory=lambda s: 0.7 if s.get("outer_momentum") else 1.0, gt=0, le=10)
+    critical_trainers: float = Field(
+        default_factory=lambda s: 1.0 if s.get("local_momentum") is False else 16.0, ge=1, le=255
+    )
     max_staleness: int = Field(default=1, ge=0)
     min_trainers: int = Field(default=1, ge=1, le=255, description="the first round waits for this many")
     shards: int = Field(default=8, ge=1, le=256)
     grace_seconds: float = Field(default=30.0, gt=0)
     exchange_timeout_seconds: float = Field(default=600.0, gt=0)
     audit_tolerance: float = Field(default=1.0, gt=0)
+
+    @property
+    def most_steps(self) -> int:
+        """The most inner steps in one contribution."""
+        return self.max_steps_factor * self.inner_steps
+
+    @property
+    def has_shared_momentum(self) -> bool:
+        return self.local_momentum is False
+
+    @property
+    def has_local_momentum(self) -> bool:
+        return not self.has_shared_momentum and self.outer_momentum > 0
 
 
 class Settings(Section):

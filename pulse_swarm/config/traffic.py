@@ -18,7 +18,7 @@ class TrafficEstimate:
     def of(cls, parameters: int, settings: Settings) -> "TrafficEstimate":
         movement = settings.grpo.learning_rate * settings.swarm.inner_steps
         per_parameter = min(0.012 * (movement / 8e-6) ** 0.8, 1.0)
-        sparse = per_parameter * (LOCAL_MOMENTUM_TRAFFIC if settings.swarm.local_momentum else 1)
+        sparse = per_parameter * (LOCAL_MOMENTUM_TRAFFIC if settings.swarm.has_local_momentum else 1)
         update = {"packed": sparse, "exact": min(6 * sparse, 4), "dense": 4}[settings.swarm.exchange]
         return cls(int(per_parameter * parameters), int(update * parameters))
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import pulse_kernels
 from pulse_swarm.loco.layout import overlaps
+from pulse_swarm.sync.chunks import ChunkEntries, chunk_of, write
 from pulse_swarm.sync.spans import LazySpans, Spans
 
 
@@ -19,12 +21,12 @@ class Changes(NamedTuple):
     changed: int
 
     @classmethod
-    def between(cls, old: Tensor, new: Tensor, device: torch.device | str) -> Self:
-        """Compares two spans of BF16 weights, and keeps the result on `device`."""
+    def between(cls, old: Tensor, new: Tensor) -> Self:
+        """Compares two spans of BF16 weights, and keeps the result on the host."""
         indices, bits = pulse_kernels.diff(old.view(torch.int16), new.view(torch.int16))
         if 3 * len(indices) > len(new):
-            return cls(None, new.view(torch.int16).to(device, copy=True), len(indices))
-        return cls(indices.int().to(device), bits.to(device), len(indices))
+            return cls(None, new.view(torch.int16).to("cpu", copy=True), len(indices))
+        return cls(indices.int().cpu(), bits.cpu(), len(indices))
 
     def apply(self, weights: Tensor, start: int = 0) -> Tensor:
         """Writes the changes into BF16 weights that begin at `start` of the span, and returns those."""
@@ -32,8 +34,8 @@ class Changes(NamedTuple):
         if self.indices is None:
             bits.copy_(self.bits[start:stop])
         else:
-            within = slice(*torch.searchsorted(self.indices, self.indices.new_tensor([start, stop])).tolist())
-            bits[self.indices[within].to(bits.device) - start] = self.bits[within].to(bits.device)
+            within = slice(*np.searchsorted(indices := self.indices.numpy(), np.array([start, stop], np.int32)))
+            write(chunk_of(bits), ChunkEntries(indices[within] - np.int64(start), self.bits.numpy()[within]))
         return weights
 
 

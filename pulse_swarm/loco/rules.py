@@ -1,6 +1,7 @@
 """What the run's settings mean for the gate and the outer step."""
 
 import math
+from collections.abc import Sequence
 
 from pulse_kernels import Gate, Nesterov
 from pulse_swarm.config.settings import Settings
@@ -9,19 +10,25 @@ from pulse_swarm.config.settings import Settings
 ADAM_REACH = 1.2
 
 
-def gate_rule(settings: Settings) -> Gate:
+def gate_rule(settings: Settings, steps: int = 0) -> Gate:
+    """Returns the gate for a contribution of so many inner steps. One of fewer than a round's has a round's reach."""
     return Gate(
-        reach=ADAM_REACH * settings.swarm.inner_steps * _stride(settings),
+        reach=ADAM_REACH * max(steps, settings.swarm.inner_steps) * _stride(settings),
         quantum=_quantum(settings),
         visible_only=settings.swarm.exchange != "dense",
     )
 
 
-def outer_rule(settings: Settings, total_steps: int) -> Nesterov:
-    """Returns the outer step's rule. It averages by steps, so that a short contribution does not dilute the rest."""
-    contributions = max(1.0, total_steps / settings.swarm.inner_steps)
-    scale, rules = (_quantum(settings) or 1.0) / contributions, settings.swarm
-    if rules.local_momentum:
+def outer_rule(settings: Settings, steps: Sequence[int]) -> Nesterov:
+    """Returns the outer step's rule for contributions of so many inner steps each. Every step has the same weight.
+
+    The sum is divided only for steps that were taken side by side: a short contribution does not dilute the rest, and
+    a long one counts in full. Well below `critical_trainers` they add up, and well above it they are averaged.
+    """
+    rules = settings.swarm
+    side_by_side = max(1.0, sum(steps) / max(rules.inner_steps, *steps))
+    scale = (_quantum(settings) or 1.0) / (1 + (side_by_side - 1) / rules.critical_trainers)
+    if not rules.has_shared_momentum:  # each trainer has taken its own step, before the gate
         return Nesterov(scale, rate=1.0, momentum=0.0)
     return Nesterov(scale, rules.outer_learning_rate, rules.outer_momentum)
 
@@ -29,7 +36,7 @@ def outer_rule(settings: Settings, total_steps: int) -> Nesterov:
 def _stride(settings: Settings) -> float:
     """Returns the learning rate as the gate sees it: local momentum lengthens a steady update."""
     rules = settings.swarm
-    gain = rules.outer_learning_rate / (1 - rules.outer_momentum) if rules.local_momentum else 1.0
+    gain = 1.0 if rules.has_shared_momentum else rules.outer_learning_rate / (1 - rules.outer_momentum)
     return gain * settings.grpo.learning_rate
 
 

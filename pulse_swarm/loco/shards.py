@@ -1,8 +1,10 @@
-"""The shard codec: encodes, decodes and sums the shards of pseudo-gradients in the all-reduce. See docs/formats.md."""
+"""The shard codec: encodes and decodes the shards of pseudo-gradients in the all-reduce. See docs/formats.md."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, repeat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,11 +24,8 @@ VERSION = 1
 BLOCK_ELEMENTS = 1 << 19
 
 _HEADER = struct.Struct("<8sHHQ")  # magic, version, mode, elements in the shard
-_MODES: dict[Exchange, int] = {"packed": 1, "exact": 2, "dense": 3}
+_MODES = {"packed": 1, "exact": 2, "dense": 3, "varint": 4}
 _MAX_ENTRY_BYTES = 16  # an upper bound on the coded size of an int32 entry, or of a class without entries
-
-Check = Callable[[Sparse, Tensor], None]
-"""A check of a shard's entries, given its span of `theta`. It raises `PeerError` if they are wrong."""
 
 
 class BadShardError(PeerError):
@@ -37,21 +36,34 @@ class BadShardError(PeerError):
         self.position = position
 
 
+@contextmanager
+def blaming(position: int) -> Iterator[None]:
+    """Turns a `PeerError` into a `BadShardError` for the shard at this position."""
+    try:
+        yield
+    except PeerError as error:
+        raise BadShardError(str(error), position) from error
+
+
+def header_of(mode: Exchange | Literal["varint"], elements: int) -> bytes:
+    return _HEADER.pack(MAGIC, VERSION, _MODES[mode], elements)
+
+
 def encode_shard(entries: Sparse, theta: Tensor, mode: Exchange) -> bytes:
     """Encodes a shard's entries. `theta` is its span of the shared weights, which a `packed` shard is coded against."""
-    indices, values = entries.to("cpu")
+    indices, values = entries
     if mode == "dense":
         body = torch.zeros(len(theta)).index_put_((indices,), values).numpy().tobytes()
     elif mode == "exact":
         body = encode_fast(ChunkEntries(indices.numpy(), values.numpy()))
     else:
         body = _write_packed(indices.numpy(), values.numpy(), theta)
-    return _HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta)) + body
+    return header_of(mode, len(theta)) + body
 
 
 def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
-    """Decodes a shard's entries onto the CPU. Raises `PeerError` if it is malformed."""
-    if not data.startswith(_HEADER.pack(MAGIC, VERSION, _MODES[mode], len(theta))):
+    """Decodes a shard's entries. Raises `PeerError` if it is malformed."""
+    if not data.startswith(header_of(mode, len(theta))):
         raise PeerError(f"not a version {VERSION} {mode} shard of {len(theta)} elements")
     body = data[_HEADER.size :]
     if mode == "packed":
@@ -60,27 +72,6 @@ def decode_shard(data: bytes, theta: Tensor, mode: Exchange) -> Sparse:
     if not bits.view(torch.float32).isfinite().all():
         raise PeerError("a shard holds NaN or infinity")
     return Sparse(indices, bits.view(torch.float32))
-
-
-def decode_shards(
-    shards: Iterable[bytes], thetas: Iterable[Tensor], mode: Exchange, check: Check | None = None
-) -> Iterator[Sparse]:
-    """Decodes and checks shards one at a time, since all of them decoded can be larger than the model."""
-    for position, (data, theta) in enumerate(zip(shards, thetas, strict=False)):
-        try:
-            entries = decode_shard(data, theta, mode)
-            if check:
-                check(entries, theta)
-            yield entries
-        except PeerError as error:
-            raise BadShardError(str(error), position) from error
-
-
-def sum_shards(parts: Iterable[bytes], theta: Tensor, mode: Exchange, check: Check | None = None) -> bytes:
-    """Reduces shards to their encoded sum. FP32 sums depend on order, so `parts` must be sorted by sender's peer id."""
-    theta = theta.cpu()
-    total = pulse_kernels.sparse_sum(list(decode_shards(parts, repeat(theta), mode, check)), len(theta))
-    return encode_shard(total, theta, mode)
 
 
 def _write_packed(indices: Array, values: Array, theta: Tensor) -> bytes:
@@ -116,7 +107,7 @@ def _read_packed(body: bytes, theta: Tensor) -> Sparse:
 
 
 def _classes(theta: Tensor, start: int) -> Array:
-    bits = theta[start : start + BLOCK_ELEMENTS].cpu().numpy().view(np.int32)
+    bits = theta[start : start + BLOCK_ELEMENTS].numpy().view(np.int32)
     return classes_of(np.ascontiguousarray(bits), torch.float32)
 
 

@@ -1,27 +1,30 @@
-"""The state that all trainers hold alike, bit for bit: FP32 weights and outer momentum."""
+"""The state that all trainers hold alike, bit for bit: FP32 weights and any shared momentum."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from io import BytesIO
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
 
 import pulse_kernels
-from pulse_kernels import Nesterov, Sparse
-from pulse_kernels.threads import parallel_map
+from pulse_kernels import Nesterov, Sparse, entries
+from pulse_kernels.threads import parallel_map, parallel_stream
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.loco.changes import Changes, rounded
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.loco.rules import outer_rule
-from pulse_swarm.loco.shards import decode_shards
 from pulse_swarm.sync.hashing import digest, hash_chunks
 from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.spans import Spans, copy_spans, split_span
 from pulse_swarm.sync.tensors import Weights
 
+BLOCK_ELEMENTS = 1 << 19  # a stepped copy of so many is still in the CPU's cache when it is hashed
 _STATE_CONTEXT = "pulse-swarm state hash v1"
 
 
@@ -36,31 +39,45 @@ class StepPreview:
     """How many BF16 weights change."""
 
 
-class SharedState:
-    """`theta`, the shared momentum and the outer step. A step is previewed first, so a wrong commit changes nothing."""
+class Rebase(NamedTuple):
+    """What moves master weights along with an outer step, so that they keep their progress since `origin`."""
 
-    def __init__(self, base: Weights, settings: Settings, device: torch.device | str = "cpu") -> None:
+    origin: Spans
+    """It must return copies."""
+    shift: Callable[[int, int, Spans], None]
+
+
+class SharedState:
+    """`theta`, the shared momentum and the outer step. A step is previewed first, so a wrong commit changes nothing.
+
+    It is on the host, where it is hashed and where shards and patches are coded against it.
+    """
+
+    def __init__(self, base: Weights, settings: Settings) -> None:
         self._settings = settings
         self.layout = Layout(base.specs, settings.swarm.shards)
-        self.theta = torch.empty(self.layout.size, device=device)
-        self.momentum = self.theta.new_zeros(0 if settings.swarm.local_momentum else self.layout.size)
-        """Empty if each trainer has its own."""
-        self._spans = [span for shard in self.layout.shards for span in split_span(shard)]
+        self.theta = torch.empty(self.layout.size)
+        self.momentum = torch.zeros(self.layout.size * settings.swarm.has_shared_momentum)
+        """Empty but under the paper's rule."""
+        self._blocks = [block for shard in self.layout.shards for block in split_span(shard, BLOCK_ELEMENTS)]
         self._history: deque[list[Changes]] = deque(maxlen=settings.swarm.max_staleness)  # undoes rounds, newest first
         self.go_to(base)
 
     def go_to(self, base: Weights) -> None:
         """Sets `theta` to these weights, without momentum or history."""
-        self._history.clear()
+        self.clear_history()
         copy_spans(self.theta, self.layout.flat(base))
         self.momentum.zero_()
+
+    def clear_history(self) -> None:
+        self._history.clear()
 
     @property
     def rounds_kept(self) -> int:
         return len(self._history)
 
     def weights_at(self, rounds_ago: int) -> Spans:
-        return rounded(self.theta, self._spans, [self._history[ago] for ago in range(rounds_ago)])
+        return rounded(self.theta, self._blocks, [self._history[ago] for ago in range(rounds_ago)])
 
     def weights(self) -> Weights:
         """Returns `theta` rounded to BF16, which is what rollout nodes hold."""
@@ -72,52 +89,61 @@ class SharedState:
     def state_hash(self) -> str:
         return _state_hash(parallel_map(digest, [t[shard] for shard in self.layout.shards for t in self._hashed]))
 
-    def preview(self, sums: Iterable[bytes], total_steps: int, base_hash: str) -> StepPreview:
-        """Computes the step span by span, on copies. `base_hash` is the present weights hash."""
-        rule, changes, digests = outer_rule(self._settings, total_steps), [], list[bytes]()
-        for pieces in self._decoded(sums):
+    def preview(self, sums: Iterable[Sparse], steps: Sequence[int], base_hash: str) -> StepPreview:
+        """Computes the step block by block, on copies. `base_hash` is the present weights hash."""
+        rule, changes, digests = outer_rule(self._settings, steps), list[Changes](), list[bytes]()
+        for shard, total in zip(self.layout.shards, sums, strict=True):
             hashes = [blake3() for _ in self._hashed]
-            for span, total in pieces:
-                theta, momentum = self.theta[span].clone(), self.momentum[span].clone()
-                changes.append(Changes.between(*_step(theta, momentum, total, rule), theta.device))
-                for hashed, tensor in zip(hashes, (theta, momentum), strict=False):
-                    hashed.update(tensor.cpu().numpy().data.cast("B"))
+
+            def take(stepped: tuple[list[Tensor], Changes], hashes: list[blake3] = hashes) -> None:
+                changes.append(stepped[1])
+                for hashed, tensor in zip(hashes, stepped[0], strict=True):
+                    hashed.update(tensor.numpy().data.cast("B"))
+
+            parallel_stream(partial(self._step_copy, shard, total, rule), split_span(shard, BLOCK_ELEMENTS), take)
             digests += (hashed.digest() for hashed in hashes)
-        new, patch = self.layout.named(rounded(self.theta, self._spans, [changes])), BytesIO()
+        new, patch = self.layout.named(rounded(self.theta, self._blocks, [changes])), BytesIO()
         result_hash = write_patch(self.weights(), base_hash, new, "compact", patch.write)
         return StepPreview(result_hash, _state_hash(digests), patch.getvalue(), sum(each.changed for each in changes))
 
-    def apply(self, sums: Iterable[bytes], total_steps: int) -> None:
-        rule, undo = outer_rule(self._settings, total_steps), []
-        for pieces in self._decoded(sums):
-            for span, total in pieces:
-                before, after = _step(self.theta[span], self.momentum[span], total, rule)
-                undo.append(Changes.between(after, before, self.theta.device))
+    def apply(self, sums: Iterable[Sparse], steps: Sequence[int], rebase: Rebase | None = None) -> None:
+        """Takes the outer step. With `rebase`, it reports how far each span of `theta` has moved from `origin`."""
+        rule, undo = outer_rule(self._settings, steps), list[Changes]()
+
+        def step(shard: slice, total: Sparse, block: slice) -> Changes:
+            return _step([tensor[block] for tensor in self._hashed], block.start - shard.start, total, rule)[0]
+
+        for shard, total in zip(self.layout.shards, sums, strict=True):
+            for span in split_span(shard):
+                before = rebase.origin[span] if rebase else None
+                undo += parallel_map(partial(step, shard, total), split_span(span, BLOCK_ELEMENTS))
+                if rebase and before is not None:
+                    rebase.shift(span.start, span.stop, torch.sub(self.theta[span], before, out=before))
         self._history.appendleft(undo)
 
     @property
     def _hashed(self) -> tuple[Tensor, ...]:
         return (self.theta, self.momentum) if len(self.momentum) else (self.theta,)
 
-    def _decoded(self, sums: Iterable[bytes]) -> Iterator[Iterator[tuple[slice, Sparse]]]:
-        """Yields, for each shard, its spans with their entries of its sum."""
-        shards = self.layout.shards
-        totals = decode_shards(sums, (self.theta[shard] for shard in shards), self._settings.swarm.exchange)
-        return (self._by_span(shard, total) for shard, total in zip(shards, totals, strict=True))
-
-    def _by_span(self, shard: slice, total: Sparse) -> Iterator[tuple[slice, Sparse]]:
-        for span in split_span(shard):
-            edges = torch.tensor([span.start, span.stop]) - shard.start
-            within = slice(*torch.searchsorted(total.indices, edges).tolist())
-            yield span, Sparse(total.indices[within] - edges[0], total.values[within]).to(self.theta.device)
+    def _step_copy(self, shard: slice, total: Sparse, rule: Nesterov, block: slice) -> tuple[list[Tensor], Changes]:
+        state = [torch.from_numpy(tensor[block].numpy().copy()) for tensor in self._hashed]
+        return state, _step(state, block.start - shard.start, total, rule)[1]
 
 
-def _step(theta: Tensor, momentum: Tensor, total: Sparse, rule: Nesterov) -> tuple[Tensor, Tensor]:
-    """Takes the outer step on one span, and returns its BF16 weights before and after."""
-    before = theta.bfloat16()
-    after = torch.empty_like(before)
-    pulse_kernels.outer_step(theta, momentum if len(momentum) else torch.zeros_like(theta), after, total, rule)
-    return before, after
+def _step(state: Sequence[Tensor], origin: int, total: Sparse, rule: Nesterov) -> tuple[Changes, Changes]:
+    """Steps a block that begins at `origin` of its shard. Returns the changes that undo that in BF16, and that do it.
+
+    Without shared momentum it touches only the sum's entries.
+    """
+    theta = state[0]
+    indices, values = total.within(slice(origin, origin + len(theta)))
+    if len(state) == 1:
+        found = entries.subtract(theta.numpy(), origin, indices.numpy(), values.numpy(), np.float32(rule.scale))
+        places, old, new = map(torch.from_numpy, found)
+        return Changes(places, old, len(places)), Changes(places, new, len(places))
+    before, after = theta.bfloat16(), torch.empty_like(theta, dtype=torch.bfloat16)
+    pulse_kernels.outer_step(theta, state[1], after, Sparse(indices - origin, values), rule)
+    return Changes.between(after, before), Changes.between(before, after)
 
 
 def _state_hash(digests: Iterable[bytes]) -> str:

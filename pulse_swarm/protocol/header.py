@@ -7,8 +7,8 @@ from sys import intern
 from typing import NamedTuple, Self
 
 from pulse_swarm.config.settings import TaskSettings
-from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, authors, total_steps
-from pulse_swarm.protocol.reports import mean_metrics
+from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, Timing, authors, steps_in
+from pulse_swarm.protocol.reports import Report, mean_metrics
 from pulse_swarm.protocol.wire import Signed
 
 
@@ -35,24 +35,33 @@ class Scoreboard:
 
 
 class Phases(NamedTuple):
-    """A round's seconds, as the mean over its trainers. Waiting is what the others leave."""
+    """A round's seconds, as the mean over its trainers. They add up to the round. Waiting is what the others leave."""
 
     sampling: float = 0.0
     training: float = 0.0
+    overlapped: float = 0.0
+    """Training during an exchange, which counts as neither of the two."""
     scoring: float = 0.0
     waiting: float = 0.0
     exchanging: float = 0.0
 
     @classmethod
     def of(cls, commit: Commit) -> Self:
-        reports = [contribution.body.report for contribution in commit.contributions]
-        spent = [(report.sampling_seconds, report.training_seconds, report.scoring_seconds) for report in reports]
-        room = max(0.0, commit.timing.seconds - commit.timing.exchange_seconds)
-        # Late work began before the round did, and is cut down to fit.
-        fitted = [[part * min(1.0, room / sum(parts)) if part else 0.0 for part in parts] for parts in spent]
-        sampling, training, scoring = map(fmean, zip(*fitted, strict=True))
-        waiting = max(0.0, room - sampling - training - scoring)
-        return cls(sampling, training, scoring, waiting, commit.timing.exchange_seconds)
+        each = (cls._of_trainer(contribution.body.report, commit.timing) for contribution in commit.contributions)
+        return cls(*map(fmean, zip(*each, strict=True)))
+
+    @classmethod
+    def _of_trainer(cls, report: Report, timing: Timing) -> Self:
+        """Takes the steps that overlapped the last round's exchange to stand for those that overlap this one's."""
+        exchange = min(timing.exchange_seconds, timing.seconds)
+        steps = report.sampling_seconds + report.training_seconds
+        hidden = min(report.overlapped_seconds, steps, exchange)
+        room, spent = timing.seconds - exchange + hidden, steps + report.scoring_seconds
+        fit = min(1.0, room / spent) if spent else 0.0  # late work began before the round did
+        training = report.training_seconds * fit
+        overlapped = min(training, hidden * report.training_seconds / steps) if steps else 0.0
+        sampling, scoring = report.sampling_seconds * fit, report.scoring_seconds * fit
+        return cls(sampling, training - overlapped, overlapped, scoring, max(0.0, room - spent), exchange - hidden)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +86,7 @@ class RoundStats:
         samples = sum(part.samples for part in parts)
         return cls(
             contributors=tuple(map(intern, authors(commit.contributions))),
-            steps=total_steps(commit.contributions),
+            steps=sum(steps_in(commit.contributions)),
             samples=samples,
             reward=sum(part.mean_reward * (part.samples / samples) for part in parts if samples),
             update_bytes=sum(blob.size for blobs in (commit.sums, *(p.shards for p in parts)) for blob in blobs),

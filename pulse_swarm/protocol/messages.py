@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from blake3 import blake3
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.protocol.identity import PeerId
@@ -19,6 +19,8 @@ MAX_ATTEMPT = 2**32
 WEIGHTS_FILE = "model.safetensors"
 CODE_FILE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 MAX_CODE_BYTES = 16 << 20
+# A manifest names every setting that its release has. These stand for how runs went before they were settings.
+_FORMAT_1_SWARM = {"max_steps_factor": 1, "overlap_above": 1.0, "critical_trainers": 1.0}
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
@@ -60,6 +62,13 @@ class Manifest(Signable):
             return None
         covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
         return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _keep_its_rule(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and isinstance(swarm := settings.get("swarm"), dict):
+            return settings | {"swarm": _FORMAT_1_SWARM | swarm}
+        return settings
 
     @model_validator(mode="after")
     def _has_its_files(self) -> Self:
@@ -296,8 +305,8 @@ class Status(Signable):
 RoundMessage = Signed[Contribution | Plan | ShardSum]
 
 
-def total_steps(contributions: Sequence[Signed[Contribution]]) -> int:
-    return sum(contribution.body.steps for contribution in contributions)
+def steps_in(contributions: Sequence[Signed[Contribution]]) -> tuple[int, ...]:
+    return tuple(contribution.body.steps for contribution in contributions)
 
 
 def authors(contributions: Sequence[Signed[Contribution]]) -> tuple[str, ...]:

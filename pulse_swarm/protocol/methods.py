@@ -29,11 +29,11 @@ from pulse_swarm.protocol.rate_limits import MAX_STREAMS
 from pulse_swarm.protocol.reports import Vitals
 from pulse_swarm.protocol.sampling import PackedCompletion, SamplingJob
 from pulse_swarm.protocol.wire import Signed
-from pulse_swarm.schema import Count, Frozen, Hash, Label, Many
+from pulse_swarm.schema import Count, Frozen, Hash, Label, Many, Seconds
 
 # Of the requests below, and of what nodes must compute alike, such as the built-in rewards. Signed messages are
 # stored, and so have a version of their own.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
@@ -89,6 +89,8 @@ class Heartbeat(Frozen):
 
     status: Signed[Status]
     vitals: Vitals | None = None
+    ready_in: Seconds = 0.0
+    """How long a trainer expects to need until it has a round's steps."""
     examples: HeldOutExamples | None = None
     duplicate: Signed[Status] | None = None
     """In a reply: the status of another process that runs under the caller's identity."""

@@ -31,6 +31,8 @@ class PeerRecord:
     heard: float
     is_guest: bool = False
     vitals: Vitals | None = None
+    ready_at: float = 0.0
+    """When a trainer expects to have a round's steps, by this node's clock."""
 
     @property
     def standing(self) -> Standing:
@@ -49,13 +51,19 @@ class PeerTable:
         self._awake_since = float("-inf")
 
     def note(
-        self, status: Signed[Status], heard: float, *, is_guest: bool = False, vitals: Vitals | None = None
+        self,
+        status: Signed[Status],
+        heard: float,
+        *,
+        is_guest: bool = False,
+        vitals: Vitals | None = None,
+        ready_in: float = 0.0,
     ) -> None:
         """Records a status. After a silence any serial counts: the peer may have restarted with its clock set back."""
         peer, known = status.author, self.records.get(status.author)
         if known and status.body.serial < known.status.body.serial and heard - known.heard < self._silence:
             return
-        record = PeerRecord(status, heard, is_guest, vitals)
+        record = PeerRecord(status, heard, is_guest, vitals, heard + ready_in)
         if known and (status.body.leaving or known.standing != record.standing):
             self.drop(peer)
         self.records[peer] = record

@@ -40,6 +40,8 @@ class Report(Frozen):
     training_seconds: Seconds = 0.0
     scoring_seconds: Seconds = 0.0
     """The time spent on held-out prompts."""
+    overlapped_seconds: Seconds = 0.0
+    """The part of sampling and training that came before the last round's commit."""
     late_samples: Count = 0
     """The samples that were trained on for an earlier round, and missed it."""
     credits: Annotated[Many[Credit], Field(max_length=MAX_CREDITS)] = ()
@@ -51,6 +53,7 @@ class Report(Frozen):
             sampling_seconds=self.sampling_seconds + other.sampling_seconds,
             training_seconds=self.training_seconds + other.training_seconds,
             scoring_seconds=self.scoring_seconds + other.scoring_seconds,
+            overlapped_seconds=self.overlapped_seconds + other.overlapped_seconds,
             late_samples=self.late_samples + other.late_samples,
             credits=merged_credits([*self.credits, *other.credits]),
         )

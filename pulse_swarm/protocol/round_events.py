@@ -66,6 +66,8 @@ class Reduce:
     plan: str
     shard: int
     parts: tuple[Source, ...]
+    steps: tuple[int, ...]
+    """The inner steps in each part, which bound its entries."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from pulse_swarm.protocol.messages import (
     ShardSum,
     Timing,
     authors,
+    steps_in,
 )
 from pulse_swarm.protocol.round_events import (
     Action,
@@ -63,15 +64,22 @@ class Round:
     """The state machine of one round's all-reduce and commit, for one trainer."""
 
     def __init__(
-        self, identity: Identity, run: Signed[Manifest], parent: CommitHeader, now: float, epoch: int = 0
+        self,
+        identity: Identity,
+        run: Signed[Manifest],
+        parent: CommitHeader,
+        now: float,
+        epoch: int = 0,
+        began: float | None = None,
     ) -> None:
+        """Opens the round `now`. It `began` when its parent commit arrived, which only its timing goes by."""
         self.parent = parent
         self._epoch = max(epoch, parent.epoch)
         self._identity = identity
         self._me = identity.peer_id
         self._run = run
         self._rules = run.body.settings.swarm
-        self._opened = now
+        self._opened, self._began = now, now if began is None else began
         self.peers = Peers(frozenset(), frozenset())
         self._announced: dict[str, Signed[Contribution]] = {}
         self._plan: Signed[Plan] | None = None
@@ -99,6 +107,10 @@ class Round:
         """
         return self._opened + DEADLINE_PACES * self._pace + self._rules.grace_seconds if self._announced else None
 
+    @property
+    def has_quorum(self) -> bool:
+        return not self._quorum_shortfall()
+
     def last_step_by(self, own_pace: float) -> float | None:
         """Returns when a trainer of this pace should have taken its last step, to leave time to announce."""
         if self._is_slow(own_pace) and self.peers.live:
@@ -109,7 +121,7 @@ class Round:
         if self._plan is None:
             if missing := self._quorum_shortfall():
                 return Wait(f"{missing} more trainer{'s' * (missing > 1)} to start the run")
-            if awaited := self._awaited():
+            if awaited := self.awaited():
                 return Wait("contributions", awaited)
             return Wait("the plan", tuple(self._candidates()[:1]))
         if owners := self._owners_awaited():
@@ -162,7 +174,7 @@ class Round:
         candidates = self._candidates()
         turn = candidates.index(self._me)
         if self._plan is None:
-            if self._quorum_shortfall() or (now < cast(float, self.deadline) and self._awaited()):
+            if self._quorum_shortfall() or (now < cast(float, self.deadline) and self.awaited()):
                 self._since = None
                 return None
             self._since = now if self._since is None else self._since
@@ -205,14 +217,15 @@ class Round:
         own = [c for c in (*self.parent.contributions, *self._announced.values()) if c.author == self._me]
         if not own or self._is_slow(own[-1].body.pace_seconds):
             return []
-        members = sorted({self._me, *self._candidates(), *self._awaited()}, key=self._rank)
+        members = sorted({self._me, *self._candidates(), *self.awaited()}, key=self._rank)
         return [shard for shard, owner in enumerate(self._owners_among(members)) if owner == self._me]
 
     def _adopt(self, plan: Signed[Plan], now: float) -> list[Action]:
         self._first_planned = self._first_planned if self._plan else now
         self._plan, self._since, self._missing_since, self._previewing = plan, now, None, False
+        parts = plan.body.contributions
         return [
-            Reduce(plan.id, shard, tuple((c.author, c.body.shards[shard]) for c in plan.body.contributions))
+            Reduce(plan.id, shard, tuple((c.author, c.body.shards[shard]) for c in parts), steps_in(parts))
             for shard, owner in enumerate(plan.body.owners)
             if owner == self._me
         ]
@@ -235,7 +248,7 @@ class Round:
             sums=previewed.sums,
             outcome=previewed.outcome,
             attestations=previewed.attestations,
-            timing=Timing(seconds=now - self._opened, exchange_seconds=now - self._first_planned),
+            timing=Timing(seconds=now - self._began, exchange_seconds=now - self._first_planned),
         )
         return sign(self._identity, body)
 
@@ -281,7 +294,7 @@ class Round:
         live = filter(self._is_live, self._announced)
         return sorted(live, key=lambda peer: (self._is_slow(self._pace_of(peer)), self._rank(peer)))
 
-    def _awaited(self) -> tuple[str, ...]:
+    def awaited(self) -> tuple[str, ...]:
         """Returns the trainers still to announce. The last round's count even while they apply its commit."""
         expected = self.peers.at_head | (self.peers.live & set(self.parent.contributors))
         expected -= {peer for peer in expected if self._is_slow(self._pace_of(peer))}

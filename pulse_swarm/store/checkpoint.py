@@ -36,12 +36,15 @@ class PendingSteps(Frozen):
     samples: Count = 0
     reward_sum: float = 0.0
     report: Report = Report()
+    meant_for: Count = 0
+    """The round that the earliest of them was taken for. Once that is committed, they are late."""
 
     def pace(self, full_steps: int) -> float:
         return self.seconds / self.steps * full_steps
 
-    def plus_step(self, seconds: float, rewards: Sequence[float], report: Report) -> "PendingSteps":
+    def plus_step(self, seconds: float, rewards: Sequence[float], report: Report, meant_for: int) -> "PendingSteps":
         return PendingSteps(
+            meant_for=self.meant_for if self.steps else meant_for,
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
             samples=self.samples + len(rewards),
@@ -58,9 +61,10 @@ class PendingSteps(Frozen):
             report=self.report.plus(left_out.report, self.samples, left_out.samples),
         )
 
-    def carried_over(self) -> "PendingSteps":
-        """Returns the same steps, marked as late for a round that has just opened."""
-        return self.model_copy(update={"report": self.report.model_copy(update={"late_samples": self.samples})})
+    def carried_over(self, head_round: int) -> "PendingSteps":
+        """Returns the same steps, reported as late if they are so for the round after `head_round`."""
+        late = {"late_samples": self.samples} if self.meant_for <= head_round else {}
+        return self.model_copy(update={"report": self.report.model_copy(update=late)})
 
 
 class CheckpointMetadata(Frozen):

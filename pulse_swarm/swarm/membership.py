@@ -106,6 +106,8 @@ class Membership:
             started=time.time_ns(),
         )
         self.meter = VitalsMeter(self.transport, self.events)
+        self.ready_at = 0.0
+        """When this trainer expects to have a round's steps. Faster ones go on working until then."""
         self.me = self.profile.identity.peer_id
         self._gossip = GossipSchedule(self.me, role, self.entry_points, self.peer_table, self.heartbeat_seconds)
         self._wake_up = Condition()
@@ -226,6 +228,7 @@ class Membership:
         return Heartbeat(
             status=self.refresh_status(),
             vitals=self.meter.vitals() if peer in self.live("bootstrap") else None,
+            ready_in=max(0.0, self.ready_at - now()),
             examples=self.examples.at(score.commit) if score and may_read else None,
         )
 
@@ -244,7 +247,7 @@ class Membership:
             self.examples.add(heartbeat.examples)
         before, is_trusted = self.peer_table.status_of(peer), self.access.trusts(peer)
         is_guest = status.body.role == "bootstrap" and not is_trusted
-        self.peer_table.note(status, now(), is_guest=is_guest, vitals=heartbeat.vitals)
+        self.peer_table.note(status, now(), is_guest=is_guest, vitals=heartbeat.vitals, ready_in=heartbeat.ready_in)
         after = self.peer_table.status_of(peer)
         if after:
             role = after.role if is_trusted else "rollout"  # which nobody seeks out or uses as a relay

@@ -39,10 +39,11 @@ class LazySpans:
         return self.read(slice(*span.indices(self.size)[:2]))
 
 
-def split_span(span: slice | int) -> list[slice]:
-    """Cuts a span, or so many elements from 0, into spans of at most `SPAN_ELEMENTS`."""
+def split_span(span: slice | int, most: int | None = None) -> list[slice]:
+    """Cuts a span, or so many elements from 0, into spans of at most `most`, or else `SPAN_ELEMENTS`."""
     first, end = (0, span) if isinstance(span, int) else (span.start, span.stop)
-    return [slice(start, min(start + SPAN_ELEMENTS, end)) for start in range(first, end, SPAN_ELEMENTS)]
+    most = most or SPAN_ELEMENTS
+    return [slice(start, min(start + most, end)) for start in range(first, end, most)]
 
 
 def copy_spans(target: Tensor, source: Spans) -> None:

@@ -23,8 +23,11 @@ class TrainBackend(Protocol):
     def steps(self) -> int:
         """The run's inner steps so far, which the warm-up goes by."""
 
-    def start_from(self, theta: Spans, steps: int = 0) -> None:
+    def start_from(self, origin: Spans, steps: int = 0) -> None:
         """Sets the master weights and the step count. The optimizer's state carries over."""
+
+    def shift(self, start: int, stop: int, distances: Spans) -> None:
+        """Adds to a span of the master weights."""
 
     def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> Loss:
         """Computes the gradient, and changes no weight. It screens the groups whose jobs it is given."""
@@ -41,10 +44,10 @@ class TrainBackend(Protocol):
     def is_sane(self) -> bool:
         """Returns whether the master weights are free of NaN and absurd values."""
 
-    def repair(self, theta: Spans, is_suspect: bool = False) -> list[str]:
-        """Resets master weights that no steps can have reached from `theta`, and returns what it has reset.
+    def repair(self, origin: Spans, is_suspect: bool = False) -> list[str]:
+        """Resets master weights that no steps can have reached from `origin`, and returns what it has reset.
 
-        That takes a pass over `theta`, so it is done only if they are not sane, or `is_suspect`.
+        That takes a pass over `origin`, so it is done only if they are not sane, or `is_suspect`.
         """
 
     def state_dict(self) -> Mapping[str, Spans]:

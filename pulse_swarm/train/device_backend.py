@@ -46,9 +46,12 @@ class DeviceBackend:
         self.steps = self._first_step = 0
         self._settings, self._raise_if_cancelled = settings, raise_if_cancelled
 
-    def start_from(self, theta: Spans, steps: int = 0) -> None:
+    def start_from(self, origin: Spans, steps: int = 0) -> None:
         self.steps = self._first_step = steps
-        self.master_weights.load(theta)
+        self.master_weights.load(origin)
+
+    def shift(self, start: int, stop: int, distances: Spans) -> None:
+        self.master_weights.shift(slice(start, stop), distances)
 
     def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> grpo.Loss:
         def attempt() -> grpo.Loss:
@@ -86,9 +89,9 @@ class DeviceBackend:
     def is_sane(self) -> bool:
         return self.master_weights.is_sane()
 
-    def repair(self, theta: Spans, is_suspect: bool = False) -> list[str]:
+    def repair(self, origin: Spans, is_suspect: bool = False) -> list[str]:
         reach = (self.steps - self._first_step) * self._settings.learning_rate * self.adam.max_step
-        if (is_suspect or not self.is_sane()) and self.master_weights.reset_beyond(theta, reach):
+        if (is_suspect or not self.is_sane()) and self.master_weights.reset_beyond(origin, reach):
             self.adam.reset()  # it has had gradients from those weights
             return ["the master weights"]
         return []

@@ -29,6 +29,11 @@ class MasterWeights:
         for span in self._spans:
             self._write(span, self._parameters.fetch(theta, span, torch.float32))
 
+    def shift(self, span: slice, distances: Spans) -> None:
+        """Adds to a span of the master weights."""
+        moved = self._parameters.fetch(distances, slice(0, span.stop - span.start), torch.float32)
+        self._write(span, self.read(span).add_(moved))
+
     def is_sane(self) -> bool:
         """Returns whether no weight is NaN or absurdly large."""
         extremes = [extreme.float() for each in self._parameters.weights() if len(each) for extreme in each.aminmax()]
@@ -54,7 +59,7 @@ class MasterWeights:
             for span in self._spans:
                 other, held = parameters.fetch(weights, span, torch.bfloat16), parameters.weights()
                 pairs = ((other[places], held[n][own].bfloat16()) for n, own, places in parameters.pieces(span))
-                undo.append((span, [Changes.between(*pair, "cpu") for pair in pairs]))
+                undo.append((span, [Changes.between(*pair) for pair in pairs]))
                 parameters.write(held, span, other)
             yield
         finally:

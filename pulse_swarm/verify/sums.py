@@ -3,13 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from pulse_kernels import Gate, Sparse
-from pulse_kernels.reference import bf16_ulp
-from pulse_kernels.splitmix import splitmix
-from pulse_kernels.types import MAX_QUANTA
+from pulse_kernels.entries import count_violations, sketch
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.messages import LinearSketch
 
@@ -18,45 +16,38 @@ from pulse_swarm.protocol.messages import LinearSketch
 ROUNDED_SLACK, EXACT_SLACK = 2.0**-12, 2.0**-40
 
 _SKETCH_WEIGHT = 2**15
-_PIECE_ENTRIES = 1 << 18
 
 
 def check_part(entries: Sparse, theta: Tensor, rule: Gate) -> None:
     """Checks that each entry of one trainer's shard is within the honest bound, and would have passed the gate."""
-    check_bound(entries, theta, rule, 1)
-    if not rule.visible_only:
-        return
-    weights, sent = theta[entries.indices], entries.values.float()
-    largest = (sent + sent.sign() / 2) * rule.quantum if rule.quantum else sent  # that can have been rounded to it
-    is_visible = weights.bfloat16().view(torch.int16) != (weights - largest).bfloat16().view(torch.int16)
-    is_clamped = (largest.abs() >= bf16_ulp(weights)) | (sent.abs() == MAX_QUANTA)
-    if not ((is_visible | is_clamped) & (sent != 0)).all():
+    if check_bound(entries, theta, rule, 1) and rule.visible_only:
         raise PeerError("a shard that is denser than the gate allows: it has entries that change no BF16 weight")
 
 
-def check_bound(entries: Sparse, theta: Tensor, rule: Gate, contributors: int) -> None:
-    """Checks that no entry is larger than so many honest trainers' steps can add up to."""
-    bound = bf16_ulp(theta[entries.indices]) + rule.reach
-    if rule.quantum:
-        bound = (bound * (1 / rule.quantum)).round().clamp(max=MAX_QUANTA)
-    rounding = 1 + (contributors - 1) * 2.0**-22
-    if (entries.values.double().abs() > bound.double() * (contributors * rounding)).any():
+def check_bound(entries: Sparse, theta: Tensor, rule: Gate, contributors: int) -> int:
+    """Checks that no entry is larger than so many honest trainers' can add up to. Returns how many are invisible."""
+    bounds = contributors * (1 + (contributors - 1) * 2.0**-22)  # with the rounding of an FP32 sum
+    arrays = theta.numpy(), entries.indices.numpy(), entries.values.numpy()
+    too_large, invisible = count_violations(*arrays, np.float32(rule.reach), np.float32(rule.quantum or 0), bounds)
+    if too_large:
         raise PeerError("a shard with entries beyond what honest steps can move")
+    return invisible
 
 
 def sketch_of(entries: Sparse, challenge: str) -> LinearSketch:
     """Returns a linear sketch: four sums of the entries, each with 16-bit weights drawn from the challenge."""
-    key, total = torch.tensor(int(challenge[:16], 16) >> 1), torch.zeros(4, dtype=torch.float64)
-    for indices, values in zip(*(part.split(_PIECE_ENTRIES) for part in entries), strict=True):
-        total += values.double() @ splitmix(key, indices).view(torch.int16).view(-1, 4).double()
-    first, second, third, fourth = total.tolist()
-    return first, second, third, fourth
+    return _sketch_and_squares(entries, challenge)[:4]
 
 
 def check_sketches(entries: Sparse, challenge: str, sketches: Sequence[LinearSketch]) -> None:
     """Checks that the entries are the sum of the parts that have these sketches."""
+    *own, squares = _sketch_and_squares(entries, challenge)
     slack = ROUNDED_SLACK if entries.values.is_floating_point() else EXACT_SLACK
-    allowed = slack * _SKETCH_WEIGHT * float(entries.values.double().norm())
-    lanes = zip(sketch_of(entries, challenge), zip(*sketches, strict=True), strict=True)
+    allowed = slack * _SKETCH_WEIGHT * math.sqrt(squares)
+    lanes = zip(own, zip(*sketches, strict=True), strict=True)
     if any(abs(found - math.fsum(parts)) > allowed for found, parts in lanes):
         raise PeerError("a sum that is not the sum of its parts")
+
+
+def _sketch_and_squares(entries: Sparse, challenge: str) -> tuple[float, float, float, float, float]:
+    return sketch(entries.indices.numpy(), entries.values.numpy(), np.uint64(int(challenge[:16], 16) >> 1))

@@ -84,7 +84,7 @@ def test_the_choice_is_printed():
     fields = Loader("cuda", "float32").describe(replace(pc(16, 64).plan(trainer("3B")), tokens=2000))
     assert describe({"event": "memory", **fields}) == (
         "training in float32, up to 2,000 tokens at a time, with gradient checkpointing. "
-        "Kept on the GPU: model, gradients. Kept in host memory: optimizer state, outer state"
+        "Kept on the GPU: model, gradients. Kept in host memory: optimizer state, error buffer, shared weights"
     )
 
 

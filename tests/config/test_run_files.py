@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -41,8 +42,8 @@ def test_own_data_gets_the_papers_settings_and_paths_relative_to_the_run_file(tm
     ("old", "new", "message"),
     [
         (
-            "learning_rate = 1e-05",
-            "lerning_rate = 1e-05",
+            "learning_rate = 2e-05",
+            "lerning_rate = 2e-05",
             r"'lerning_rate' under \[grpo\]. Did you mean 'learning_rate'",
         ),
         ("rounds =", "inner_steps =", r"Did you mean 'inner_steps' under \[swarm\]"),
@@ -105,10 +106,26 @@ def test_latex_between_double_quotes_is_not_taken_for_control_characters(tmp_pat
     assert Draft.read(path).file.task.system_prompt == text
 
 
-def test_a_hand_written_file_gets_math_answer_and_local_momentum():
-    file = RunFile.model_validate({"model": "m", "data": "d"})
-    assert (file.task.reward_funcs, file.swarm.local_momentum) == (("math_answer",), True)
-    assert presets.sums().settings.swarm.local_momentum
+@pytest.mark.parametrize(
+    ("swarm", "rule"),
+    [
+        ({}, (1, 0, 16, False, False)),
+        ({"local_momentum": False}, (0.7, 0.9, 1, True, False)),
+        ({"local_momentum": True}, (0.7, 0.9, 16, False, True)),
+        ({"outer_momentum": 0.5}, (0.7, 0.5, 16, False, True)),
+        ({"outer_learning_rate": 2.0}, (2, 0, 16, False, False)),
+        ({"local_momentum": False, "outer_learning_rate": 1.0, "outer_momentum": 0.0}, (1, 0, 1, True, False)),
+    ],
+)
+def test_a_hand_written_file_gets_math_answer_and_the_outer_rule_that_it_asks_for(swarm, rule):
+    file = RunFile.model_validate({"model": "m", "data": "d", "swarm": swarm})
+    own = file.swarm
+    numbers = own.outer_learning_rate, own.outer_momentum, own.critical_trainers
+    assert (file.task.reward_funcs, (*numbers, own.has_shared_momentum, own.has_local_momentum)) == (
+        ("math_answer",),
+        rule,
+    )
+    assert RunFile.model_validate(tomllib.loads(file.to_toml())).swarm.model_dump() == own.model_dump()
 
 
 def test_init_checks_reward_files_without_running_them(tmp_path, monkeypatch):

@@ -64,9 +64,11 @@ class RealTensors(World):
             folder.unplug = lambda: None
             return folder
 
-    async def play_role(self, member, compute):
+    async def play_role(self, member, compute, exchange):
         await (
-            train(member, compute, Loader()) if member.profile.role == "trainer" else super().play_role(member, compute)
+            train(member, compute, exchange, Loader())
+            if member.profile.role == "trainer"
+            else super().play_role(member, compute, exchange)
         )
 
 

@@ -173,8 +173,9 @@ def test_after_a_blackout_the_run_resumes_from_the_last_commit_in_any_order(seed
 
 @pytest.mark.parametrize("fails_meanwhile", [False, True])
 @pytest.mark.parametrize("moment", [0.5, 3.2, 5.9, 6.2, 6.4])
-def test_a_clean_stop_loses_no_step(moment, fails_meanwhile):
-    with World() as world:
+@pytest.mark.parametrize("overlap_above", [0.0, 1.0])
+def test_a_clean_stop_loses_no_step(moment, fails_meanwhile, overlap_above):
+    with World(overlap_above=overlap_above, rounds=9) as world:
         (stopped, other), _ = begin(world, 2)
         world.run_for(moment)
         world.stop(stopped)
@@ -183,9 +184,9 @@ def test_a_clean_stop_loses_no_step(moment, fails_meanwhile):
         world.reach(5, [other])
         before = len(world.auditor.coins_of(stopped.peer_id))
         world.start(stopped)
-        world.reach(9)
+        world.reach(9, [world.bootstrap])
         coins = len(world.auditor.coins_of(stopped.peer_id))
-        assert world.auditor.share_applied(stopped.peer_id, other.head.commit) * coins == pytest.approx(coins)
+        assert world.auditor.share_applied(stopped.peer_id, world.bootstrap.head.commit) * coins == pytest.approx(coins)
         assert coins > before
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from pulse_node.outer_state import OuterState
 from pulse_node.self_check import SelfCheck
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.protocol import chain, peer_table, rounds, sent_log
@@ -18,7 +19,7 @@ from pulse_swarm.swarm.gc import GarbageCollector
 from simulator.__main__ import tell
 from simulator.auditor import InvariantError
 from simulator.storm import weather
-from simulator.toys import ToyOuterOptimizer
+from simulator.toys import ToyBackend, ToyOuterOptimizer
 
 SEEDS = 32
 
@@ -83,11 +84,15 @@ def work_in_a_losing_sibling_is_thought_included(monkeypatch):
     )
 
 
+def overlapped_steps_are_not_rebased(monkeypatch):
+    monkeypatch.setattr(ToyBackend, "shift", lambda *_: None)
+
+
 def a_saved_error_buffer_is_sent_again_after_a_crash(monkeypatch):
     restore = TrainerState.restore
 
     def without_the_gate(self):
-        self.parts.outer.compress = list
+        self.parts.outer.compress = lambda *_: []
         try:
             return restore(self)
         finally:
@@ -101,7 +106,7 @@ def an_owner_sums_without_a_late_plans_first_contributor(monkeypatch):
 
     def careless(self, plan, now):
         skip = plan.body.attempt > 0 and len(plan.body.contributions) > 1
-        return [Reduce(job.plan, job.shard, job.parts[skip:]) for job in adopt(self, plan, now)]
+        return [Reduce(job.plan, job.shard, job.parts[skip:], job.steps[skip:]) for job in adopt(self, plan, now)]
 
     monkeypatch.setattr(rounds.Round, "_adopt", careless)
 
@@ -115,9 +120,9 @@ def a_snapshot_lacks_the_momentum(monkeypatch):
 
     monkeypatch.setattr(ToyOuterOptimizer, "load_snapshot", forgetful)
     monkeypatch.setattr(
-        TrainerState,
-        "_settle_at",
-        lambda self, header: vars(self).update(_commit=header.id, _weights_hash=header.weights_hash),
+        OuterState,
+        "settle_at",
+        lambda self, header: vars(self).update(commit=header.id, _weights_hash=header.weights_hash),
     )
 
 
@@ -168,6 +173,7 @@ def a_trainer_never_checks_its_own_state(monkeypatch):
     [
         (left_out_work_is_dropped, "books", 0),
         (work_in_a_losing_sibling_is_thought_included, "books", 10),
+        (overlapped_steps_are_not_rebased, "books|applied twice", 0),
         (a_saved_error_buffer_is_sent_again_after_a_crash, "applied twice|books", 32),
         (an_owner_sums_without_a_late_plans_first_contributor, "refused .* a wrong sum", 16),
         (a_snapshot_lacks_the_momentum, "wrong weights", 0),

@@ -19,6 +19,7 @@ from pulse_swarm import Replica, weights_hash
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.monitor.events import EventLog, EventReader
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.messages import steps_in
 from pulse_swarm.protocol.wire import Signable, Signed, encode, verify
 from pulse_swarm.schema import Frozen
 from pulse_swarm.store.export import Wanted, export
@@ -159,7 +160,7 @@ def test_the_orders_the_invite_and_the_consent_still_hold(unpack, tmp_path):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_the_run_file_resumes_its_run(unpack, tmp_path, run):
-    """The files of `exact` and `dense` rely on defaults that have changed since. Lost data is stored again."""
+    """The files rely on defaults that have changed since. Lost data is stored again."""
     unpack(run)
     with StateFolder.claim(tmp_path / "bootstrap") as folder:
         begun = folder.run()
@@ -169,7 +170,10 @@ def test_the_run_file_resumes_its_run(unpack, tmp_path, run):
         assert folder.run() == begun
         assert all(blob in folder.blobs for blob in begun.body.trainer_files)
     assert "warning" not in {event["event"] for event in EventReader(tmp_path / "log").new_events()}
-    assert (RunFile.load(tmp_path / "run.toml").settings() == begun.body.settings) == (run == "packed")
+    assert RunFile.load(tmp_path / "run.toml").settings() != begun.body.settings
+    rules = begun.body.settings.swarm
+    assert (rules.outer_learning_rate, rules.outer_momentum, rules.local_momentum) == (0.7, 0.9, run == "exact")
+    assert (rules.critical_trainers, rules.most_steps, rules.overlap_above) == (1, rules.inner_steps, 1)
 
 
 @pytest.fixture
@@ -201,9 +205,10 @@ def test_a_trainer_replays_the_commits_and_reduces_to_their_sums(unpack, tmp_pat
             parts = list(zip(*(contribution.body.shards for contribution in commit.contributions), strict=True))
             if header.round > head.round - reduced:
                 assert len(commit.attestations) == (2 if run == "packed" else 0)
-                assert tuple(trainer.reduce(*shard) for shard in enumerate(parts)) == commit.sums
+                steps = steps_in(commit.contributions)
+                assert tuple(trainer.shared.reduce(*shard, steps) for shard in enumerate(parts)) == commit.sums
                 matches += 1
-            trainer.verify(commit)  # the attestations, both hashes, and the very bytes of the patch
+            trainer.shared.verify(commit)  # the attestations, both hashes, and the very bytes of the patch
             trainer.adopt(header.commit)
             assert hashes_of(trainer) == (reported["weights_hashes"][header.round], commit.outcome.state_hash)
         assert (matches, list(folder.damage)) == (reduced, [])

@@ -24,8 +24,6 @@ def variants():
     for quantised, visible_only, compacting in product((False, True), repeat=3):
         outputs = ["*i64", "*i64", "*i32" if quantised and compacting else "*fp32"]
         yield "gate", [*["*fp32"] * 3, *["fp32"] * 3, "i32", *outputs, quantised, visible_only, compacting]
-    for values, size in product(("*i32", "*fp32"), ("i32", "i64")):
-        yield "outer_step", ["*fp32", "*fp32", "*i16", size, "*i64", "*i64", values, *["fp32"] * 3]
 
 
 def decode_variants():
@@ -61,7 +59,7 @@ def compile_all():
     built = [[name, sm, ptx(name, kinds, sm, gpu_triton.OPTIONS)] for sm in ARCHITECTURES for name, kinds in variants()]
     inexact = [*decode_variants(), *optimizer_variants()]
     built += [[name, sm, ptx(name, kinds, sm, {})] for sm in ARCHITECTURES for name, kinds in inexact]
-    return [*built, ["fused", 80, ptx("outer_step", dict(variants())["outer_step"], 80, {})]]
+    return [*built, ["fused", 80, ptx("gate", dict(variants())["gate"], 80, {})]]
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +79,7 @@ def float_instructions(ptx):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("kernel", ["diff", "apply", "gate", "outer_step"])
+@pytest.mark.parametrize("kernel", ["diff", "apply", "gate"])
 def test_a_kernel_compiles_without_fused_or_approximate_operations(built, kernel, architecture):
     listings = [ptx for name, sm, ptx in built if (name, sm) == (kernel, architecture)]
     assert listings

@@ -1,5 +1,6 @@
 """Each kernel against its PyTorch reference, bit for bit. Triton runs on a GPU, or else in its interpreter."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 import pulse_kernels
 from pulse_kernels import Gate, Nesterov, Sparse, cpu, reference
 from pulse_kernels.cpu_numba import TILE
+from pulse_kernels.entries import sketch, subtract
+from pulse_kernels.splitmix import splitmix
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 from support.tensors import random_tensor, same_bits
 
@@ -105,25 +108,44 @@ def test_sparse_sum(size, density, dtype, count, seed):
 
 @given(sizes, densities, st.sampled_from([torch.int32, torch.float32]), st.sampled_from([0.0, 0.9]), seeds)
 @example(SEVERAL_BLOCKS, 0.1, torch.int32, 0.9, 0)
-def test_outer_step(backend, size, density, dtype, momentum, seed):
+def test_outer_step(size, density, dtype, momentum, seed):
     torch.manual_seed(seed)
-    size = min(size, backend.max_size)
     ours = [log_uniform(size, -6, 2), log_uniform(size, -33, -3), torch.empty(size, dtype=torch.bfloat16)]
     theirs = [tensor.clone() for tensor in ours]
     for _ in range(2):
         total, rule = entries(size, density, dtype), Nesterov(2.0**-20 / 3, 0.7, momentum)
-        backend.outer_step(*ours, total, rule)
+        cpu.outer_step(*ours, total, rule)
         reference.outer_step(*theirs, total, rule)
         assert_same(ours, theirs)
 
 
+@given(sizes, densities, st.sampled_from([torch.int32, torch.float32]), seeds)
+def test_the_sparse_step_is_the_outer_step_without_momentum(size, density, dtype, seed):
+    torch.manual_seed(seed)
+    theta, total, scale = log_uniform(size, -6, 2), entries(size, density, dtype), 2.0**-20 / 3
+    expected, before, after = theta.clone(), theta.bfloat16(), torch.empty(size, dtype=torch.bfloat16)
+    reference.outer_step(expected, torch.zeros(size), after, total, Nesterov(scale, 1, 0))
+    places, old, new = subtract(theta.numpy(), 5, (total.indices + 5).numpy(), total.values.numpy(), np.float32(scale))
+    assert same_bits(theta, expected)
+    changes = reference.diff(before.view(torch.int16), after.view(torch.int16))
+    assert (places.tolist(), new.tolist()) == (changes.indices.tolist(), changes.values.tolist())
+    assert old.tolist() == before.view(torch.int16)[changes.indices].tolist()
+
+
+@given(sizes, seeds)
+def test_a_sketch_has_the_weights_of_splitmix(size, key):
+    indices, values = entries(size, 0.5, torch.int32)
+    weights = splitmix(torch.tensor(key), indices).view(torch.int16).view(-1, 4).long()
+    expected = [*(values.long() @ weights).tolist(), int(values.square().sum())]
+    assert list(sketch(indices.numpy(), values.numpy(), np.uint64(key))) == expected
+
+
 def test_every_tie_rounds_to_even(backend):
-    upper_halves = torch.arange(0x7F7F, dtype=torch.int32) << 16
+    upper_halves = torch.arange(1, 0x7F7F, dtype=torch.int32) << 16
     theta = torch.cat([(upper_halves | low).view(torch.float32) for low in (0x7FFF, 0x8000, 0x8001)])
     theta = torch.cat([theta, -theta])
-    weights = torch.empty_like(theta, dtype=torch.bfloat16)
-    backend.outer_step(theta.clone(), torch.zeros_like(theta), weights, entries(0, 0, torch.int32), Nesterov(1, 1, 0))
-    assert same_bits(weights, theta.bfloat16())
+    sent = backend.gate(theta, theta.bfloat16().float(), torch.zeros_like(theta), Gate(reach=1.0))
+    assert not len(sent.indices), "a move to the nearest BF16 weight is invisible"
 
 
 def test_momentum_becomes_zero_without_passing_through_denormals():

@@ -1,6 +1,7 @@
 """The shard codec: round trips, sizes and malformed shards."""
 
 import struct
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ from hypothesis import strategies as st
 
 import pulse_kernels
 from pulse_kernels import Gate, Sparse, entropy_coder
-from pulse_swarm.errors import PeerError
-from pulse_swarm.loco.shards import BLOCK_ELEMENTS, BadShardError, decode_shard, encode_shard, sum_shards
+from pulse_swarm.errors import DamageError, PeerError
+from pulse_swarm.loco.local_copies import decode_local_copy, encode_local_copy
+from pulse_swarm.loco.shards import BLOCK_ELEMENTS, BadShardError, decode_shard, encode_shard, header_of
+from support.outer import outer_of
+from support.runs import settings_with
 from support.tensors import random_tensor
 
 MODES = ["packed", "exact", "dense"]
@@ -24,9 +28,18 @@ def test_packed_entries_round_trip(size, density, shift, seed):
     torch.manual_seed(seed)
     theta, indices = random_tensor([size], torch.float32), (torch.rand(size) < density).nonzero().flatten()
     values = random_tensor(indices.shape, torch.int32) >> shift | 1
-    decoded = decode_shard(encode_shard(Sparse(indices, values), theta, "packed"), theta, "packed")
-    assert torch.equal(decoded.indices, indices)
-    assert torch.equal(decoded.values, values)
+    shard = encode_shard(Sparse(indices, values), theta, "packed")
+    local_copy = encode_local_copy(Sparse(indices, values), shard, size, "packed")
+    for decoded in (decode_shard(shard, theta, "packed"), decode_local_copy(local_copy, size, "packed")):
+        assert torch.equal(decoded.indices, indices)
+        assert torch.equal(decoded.values, values)
+
+
+@given(st.integers(0, 20), st.binary(max_size=40))
+def test_any_local_copy_is_refused_or_in_range(count, body):
+    with suppress(DamageError):
+        indices, _ = decode_local_copy(header_of("varint", 70) + struct.pack("<Q", count) + body, 70, "packed")
+        assert indices.tolist() == sorted(set(indices.tolist()) & set(range(70)))
 
 
 def test_packed_is_far_smaller_than_exact():
@@ -47,9 +60,11 @@ def test_a_bad_shard_is_refused_and_traced_to_its_sender(mode):
     assert torch.equal(decode_shard(good, theta, mode).values, values)
     other_mode = encode_shard(Sparse(torch.tensor([1]), torch.ones(1)), theta, "exact" if mode == "dense" else "dense")
     other_size = encode_shard(Sparse(torch.tensor([1, 10]), values), torch.randn(11), mode)
+    outer = outer_of({"w": theta}, settings_with(exchange=mode, shards=1))
+    honest = outer.compress(theta + 1, 1)[0].shard
     for bad in (good[:-1], good + b"x", good[:HEADER_BYTES], b"", other_mode, other_size):
         with pytest.raises(BadShardError) as refusal:
-            sum_shards([good, bad], theta, mode)
+            outer.reduce(0, [honest, bad], [1, 1])
         assert refusal.value.position == 1
 
 

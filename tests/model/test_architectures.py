@@ -60,9 +60,9 @@ def test_a_round_and_an_export(source, tmp_path):
         assert loss.value and loss.mean_ratio == pytest.approx(1, abs=1e-4)
 
         sent = trainer.contribute(None)
-        outcome = trainer.preview(sent.body.shards, 1)
+        outcome = trainer.shared.preview(sent.body.shards, (1,))
         commit = runs.commit(run, folder.key(), chain.root, [sent], outcome=outcome)
-        trainer.verify(commit.body)
+        trainer.shared.verify(commit.body)
         trainer.adopt(commit)
         weights.apply(folder.blobs.read(outcome.patch), outcome.weights_hash)
         folder.save_commits(commit)

@@ -31,7 +31,8 @@ def health_of(view):
     [
         ({}, "Healthy: training takes 70% of each round"),
         ({"seconds": (12, 4, 0)}, "Trainers are waiting for samples for 60% of each round: add rollout nodes."),
-        ({"timing": (40, 24)}, "Exchanging updates takes 60% of each round"),
+        ({"timing": (40, 24)}, "Exchanging updates idles trainers for 60% of each round"),
+        ({"timing": (20, 12), "seconds": (0, 18, 0, 11)}, "training takes 90% of each round (55% during the exchange)"),
         ({"seconds": (1, 5, 0)}, "Trainers are waiting for trainer-2, the slowest of them, for 55% of each round."),
         ({"seconds": (1, 5, 5)}, "Scoring held-out prompts holds the trainers up for 55% of each round"),
         ({"metrics": {WITHOUT_SIGNAL: 1.0}, "reward": 0.0}, "teaches nothing"),
@@ -106,7 +107,14 @@ def test_the_last_rounds_come_with_the_base_models_score(run):
     assert [[entry["round"] for entry in state[key]] for key in ("history", "evaluations")] == [[44, 45], [0, 30, 40]]
     latest = state["history"][-1]
     assert sum(latest["rewards"].values()) == pytest.approx(latest["reward"])
-    assert latest["seconds"] == {"sampling": 2, "training": 14, "scoring": 0, "waiting": 1, "exchanging": 3}
+    assert latest["seconds"] == {
+        "sampling": 2,
+        "training": 14,
+        "overlapped": 0,
+        "scoring": 0,
+        "waiting": 1,
+        "exchanging": 3,
+    }
 
 
 def test_curves_are_means_that_cover_every_round_once(run):

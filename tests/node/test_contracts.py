@@ -7,6 +7,7 @@ from io import BytesIO
 from itertools import count, repeat
 
 import pytest
+import torch
 
 from pulse_bootstrap.create_run import create_or_resume_run
 from pulse_node.parts import Loader, TrainerParts
@@ -19,8 +20,9 @@ from pulse_swarm.protocol.messages import Attestation
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.train.backend import TrainBackend, train_step
 from pulse_swarm.verify.rollouts import problem_with_form
-from simulator.toys import ToyBackend, ToyEngine, ToyEnvironment, ToyOuterOptimizer
+from simulator.toys import ToyBackend, ToyEngine, ToyEnvironment, ToyOuterOptimizer, added, negated
 from support.groups import plan_for
+from support.outer import all_reduce
 from support.processes import Swarm
 from support.runs import digest
 
@@ -36,7 +38,7 @@ def load(request, tmp_path, tiny_model):
         else:
             outer = ToyOuterOptimizer(manifest.settings.swarm)
             parts = TrainerParts(ToyEnvironment(), ToyEngine(), ToyBackend(coins.__next__), outer, None)
-        parts.backend.start_from(parts.outer.theta)
+        parts.backend.start_from(parts.outer.origin)
         loaded.append(parts)
         return parts
 
@@ -109,8 +111,8 @@ def test_train_backend(load):
     result = train_step(backend, groups, plan, parts.outer.weights_at)
     assert (result.verdict.cleared, result.is_skipped, backend.steps) == (set(plan.groups), False, 1)
     assert values_of(backend.master) != start
-    assert (backend.is_sane(), backend.repair(parts.outer.theta)) == (True, [])
-    backend.start_from(parts.outer.theta, 5)
+    assert (backend.is_sane(), backend.repair(parts.outer.origin)) == (True, [])
+    backend.start_from(parts.outer.origin, 5)
     assert (values_of(backend.master), backend.steps) == (start, 5)
 
 
@@ -119,23 +121,24 @@ def test_outer_optimizer(load):
     assert_implements(outer := one.outer, OuterOptimizer)
     for seed, parts in enumerate(trainers):
         train_step(parts.backend, rollout(parts, seed)[1])
-    sent = [parts.outer.compress(parts.backend.master) for parts in trainers]
+    sent = [parts.outer.compress(parts.backend.master, 4) for parts in trainers]
 
     outer.add_back([each.local_copy for each in sent[0]], 1)
-    one.backend.start_from(outer.theta)
-    assert outer.compress(one.backend.master) == sent[0], "what is added back goes out again"
+    one.backend.start_from(outer.origin)
+    assert outer.compress(one.backend.master, 4) == sent[0], "what is added back goes out again"
 
-    sums = [outer.reduce(number, [a.shard, b.shard]) for number, (a, b) in enumerate(zip(*sent, strict=True))]
+    steps = [4, 4]
+    sums = [outer.reduce(number, [a.shard, b.shard], steps) for number, (a, b) in enumerate(zip(*sent, strict=True))]
     sketches = [outer.sketches([each.local_copy for each in shards], digest(0)) for shards in sent]
     attestations = [Attestation(contribution=digest(1), challenge=digest(0), sketches=each) for each in sketches]
-    outer.check_sum(0, sums[0], 2, attestations)
+    outer.check_sum(0, sums[0], steps, attestations)
     with pytest.raises(PeerError, match="not the sum"):
-        outer.check_sum(0, sent[1][0].shard, 2, attestations)
+        outer.check_sum(0, sent[1][0].shard, steps, attestations)
 
     base = outer.weights_hash(), outer.state_hash()
-    preview = outer.preview(sums, 2, base[0])
+    preview = outer.preview(sums, steps, base[0])
     assert ((outer.weights_hash(), outer.state_hash()), outer.rounds_kept) == (base, 0)
-    outer.apply(sums, 2)
+    outer.apply(sums, steps)
     assert (outer.weights_hash(), outer.state_hash()) == (preview.weights_hash, preview.state_hash) != base
     assert (outer.rounds_kept, outer.repair()) == (1, [])
 
@@ -146,3 +149,26 @@ def test_outer_optimizer(load):
     assert other.outer.state_hash() == base[1]
     other.outer.load_state_dict(outer.state_dict())
     assert other.outer.state_hash() == preview.state_hash
+
+
+def test_overlapped_steps_keep_their_progress_across_a_commit(load):
+    one, _ = trainers = load(), load()
+    for seed, parts in enumerate(trainers):
+        train_step(parts.backend, rollout(parts, seed)[1])
+    own, others = (parts.outer.compress(parts.backend.master, 4) for parts in trainers)
+
+    theta = values_of(one.outer.origin)
+    one.outer.set_in_flight([each.local_copy for each in own])
+    assert theta != values_of(one.outer.origin)
+    one.backend.start_from(one.outer.origin)
+    train_step(one.backend, rollout(one, 2)[1])
+
+    def progress():
+        master, origin = one.backend.master, one.outer.origin
+        return added(master, negated(origin)) if isinstance(master, Counter) else master[:] - origin[:]
+
+    before, sums = progress(), all_reduce(one.outer, [own, others], [4, 4])
+    one.outer.apply(sums, [4, 4], one.backend.shift)
+    assert values_of(one.outer.origin) == values_of(one.outer.theta) != theta
+    assert len(before)
+    torch.testing.assert_close(progress(), before, rtol=0, atol=2e-7)

@@ -30,8 +30,19 @@ def take_a_step(trainer, chain):
 def play_a_round(trainer, folder, chain, head):
     take_a_step(trainer, chain)
     sent = trainer.contribute(None)
-    sums = tuple(trainer.reduce(number, [shard]) for number, shard in enumerate(sent.body.shards))
-    header = chain.add(commit(folder.run(), folder.key(), head, [sent], sums=sums, outcome=trainer.preview(sums, 1)))
+    sums = tuple(
+        trainer.shared.reduce(number, [shard], (sent.body.steps,)) for number, shard in enumerate(sent.body.shards)
+    )
+    header = chain.add(
+        commit(
+            folder.run(),
+            folder.key(),
+            head,
+            [sent],
+            sums=sums,
+            outcome=trainer.shared.preview(sums, (sent.body.steps,)),
+        )
+    )
     trainer.adopt(header.commit)
     return header
 
@@ -47,10 +58,10 @@ def test_a_snapshot_brings_another_trainer_to_the_same_bits_and_a_wrong_one_is_r
     trainer, other, chain = trainer_in(folder), trainer_in(folder), Chain(folder.run())
     first = play_a_round(trainer, folder, chain, chain.root)
     second = play_a_round(trainer, folder, chain, first)
-    snapshot, base = trainer.snapshot(), hashes_of(other)
+    snapshot, base = trainer.shared.snapshot(), hashes_of(other)
     other.jump(second, snapshot)
     assert hashes_of(other) == hashes_of(trainer) != base
-    assert other.snapshot() == snapshot
+    assert other.shared.snapshot() == snapshot
 
     for header, wrong in ((first, snapshot), (second, snapshot.model_copy(update={"state": snapshot.weights}))):
         with pytest.raises((PeerError, PatchError)):
@@ -106,7 +117,7 @@ def test_a_flipped_bit_of_theta_is_noticed_before_anything_is_sent_or_anyone_bla
 
     with pytest.raises(CorruptStateError):
         flip_if("before verifying")
-        trainer.verify(header.commit.body)
+        trainer.shared.verify(header.commit.body)
         trainer.adopt(header.commit)
         flip_if("before its steps")
         take_a_step(trainer, chain)
@@ -114,7 +125,7 @@ def test_a_flipped_bit_of_theta_is_noticed_before_anything_is_sent_or_anyone_bla
         trainer.contribute(None)
     trainer.jump(chain.root, None)
     assert not trainer.parts.outer.feedback.values.any()
-    trainer.verify(header.commit.body)
+    trainer.shared.verify(header.commit.body)
     trainer.adopt(header.commit)
     assert hashes_of(trainer) == hashes_of(other)
 

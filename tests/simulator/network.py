@@ -23,6 +23,7 @@ class Internet:
         self.ports = {}
         self.records = {}
         self.blob_bytes = Counter()  # by (sender, receiver, hash)
+        self.transfer_seconds = None  # of (sender, receiver, blob), if links have a limited rate
         self.taps = []  # each is told of (sender, receiver, method, request) as a request leaves
         self._context = Context()
 
@@ -98,6 +99,8 @@ class Port:
                 internet.carry(self._me, peer, call, call.cancel_handlers)
         if isinstance(reply, Exception):
             raise type(reply)(*reply.args)
+        if method.name == "blob-chunk" and internet.transfer_seconds:
+            await asyncio.sleep(internet.transfer_seconds(peer, self._me, reply.data))
         return reply
 
     async def serve(self, method, handler):

@@ -19,7 +19,8 @@ RESTART_SECONDS = 10
 
 def weather(seed):
     """Returns the world afterwards. Raises if an invariant broke."""
-    with World(seed, exchange_timeout_seconds=30.0, open=seed % 3 == 0, private=seed % 3 == 1) as world:
+    access, overlap_above = {"open": seed % 3 == 0, "private": seed % 3 == 1}, (0.0, 0.1, 0.0, 1.0)[seed % 4]
+    with World(seed, exchange_timeout_seconds=30.0, overlap_above=overlap_above, **access) as world:
         world.hands_out_invites = True
         try:
             _Storm(world).blow()

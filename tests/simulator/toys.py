@@ -9,7 +9,7 @@ from pulse_node.parts import RolloutParts, TrainerParts
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.errors import DamageError, PatchError, PeerError
-from pulse_swarm.loco.error_feedback import CompressedShard
+from pulse_swarm.loco.outer_optimizer import CompressedShard
 from pulse_swarm.loco.shared_state import StepPreview
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.train.grpo import Loss
@@ -30,7 +30,11 @@ def added(*bags):
     total = Counter()
     for bag in bags:
         total.update(dict(msgpack.unpackb(bag)) if isinstance(bag, bytes) else bag)
-    return total
+    return Counter({coin: count for coin, count in total.items() if count})
+
+
+def negated(coins):
+    return {coin: -count for coin, count in coins.items()}
 
 
 def hash_of(theta, momentum):
@@ -39,7 +43,7 @@ def hash_of(theta, momentum):
 
 def next_momentum(momentum, total, steps):
     """Depends on every step so far and on their order, as the real one does."""
-    return blake3(f"{momentum}:{steps}".encode() + pack(total)).hexdigest()
+    return blake3(f"{momentum}:{list(steps)}".encode() + pack(total)).hexdigest()
 
 
 BASE_HASH = hash_of(Counter(), "")
@@ -129,14 +133,17 @@ class ToyEnvironment:
 
 
 class ToyBackend:
-    """Its master weights are only the coins that it has minted since the round began."""
+    """Its master weights are the coins that it started from, and those that it has minted since."""
 
     def __init__(self, mint, after_step=lambda: None):
         self._mint, self._after_step = mint, after_step
-        self.start_from(None)
+        self.start_from({})
 
-    def start_from(self, theta, steps=0):
-        self.master, self.steps = Counter(), steps
+    def start_from(self, origin, steps=0):
+        self.master, self.steps = added(origin), steps
+
+    def shift(self, start, stop, distances):
+        self.master = added(self.master, distances)
 
     def forward_backward(self, groups, screened=None):
         return Loss(0.0, 1.0)
@@ -157,7 +164,7 @@ class ToyBackend:
     def is_sane(self):
         return True
 
-    def repair(self, theta, is_suspect=False):
+    def repair(self, origin, is_suspect=False):
         return []
 
     def state_dict(self):
@@ -205,10 +212,18 @@ class ToyOuterOptimizer(ToyWeights):
     def weights_at(self, rounds_ago):
         return {}
 
-    def accumulate(self, master):
-        self.buffer = added(self.buffer, {} if master is self.theta else master)
+    @property
+    def origin(self):
+        return added(self.theta, *self._in_flight)
 
-    def compress(self, master):
+    def set_in_flight(self, local_copies):
+        self._in_flight = local_copies
+
+    def accumulate(self, master):
+        self.buffer = added(self.buffer, master, negated(self.origin))
+
+    def compress(self, master, steps):
+        assert not self._in_flight
         self.accumulate(master)
         coins, self.buffer, count = self.buffer, Counter(), self._rules.shards
         shards = [pack({c: n for c, n in coins.items() if c % count == k}) for k in range(count)]
@@ -224,20 +239,23 @@ class ToyOuterOptimizer(ToyWeights):
     def sketches(self, local_copies, challenge):
         return tuple(sketch_of(added(local_copy), challenge) for local_copy in local_copies)
 
-    def reduce(self, shard, parts):
+    def reduce(self, shard, parts, steps):
         return pack(added(*parts))
 
-    def check_sum(self, shard, total, contributors, attestations):
+    def check_sum(self, shard, total, steps, attestations):
         attested = sum(each.sketches[shard][0] for each in attestations)
         if attestations and sketch_of(added(total), attestations[0].challenge)[0] != attested:
             raise PeerError("a sum that is not the sum of its parts")
 
-    def preview(self, sums, total_steps, base_hash):
-        after = flip(hash_of(*self._stepped(sums, total_steps)), self.flipped)
+    def preview(self, sums, steps, base_hash):
+        after = flip(hash_of(*self._stepped(sums, steps)), self.flipped)
         return StepPreview(after, after, patch_between(base_hash, after), 0)
 
-    def apply(self, sums, total_steps):
-        self.theta, self.momentum = self._stepped(sums, total_steps)
+    def apply(self, sums, steps, shift=None):
+        before = self.origin
+        (self.theta, self.momentum), self._in_flight = self._stepped(sums, steps), ()
+        if shift:
+            shift(0, 0, added(self.theta, negated(before)))
         self.rounds_kept = min(self.rounds_kept + 1, self._rules.max_staleness)
 
     def state_hash(self):
@@ -248,7 +266,7 @@ class ToyOuterOptimizer(ToyWeights):
 
     def load_snapshot(self, snapshot):
         theta, self.momentum, *_ = msgpack.unpackb(snapshot) if snapshot else (Counter(), "")
-        self.theta, self.rounds_kept, self.flipped = added(theta), 0, ""
+        self.theta, self.rounds_kept, self.flipped, self._in_flight = added(theta), 0, "", ()
 
     def repair(self):
         return []

@@ -76,6 +76,10 @@ class Host:
     writes_left: int | None = None  # before its process is killed
     rejections: list = field(default_factory=list)  # (peer, reason)
     synced: list = field(default_factory=list)  # (time, event)
+    steps: list = field(default_factory=list)  # (start, seconds)
+
+    def stepping_seconds(self, until):
+        return sum(min(seconds, until - start) for start, seconds in self.steps)
 
     @property
     def role(self):
@@ -132,7 +136,7 @@ class Process:
 
     def audit(self):
         outer, auditor = self.weights, self._world.auditor
-        holdings = added(outer.theta, outer.buffer, self.backend.master)
+        holdings = added(outer.buffer, self.backend.master)
         commit = self._world.commit_of[outer.true_hash]
         self._checking(auditor.check_books, self._host.name, self.peer_id, commit, holdings)
 
@@ -143,13 +147,15 @@ class Process:
 
         def seconds_for(job, arguments):
             seconds = world.job_seconds.get(job, OTHER_JOB_SECONDS)
-            return (seconds(*arguments) if callable(seconds) else seconds) * host.slowness * random.uniform(0.9, 1.1)
+            seconds = (seconds(*arguments) if callable(seconds) else seconds) * host.slowness * random.uniform(0.9, 1.1)
+            host.steps += [(world.now, seconds)] * (job == "step")
+            return seconds
 
-        compute = SimulatedComputeThread(world.loop, seconds_for)
+        threads = [SimulatedComputeThread(world.loop, seconds_for) for _ in ("compute", "exchange")]
         async with participate(profile, host.entry_points, self.port, self.folder, self.events, random) as self.member:
             if host is world.bootstrap:
                 start_admin_service(self.member)
-            await world.play_role(self.member, compute)
+            await world.play_role(self.member, *threads)
 
     def _on_exit(self, task):
         error = None if task.cancelled() else task.exception()
@@ -237,10 +243,10 @@ class World:
     def open_folder(self, host, on_write):
         return MemoryFolder(host.files, host.identity, on_write)
 
-    async def play_role(self, member, compute):
+    async def play_role(self, member, compute, exchange):
         match member.profile.role:
             case "trainer":
-                await train(member, compute, ToyLoader())
+                await train(member, compute, exchange, ToyLoader())
             case "rollout":
                 await serve_rollouts(member, compute, ToyLoader())
             case "bootstrap":

@@ -13,9 +13,11 @@ _KEYS = {}  # of the authors of contributions
 
 def settings_with(base=None, **changes):
     """Finds each setting's section by its name."""
-    table = (base or Settings()).model_dump()
+    table = (base := base or Settings()).model_dump()
+    derived = {"outer_momentum", "outer_learning_rate", "critical_trainers"} - base.swarm.model_fields_set
     for name, value in changes.items():
         next(part for part in (table, table["task"], table["grpo"], table["swarm"]) if name in part)[name] = value
+    table["swarm"] = {name: value for name, value in table["swarm"].items() if name not in derived - changes.keys()}
     return Settings.model_validate(table)
 
 

@@ -1,7 +1,7 @@
 """One real swarm on loopback meets one misbehaving peer after another. It must name each, and go on learning."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -10,15 +10,16 @@ import msgpack
 import pytest
 import torch
 
-from pulse_kernels import Sparse
+from pulse_kernels import Sparse, sparse_sum
+from pulse_node.compute_thread import ComputeThread
 from pulse_node.parts import Loader
 from pulse_node.rollout import serve_rollouts
 from pulse_node.trainer import train
 from pulse_swarm import Publisher
 from pulse_swarm.errors import PeerError, RefusedError, UnavailableError
 from pulse_swarm.inference.builtin import sample
-from pulse_swarm.loco.outer_optimizer import PulseLoco
-from pulse_swarm.loco.shards import encode_shard, sum_shards
+from pulse_swarm.loco.pulse_loco import PulseLoco
+from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol import methods
 from pulse_swarm.protocol.chain import Chain
@@ -159,16 +160,17 @@ async def test_false_samples(honest, tmp_path, name):
 
 def with_every_shard(change):
     class Cheat(PulseLoco):
-        def compress(self, master):
-            return [sent._replace(shard=self.altered(number)) for number, sent in enumerate(super().compress(master))]
+        def compress(self, *given):
+            return [sent._replace(shard=self.altered(number)) for number, sent in enumerate(super().compress(*given))]
 
         def altered(self, number):
-            theta = self._theta_of(number)
+            theta = self._thetas[number]
             return encode_shard(Sparse(torch.arange(len(theta)), change(theta)), theta, "exact")
 
-        def reduce(self, shard, parts):
+        def reduce(self, shard, parts, steps):
             with suppress(PeerError):
-                return sum_shards(parts, self._theta_of(shard), "exact")
+                theta = self._thetas[shard]
+                return self._encode(shard, sparse_sum([self._decode(shard, part) for part in parts], len(theta)))
             return self.altered(shard)
 
         def check_sum(self, *_):
@@ -180,9 +182,9 @@ def with_every_shard(change):
 class WrongSums(PulseLoco):
     forged: ClassVar = set()
 
-    def reduce(self, shard, parts):
+    def reduce(self, shard, parts, steps):
         """Well within the bound."""
-        theta = self._theta_of(shard)
+        theta = self._thetas[shard]
         total = encode_shard(Sparse(torch.arange(len(theta)), theta / 128), theta, "exact")
         self.forged.add(reference_to(total))
         return total
@@ -200,11 +202,16 @@ FALSE_UPDATES = {
 }
 
 
+async def trains(member, compute):
+    with closing(ComputeThread()) as exchange:
+        await train(member, compute, exchange, Loader())
+
+
 @pytest.mark.parametrize("name", FALSE_UPDATES)
 async def test_false_updates(honest, tmp_path, name, monkeypatch):
     (kind, reasons), invite = FALSE_UPDATES[name], honest.bootstrap.invite
     monkeypatch.setattr("pulse_node.parts.PulseLoco", kind)
-    async with altered_node(honest.bootstrap, tmp_path, "trainer", partial(train, loader=Loader()), invite) as peer:
+    async with altered_node(honest.bootstrap, tmp_path, "trainer", trains, invite) as peer:
         await refuses(honest.trainer, peer, *reasons)
     await honest.goes_on()
     if kind is WrongSums:  # it may be in a round in which it is given no shard to sum

@@ -10,7 +10,6 @@ import torch
 import pulse_kernels
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.inference.builtin import sample
-from pulse_swarm.loco.shards import encode_shard
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import Completion
@@ -163,7 +162,7 @@ def test_a_trainer_has_the_exact_weights_of_the_rounds_that_samples_may_be_from(
         held.insert(0, shared.theta.bfloat16())
         spans = [shared.theta[span] for span in shared.layout.shards]
         sums = [pulse_kernels.Sparse(torch.arange(0, len(s), 9), torch.randn_like(s[::9]) / 100) for s in spans]
-        shared.apply([encode_shard(total, span, "exact") for total, span in zip(sums, spans, strict=True)], 8)
+        shared.apply(sums, [8])
     assert shared.rounds_kept == 2
     assert [torch.equal(shared.weights_at(ago)[:], held[0]) for ago in range(3)] == [False, True, False]
     assert torch.equal(shared.weights_at(2)[1234:56789], held[1][1234:56789])

@@ -104,7 +104,7 @@ def test_a_commit_needs_each_contributors_attestation_of_its_very_sums():
 
 
 def adds_to_its_sums(monkeypatch, is_cheat):
-    def add_up(self, shard, parts):
+    def add_up(self, shard, parts, steps):
         parts = list(parts)
         return pack(added(*parts, {-1: is_cheat() * (len(parts) > 1)}))
 
@@ -122,21 +122,21 @@ def sends_a_bad_part(monkeypatch, is_cheat):
     """Two shards of three are bad, so not every owner can tell."""
     send, add_up, check = ToyOuterOptimizer.compress, ToyOuterOptimizer.reduce, ToyOuterOptimizer.check_sum
 
-    def spoilt(self, master):
-        *most, last = send(self, master)
+    def spoilt(self, master, steps):
+        *most, last = send(self, master, steps)
         return [*(sent._replace(shard=pack(added(sent.shard, {-1: is_cheat()}))) for sent in most), last]
 
-    def strict(self, shard, total, contributors, attestations):
-        if contributors == 1:
-            careful(self, shard, [total])
+    def strict(self, shard, total, steps, attestations):
+        if len(steps) == 1:
+            careful(self, shard, [total], steps)
         elif not is_cheat():
-            check(self, shard, total, contributors, attestations)
+            check(self, shard, total, steps, attestations)
 
-    def careful(self, shard, parts):
+    def careful(self, shard, parts, steps):
         parts = list(parts)
         for position in (position for position, part in enumerate(parts) if -1 in added(part) and not is_cheat()):
             raise BadShardError("a shard with entries beyond what honest steps can move", position)
-        return add_up(self, shard, parts)
+        return add_up(self, shard, parts, steps)
 
     monkeypatch.setattr(ToyOuterOptimizer, "compress", spoilt)
     monkeypatch.setattr(ToyOuterOptimizer, "reduce", careful)

@@ -149,14 +149,18 @@ def _bottleneck(view: SwarmView) -> Health:
     shares = Phases(*(sum(seconds) / whole for seconds in zip(*timed, strict=True)))
     worst = max(shares.sampling, shares.exchanging, shares.waiting + shares.scoring)
     share = f"{worst:.0%} of each round"
-    if worst < BOTTLENECK_SHARE or worst < shares.training:
-        usage = f"training takes {shares.training:.0%} of each round"
+    training = shares.training + shares.overlapped
+    if worst < BOTTLENECK_SHARE or worst < training:
+        hidden = f" ({shares.overlapped:.0%} during the exchange)" if shares.overlapped >= 0.005 else ""
+        usage = f"training takes {training:.0%} of each round{hidden}"
         return Health("good", f"Healthy: {usage}, so more trainers would help most.")
     if worst == shares.sampling:
         doing = "waiting for samples" if view.online("rollout") else "sampling for themselves"
         return Health("warning", f"Trainers are {doing} for {share}: add rollout nodes.")
     if worst == shares.exchanging:
-        return Health("warning", f"Exchanging updates takes {share}: faster links or more inner_steps would help.")
+        return Health(
+            "warning", f"Exchanging updates idles trainers for {share}: faster links or more inner_steps would help."
+        )
     if 2 * shares.scoring >= shares.waiting / max(1, len(view.online("trainer")) - 1):
         return Health("warning", f"Scoring held-out prompts holds the trainers up for {share}: raise eval_every.")
     if slowest := _slowest(view):

@@ -40,8 +40,11 @@ class FsdpBackend:
     def steps(self) -> int:
         return self.rank.steps
 
-    def start_from(self, theta: Spans, steps: int = 0) -> None:
-        self.call(self.rank.start_from, theta, steps)
+    def start_from(self, origin: Spans, steps: int = 0) -> None:
+        self.call(self.rank.start_from, origin, steps)
+
+    def shift(self, start: int, stop: int, distances: Spans) -> None:
+        self.call(self.rank.shift, start, stop, distances)
 
     def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> Loss:
         return self.call(self.rank.forward_backward, groups, screened)
@@ -58,8 +61,8 @@ class FsdpBackend:
     def is_sane(self) -> bool:
         return self.call(self.rank.is_sane)
 
-    def repair(self, theta: Spans, is_suspect: bool = False) -> list[str]:
-        return self.call(self.rank.repair, theta, is_suspect)
+    def repair(self, origin: Spans, is_suspect: bool = False) -> list[str]:
+        return self.call(self.rank.repair, origin, is_suspect)
 
     def state_dict(self) -> dict[str, Spans]:
         tensors = self.rank.state_dict().items()

@@ -3,8 +3,11 @@
 import { h, render } from "./dom.js";
 import { duration, listed, whole } from "./format.js";
 
-const PHASES = ["sampling", "training", "scoring", "waiting", "exchanging"];
+const PHASES = ["sampling", "training", "overlapped", "scoring", "waiting", "exchanging"];
 
+const LABELS = { overlapped: "training while exchanging" };
+
+const labelOf = (phase) => LABELS[phase] ?? phase;
 const lengthOf = ({ seconds }) => PHASES.reduce((sum, phase) => sum + seconds[phase], 0);
 
 export function showTimeline({ rounds, next }) {
@@ -12,7 +15,7 @@ export function showTimeline({ rounds, next }) {
   const width = (seconds) => ({ style: `width: ${Math.min(100, (100 * seconds) / longest).toFixed(1)}%` });
 
   function finished(round) {
-    const spent = (phase) => `${phase} ${duration(round.seconds[phase])}`;
+    const spent = (phase) => `${labelOf(phase)} ${duration(round.seconds[phase])}`;
     const phases = PHASES.filter((phase) => round.seconds[phase] > 0);
     const bar = h(
       "span.bar",
@@ -30,7 +33,7 @@ export function showTimeline({ rounds, next }) {
     return row("next.live", round, h("span.bar", h("i.open", width(seconds))), duration(seconds), who);
   }
 
-  render("phases", PHASES.map((phase) => h("li", h(`i.swatch.${phase}`), phase)));
+  render("phases", PHASES.map((phase) => h("li", h(`i.swatch.${phase}`), labelOf(phase))));
   render("timeline", next && underWay(next), rounds.map(finished), !next && !rounds.length && h("li.empty", "No round has begun."));
 }
 
