@@ -15,6 +15,7 @@ from rich.progress import track
 from safetensors.torch import save_file
 
 import grpo
+import records
 from pulse_swarm.atomic import staged_folder
 from pulse_swarm.config import presets
 from pulse_swarm.envs.datasets.rows import format_rows
@@ -55,7 +56,7 @@ def turn(version: str, rule: str, variables: dict[str, str]) -> dict[str, float]
         command = [sys.executable, Path(__file__).with_name("exchange_turn.py"), version, folder, recorded_steps()]
         subprocess.run(command, env=os.environ | variables | {"OMP_NUM_THREADS": "1"}, check=True)
         rounds = json.loads((folder / "result.json").read_text())[1:]
-    return {part: fmean(each[part] for each in rounds) / TRAINERS for part in rounds[0]}
+    return {part: round(fmean(each[part] for each in rounds), 3) for part in rounds[0]}
 
 
 def main() -> None:
@@ -67,10 +68,11 @@ def main() -> None:
             for rule in RULES
             for label, version, variables in (("0.1.0", "release", released), ("Now", "present", {}))
         }
-    results["Now, no momentum, overlapped"] = turn("overlapped", "no momentum", {})
+    results[records.DEFAULT_EXCHANGE] = turn("overlapped", "no momentum", {})
+    records.save("exchange", results)
     rows = []
     for label, parts in results.items():
-        size = parts.pop("bytes")
+        size, *_ = (parts.pop(name) for name in ("contribution", "sums", "patch"))
         rows.append([label, f"{size / 1e6:.1f}", *(f"{s:.2f}" for s in (*parts.values(), sum(parts.values())))])
     print_table(["A trainer's CPU seconds", "MB sent", *parts, "all"], rows)
 

@@ -33,7 +33,10 @@ class Present:
         self.parts.backend.start_from(self.parts.outer.origin)
 
     def move(self, distances: Any) -> None:
-        self.parts.backend.shift(0, len(distances), distances)
+        from pulse_swarm.sync.spans import split_span
+
+        for span in split_span(len(distances)):
+            self.parts.backend.shift(span.start, span.stop, distances[span])
         self.state.pending = self.state.pending.model_copy(update={"steps": STEPS[0], "samples": 1})
 
     def go_ahead(self, contribution: Any) -> None:
@@ -85,7 +88,7 @@ class Release:
 
 
 def exchange(trainers: list[Any], number: int) -> dict[str, float]:
-    """Plays a round from its announcements on. Returns both trainers' CPU seconds in each part, and the bytes sent."""
+    """Plays a round from its announcements on. Returns a trainer's CPU seconds in each part, and the blobs' bytes."""
     spent = Counter[str]()
 
     @contextmanager
@@ -123,7 +126,9 @@ def exchange(trainers: list[Any], number: int) -> dict[str, float]:
             trainer.state.adopt(SimpleNamespace(id=f"{number:064x}", author=sent[0].author, body=body))
             if VERSION != "overlapped":
                 trainer.start()
-    return {**spent, "bytes": sum(blob.size for each in sent for blob in each.body.shards)}
+    sizes = {"contribution": sent[0].body.shards, "sums": sums, "patch": [one.patch]}
+    sizes = {name: sum(blob.size for blob in blobs) for name, blobs in sizes.items()}
+    return {part: seconds / len(trainers) for part, seconds in spent.items()} | sizes
 
 
 def main(folder: Path, recorded: Path) -> None:
@@ -146,7 +151,7 @@ def main(folder: Path, recorded: Path) -> None:
             if not (recorded / f"{number}-0.safetensors").exists():
                 break
             for slot, trainer in enumerate(trainers):
-                trainer.move(load_file(recorded / f"{number}-{slot}.safetensors")["moved"].float())
+                trainer.move(load_file(recorded / f"{number}-{slot}.safetensors")["moved"])
             rounds.append(exchange(trainers, number))
     (folder / "result.json").write_text(json.dumps(rounds))
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,18 @@ from lab.sites import Home, Server, seal
 from lab.wires import Wires
 
 IS_TINY = "--tiny" in sys.argv
-# Exchange, bits a second in each direction of every link, one-way delay, and rounds.
+# Bits a second in each direction of every link, one-way delay, and the settings that are not the demo's.
 CASES = {
-    "unthrottled": ("packed", math.inf, 0.0, 10),
-    "packed": ("packed", 20e6, 0.05, 10),
-    "dense": ("dense", 20e6, 0.05, 1),
+    "unthrottled": (math.inf, 0.0, {}),
+    "slow links": (20e6, 0.05, {}),
+    "slow links, no overlap": (20e6, 0.05, {"overlap_above": 1.0}),
 }
+RUNS, ROUNDS = 3, 6
 NODES = "rollout-1", "rollout-2", "trainer-1", "trainer-2"
-LEARNING_RATE = 2e-5  # the paper's outer rule needs twice the demo's to learn in as many rounds
 POLL_SECONDS = 0.2
 
 
-def measure(case: str, folder: Path) -> list[dict[str, Any]]:
+def measure(case: str, number: int, folder: Path) -> list[dict[str, Any]]:
     """For each round, when the trainers had it, where its time went, and each site's bytes up and down by then."""
     import grpo
     from pulse_swarm.config.new_run import create_run
@@ -40,15 +41,15 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
     from pulse_swarm.store.folder import StateFolder
     from support.processes import Swarm
 
-    exchange, rate, delay, rounds = CASES[case]
+    rate, delay, changes = CASES[case]
     model = None if IS_TINY else str(grpo.base_model())
-    path = create_run(folder, tiny=IS_TINY, model=model, is_open=True, rounds=rounds, min_trainers=2).path
+    path = create_run(folder, tiny=IS_TINY, model=model, is_open=True, rounds=2 * ROUNDS, min_trainers=2).path
     table = RunFile.load(path).model_dump()
-    table["swarm"] |= {"exchange": exchange, "exchange_timeout_seconds": 3600.0, "local_momentum": False}
-    table["grpo"] |= {} if IS_TINY else {"learning_rate": LEARNING_RATE}
+    table["swarm"] |= changes
+    table["task"]["held_out"] = 0
     path.write_text(RunFile.model_validate(table).to_toml())
 
-    wires, number = Wires(rate, delay), list(CASES).index(case)
+    wires = Wires(rate, delay)
     sites = {"bootstrap": Server(f"hub{number}", wires, "192.0.0.129")}
     sites |= {name: Home(f"home{number}{n}", wires, f"192.0.0.{130 + n}") for n, name in enumerate(NODES)}
     wires.start()
@@ -64,7 +65,7 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
             nodes.append(swarm.node(name, address, "--skip-checks", wrapper=sites[name].inside))
 
         marks = []
-        for reached in range(rounds + 1):
+        for reached in range(ROUNDS + 1):
             while not all(any(e["round"] >= reached for e in trainer.events("synced")) for trainer in nodes[2:]):
                 assert all(node.popen.poll() in (None, 0) for node in nodes), [node.output for node in nodes]
                 time.sleep(POLL_SECONDS)
@@ -74,17 +75,18 @@ def measure(case: str, folder: Path) -> list[dict[str, Any]]:
         assert not any(node.events("rejected") or node.events("fork") for node in nodes)
         trainer = StateFolder(nodes[2].folder)
         chain = Chain(trainer.run())
-        for header in chain.between(chain.root, trainer.load_head(chain)):
-            marks[header.round] |= {"steps": header.stats.steps, "seconds": header.stats.phases._asdict()}
+        for header in chain.between(chain.root, trainer.load_head(chain))[:ROUNDS]:
+            spent = {phase: round(seconds, 2) for phase, seconds in header.stats.phases._asdict().items()}
+            marks[header.round] |= {"steps": header.stats.steps / len(header.contributors), "seconds": spent}
     return [mark | {"time": round(mark["time"] - marks[0]["time"], 1)} for mark in marks]
 
 
 def main() -> None:
-    results = {}
-    for case in CASES:
+    results: dict[str, list[Any]] = {case: [] for case in CASES}
+    for number, (run, case) in enumerate(product(range(RUNS), CASES)):  # the cases take turns
         with tempfile.TemporaryDirectory(prefix="pulse-links-") as scratch:
-            run = partial(measure, case, Path(scratch))
-            results[case] = run() if IS_TINY else records.once(f"links-{case}", run)
+            measuring = partial(measure, case, number, Path(scratch))
+            results[case].append(measuring() if IS_TINY else records.once(f"links-{case}-{run}", measuring))
     if not IS_TINY:
         records.save("links", results)
 

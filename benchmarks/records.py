@@ -11,6 +11,8 @@ from pulse_swarm.atomic import write_file
 ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "runs" / "benchmarks"
 PARTS = CACHE / "parts"
+WARM_UP_ROUNDS = 2  # a trainer has to see an exchange before it decides to overlap the next
+DEFAULT_EXCHANGE = "Now, no momentum, overlapped"
 
 
 def once(name: str, measure: Callable[[], Any]) -> Any:
@@ -40,12 +42,33 @@ def file_of(experiment: str) -> Path:
 
 
 def steady_links() -> dict[str, Any]:
-    """The `links` record without the first of several rounds, which warms up and scores the base model."""
-    return {case: marks[len(marks) > 2 :] for case, marks in load("links").items()}
+    """Each case's runs in the `links` record, without the rounds that warm up."""
+    return {case: [marks[WARM_UP_ROUNDS:] for marks in runs] for case, runs in load("links").items()}
+
+
+def step_seconds() -> float:
+    """An inner step of the demo, from the `links` record."""
+    rounds = [mark for marks in steady_links()["unthrottled"] for mark in marks[1:]]
+    return fmean((mark["seconds"]["training"] + mark["seconds"]["overlapped"]) / mark["steps"] for mark in rounds)
+
+
+def simulated_jobs(cost: dict[str, float], step: float, trainers: int, growth: float = 1.0) -> dict[str, float]:
+    """The simulator's seconds for each job, from a row of the `exchange` record. Rollout nodes keep up."""
+    return {
+        "step": step,
+        "decode": step / 100,
+        "contribute": cost["compress"],
+        "reduce": growth * cost["reduce"] / 4,  # two trainers have four shards each
+        "check_sums": growth * cost["check"] * (trainers > 1),
+        "preview": growth * cost["hashes and patch"],
+        "verify": growth * cost["check"] * (trainers > 1),
+        "adopt": growth * cost["apply and restart"] / 2,
+        "go_ahead": cost["apply and restart"] / 2,
+    }
 
 
 def bytes_a_round(marks: Any) -> dict[str, tuple[float, float]]:
-    """Up and down for each role, from one case of the `links` record."""
+    """Up and down for each role, from one run of the `links` record."""
     before, after, rounds = marks[0]["bytes"], marks[-1]["bytes"], len(marks) - 1
 
     def mean(role: str, way: int) -> float:

@@ -11,7 +11,7 @@ from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_kernels.types import Gate, Nesterov, Sparse
 
-BLOCK_ELEMENTS = 1 << 20
+BLOCK_ELEMENTS = 1 << 17  # so that its scratch memory comes from the heap, and not from fresh pages
 
 
 def diff(old: Tensor, new: Tensor) -> Sparse:

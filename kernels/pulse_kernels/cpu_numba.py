@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from pulse_kernels.jit import Array, compiled
-from pulse_kernels.simd import LANES, lowest_lane, unequal_lanes
+from pulse_kernels.jit import Array, compiled, inlined
+from pulse_kernels.simd import LANES, count_lanes, lowest_lane, unequal_lanes
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 
 Float = np.float32
 
 # Kernels with a dense and a sparse half alternate between them tile by tile, so the second finds its data in L1.
 TILE = 2048
+_AT_ONCE = 4  # lanes that are listed without a branch, which would be mispredicted for each
 
 
 @compiled
@@ -28,17 +29,26 @@ def flush(value: Float) -> Float:
     return np.float32(0) if abs(value) < np.float32(FLUSH_BELOW) else value
 
 
+@inlined
+def _list_lanes(lanes: int, start: int, found: Array, count: int) -> int:
+    """Appends a set's lanes to the `count` entries of `found`, which needs room for `_AT_ONCE` more than it gets."""
+    end = count + count_lanes(lanes)
+    while True:
+        for ahead in range(_AT_ONCE):
+            found[np.uint64(count + ahead)] = start + lowest_lane(lanes)
+            lanes &= lanes - 1
+        count += _AT_ONCE
+        if not lanes:
+            return int(end)
+
+
 @compiled
 def _find_unequal(old: Array, new: Array, found: Array) -> int:
     """Writes the positions where two integer arrays differ to `found`, and returns their count."""
     count = 0
     whole = len(old) - len(old) % LANES
     for start in range(0, whole, LANES):
-        lanes = unequal_lanes(old, new, start)
-        while lanes:
-            found[count] = start + lowest_lane(lanes)
-            count += 1
-            lanes &= lanes - 1
+        count = _list_lanes(unequal_lanes(old, new, start), start, found, count)
     for index in range(whole, len(old)):
         if old[index] != new[index]:
             found[count] = index
@@ -49,12 +59,21 @@ def _find_unequal(old: Array, new: Array, found: Array) -> int:
 @compiled
 def unequal(old: Array, new: Array) -> tuple[Array, Array]:
     """Returns the positions where two integer arrays of one length differ, and the values of `new` there."""
-    found = np.empty(len(old), np.int64)
-    count = _find_unequal(old, new, found)
-    indices, values = np.empty(count, np.int64), np.empty(count, new.dtype)
+    count, whole = 0, len(old) - len(old) % LANES
+    masks = np.zeros(len(old) // LANES + 1, np.int64)
+    for start in range(0, whole, LANES):
+        lanes = masks[np.uint64(start) // np.uint64(LANES)] = unequal_lanes(old, new, start)
+        count += count_lanes(lanes)
+    for index in range(whole, len(old)):
+        masks[-1] |= np.int64(old[index] != new[index]) << (index - whole)
+        count += old[index] != new[index]
+    indices, values = np.empty(count + _AT_ONCE, np.int64), np.empty(count, new.dtype)
+    count = 0
+    for word in range(len(masks)):
+        count = _list_lanes(masks[word], word * LANES, indices, count)
     for entry in range(count):
-        indices[entry], values[entry] = found[entry], new[found[entry]]
-    return indices, values
+        values[entry] = new[np.uint64(indices[entry])]
+    return indices[:count], values
 
 
 @compiled
@@ -104,7 +123,7 @@ def gate(
 ) -> int:
     """Writes the entries to send to `indices` and `values` (FP32; in quanta unless `quantum` is 0), and counts them."""
     before, after = np.empty(TILE, np.uint16), np.empty(TILE, np.uint16)
-    candidates = np.arange(TILE)
+    candidates = np.arange(TILE + _AT_ONCE)
     per_quantum = np.float32(1) / quantum
     count = 0
     for start in range(0, len(theta), TILE):
@@ -116,7 +135,7 @@ def gate(
             before[index] = bf16_bits(shared[index])
             after[index] = bf16_bits(shared[index] - entry)
         found = _find_unequal(before[:size], after[:size], candidates) if visible_only else size
-        for index in candidates[:found]:
+        for index in candidates[:found].view(np.uint64):
             bound = bf16_ulp(shared[index]) + reach
             sent = value = min(max(update[index], -bound), bound)
             if quantum:
@@ -124,7 +143,7 @@ def gate(
                 sent = value * quantum
             if sent != 0:
                 update[index] -= sent
-                indices[count] = start + index
+                indices[count] = start + np.int64(index)
                 values[count] = value
                 count += 1
     return count

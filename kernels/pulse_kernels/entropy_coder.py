@@ -8,15 +8,23 @@ counts and vector compares: one mispredicted branch for each entry would cost as
 import numpy as np
 
 from pulse_kernels.jit import Array, compiled, inlined
-from pulse_kernels.range_coder import CODER, GAP, MAGNITUDE, Coder, code_bits, code_number, finish, start
-from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, store_fields
+from pulse_kernels.range_coder import (
+    finish_writing,
+    read_bits,
+    read_number,
+    start_reading,
+    start_writing,
+    write_bits,
+    write_number,
+)
+from pulse_kernels.range_model import GAP, MAGNITUDE, Unsigned, new_model
+from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, nth_lane, store_fields
 
 MAX_CLASS = 254
 _PADDING = 255
 
 # Each class costs a pass over the block, so the lowest classes share one pass while they hold 1/32 of the entries.
 _MERGED_SHARE = 32
-_SLACK_BYTES = 16  # the coder writes a few bytes that the message does not keep
 
 _GROUP = 4 * LANES
 _GROUPS_IN_CACHE = 64
@@ -54,113 +62,128 @@ def encode(classes: Array, indices: Array, values: Array, max_bytes: int) -> byt
     """
     if not len(indices):
         return b""
-    message = _encode(_new_state(), np.empty(max_bytes + _SLACK_BYTES, np.uint8), classes, indices, values)
-    return message.tobytes() if 0 < len(message) <= max_bytes else None
+    message = _encode(classes, indices, values)
+    return message.tobytes() if len(message) <= max_bytes else None
 
 
 def decode(classes: Array, payload: bytes) -> tuple[Array, Array]:
     """Decodes a block. Any bytes give increasing indices within the block, and non-zero int64 values."""
     if not payload:
         return np.empty(0, np.int64), np.empty(0, np.int64)
-    return _decode(_new_state(), np.frombuffer(bytearray(payload), np.uint8), classes)
-
-
-def _new_state() -> Array:
-    """Allocates a zeroed coder as bytes. Numba dispatches faster on those than on a record, which owns no memory."""
-    return np.frombuffer(bytearray(CODER.itemsize), np.uint8)
+    return _decode(np.frombuffer(bytearray(payload), np.uint8), classes)
 
 
 @compiled
-def _encode(state: Array, data: Array, classes: Array, indices: Array, values: Array) -> Array:
-    coder = state.view(CODER)[0]
-    lowest, highest, ends, order = _by_class(classes, indices)
-    start(coder, data, True)
-    ones_from = 0  # from this class up, every value is 1 or -1
-    for entry, index in enumerate(indices):
-        ones_from = max(ones_from, classes[index] + 1 if values[entry] not in (-1, 1) else 0)
-    code_bits(coder, data, 24, lowest | highest << 8 | ones_from << 16)
+def _encode(classes: Array, indices: Array, values: Array) -> Array:
+    own_classes, lowest, highest, ones_from, starts = _choose_passes(classes, indices, values)
     counts = _count_members(classes, lowest, highest)
-    done = 0
+    ranks, in_order = np.empty(len(indices), np.int32), np.empty(len(indices), np.uint32)
+    for entry in range(len(indices)):  # a counting sort by pass, after which `starts` has where each ends
+        current = max(own_classes[entry], lowest)
+        place = Unsigned(starts[Unsigned(current)])
+        ranks[place] = _rank(classes, _span_of(current, lowest), counts, current - lowest, indices[entry])
+        in_order[place], starts[Unsigned(current)] = entry, place + Unsigned(1)
+
+    model, (ends, writer), done = new_model(), start_writing(2 * len(indices) + MAX_CLASS + 2), 0
+    writer = write_bits(ends, writer, 24, lowest | highest << 8 | ones_from << 16)
     for current in range(lowest, highest + 1):
-        span, before, passed = _span_of(current, lowest), counts[current - lowest], 0
-        for entry in order[done : ends[current]]:
-            index = indices[entry]
-            rank = _rank(classes, span, before, index)
-            code_number(coder, data, GAP, current, rank - passed)
-            _code_value(coder, data, classes[index] if current == lowest else current, ones_from, values[entry])
-            passed = rank + 1
-        code_number(coder, data, GAP, current, before[-1] - passed)
-        done = ends[current]
-    return finish(coder, data)
+        passed = 0
+        for place in range(Unsigned(done), Unsigned(starts[current])):
+            writer = write_number(ends, writer, model, GAP, current, ranks[place] - passed)
+            passed, own_class, value = ranks[place] + 1, own_classes[in_order[place]], values[in_order[place]]
+            if own_class < ones_from:
+                writer = write_number(ends, writer, model, MAGNITUDE, own_class, (value ^ value >> 63) - (value > 0))
+            writer = write_bits(ends, writer, 1, value >> 63)
+        writer = write_number(ends, writer, model, GAP, current, counts[current - lowest, -1] - passed)
+        done = starts[current]
+    return finish_writing(ends, writer)
 
 
 @compiled
-def _decode(state: Array, data: Array, classes: Array) -> tuple[Array, Array]:
-    coder = state.view(CODER)[0]
-    start(coder, data, False)
-    header = code_bits(coder, data, 24, 0)
+def _decode(message: Array, classes: Array) -> tuple[Array, Array]:
+    model, (ends, reader) = new_model(), start_reading(message)
+    reader, header = read_bits(ends, reader, 24)
     lowest, highest, ones_from = header & 0xFF, min(header >> 8 & 0xFF, MAX_CLASS), header >> 16
     counts = _count_members(classes, lowest, highest)
-    indices, values = np.empty(len(classes), np.int32), np.empty(len(classes), np.int64)
-    count = 0
+    # Room for all elements would be mapped afresh for each block, and its page faults cost a tenth of the time.
+    indices, values, count = np.empty(0, np.uint32), np.empty(0, np.int64), 0
     for current in range(lowest, highest + 1):
-        span, before, group, rank = _span_of(current, lowest), counts[current - lowest], 0, -1
-        while True:
-            rank += 1 + min(code_number(coder, data, GAP, current, 0), len(classes))
-            if rank >= before[-1]:
-                break
-            group = _group_of(before, group, rank)
-            index = indices[count] = _select(classes, span, before, group, rank)
-            values[count] = _code_value(coder, data, classes[index] if current == lowest else current, ones_from, 0)
-            count += 1
+        span, before, first, rank = _span_of(current, lowest), counts[current - lowest], count, -1
+        members, group = before[-1], 0
+        while rank < members:
+            if count == len(indices):
+                indices, values = _grown(indices, 3 * len(message)), _grown(values, 3 * len(message))
+            while count < len(indices):
+                reader, gap = read_number(ends, reader, model, GAP, current)
+                rank += 1 + min(gap, len(classes))
+                if rank >= members:
+                    break
+                own_class, size = current, 0
+                if current == lowest and ones_from:
+                    group = _group_of(before, group, rank)
+                    own_class = classes[Unsigned(_select(classes, span, before, group, rank))]
+                if own_class < ones_from:
+                    reader, size = read_number(ends, reader, model, MAGNITUDE, own_class)
+                reader, is_negative = read_bits(ends, reader, 1)
+                indices[Unsigned(count)], values[Unsigned(count)] = rank, (size ^ -is_negative) + 1 - is_negative
+                count += 1
+        _select_all(classes, span, before, indices[first:count])
     return _in_order(indices[:count], values[:count], len(classes))
 
 
-@inlined
-def _code_value(coder: Coder, data: Array, own_class: int, ones_from: int, value: int) -> int:
-    size = 0
-    if own_class < ones_from:
-        size = code_number(coder, data, MAGNITUDE, own_class, ~value if value < 0 else value - 1)
-    return ~size if code_bits(coder, data, 1, value >> 63) else size + 1
+@compiled
+def _grown(array: Array, least: int) -> Array:
+    larger = np.empty(max(2 * len(array), least), array.dtype)
+    larger[: len(array)] = array
+    return larger
 
 
 @compiled
-def _by_class(classes: Array, indices: Array) -> tuple[int, int, Array, Array]:
-    """Counting-sorts the entries by pass. Returns the lowest and highest pass, where each ends, and the order."""
-    counts = np.zeros(MAX_CLASS + 1, np.int64)
-    for index in indices:
-        counts[classes[index]] += 1
-    ends = np.zeros(MAX_CLASS + 1, np.int64)
+def _select_all(classes: Array, span: Span, before: Array, ranks: Array) -> None:
+    """Replaces increasing ranks by their members' indices. In two loops, no select has to wait for the one before."""
+    groups, group = np.empty(len(ranks), np.uint32), 0
+    for entry in range(len(ranks)):
+        group = groups[entry] = _group_of(before, group, np.int64(ranks[entry]))
+    for entry in range(len(ranks)):
+        ranks[entry] = _select(classes, span, before, np.int64(groups[entry]), np.int64(ranks[entry]))
+
+
+@compiled
+def _choose_passes(classes: Array, indices: Array, values: Array) -> tuple[Array, int, int, int, Array]:
+    """Returns each entry's class, the three numbers of the block's header, and where each pass's entries start."""
+    own_classes, counts = np.empty(len(indices), np.uint8), np.zeros(MAX_CLASS + 1, np.int64)
+    ones_from = 0  # from this class up, every value is 1 or -1
+    for entry in range(len(indices)):
+        own_class = own_classes[entry] = classes[Unsigned(indices[entry])]
+        counts[own_class] += 1
+        ones_from = max(ones_from, (own_class + 1) * (abs(values[entry]) != 1))
+    starts = np.zeros(MAX_CLASS + 1, np.int64)
     lowest = highest = total = 0
     for current in range(MAX_CLASS + 1):
         if total <= len(indices) // _MERGED_SHARE:
             lowest = current
         else:
-            ends[current] = total
+            starts[current] = total
         highest = current if counts[current] else highest
         total += counts[current]
-    order = np.empty(len(indices), np.int64)
-    for entry in range(len(indices)):
-        current = max(classes[indices[entry]], lowest)
-        order[ends[current]] = entry
-        ends[current] += 1
-    return lowest, highest, ends, order
+    return own_classes, lowest, highest, ones_from, starts
 
 
 @compiled
 def _in_order(indices: Array, values: Array, size: int) -> tuple[Array, Array]:
     """Sorts distinct indices in linear time: an index's place is the number of marks before it in a bitmap."""
-    marks, before = np.zeros(size // LANES + 1, np.int64), np.empty(size // LANES + 1, np.int64)
+    marks, before = np.zeros(size // LANES + 1, np.int64), np.empty(size // LANES + 1, np.uint32)
     for index in indices:
-        marks[index >> 6] |= 1 << (index & 63)
+        marks[Unsigned(index >> 6)] |= 1 << np.int64(index & 63)
     total = 0
     for word in range(len(marks)):
         before[word] = total
         total += count_lanes(marks[word])
     sorted_indices, sorted_values = np.empty(total, np.int64), np.empty(total, np.int64)
-    for entry, index in enumerate(indices):
-        place = before[index >> 6] + count_lanes(marks[index >> 6] & (1 << (index & 63)) - 1)
-        sorted_indices[place], sorted_values[place] = index, values[entry]
+    for entry in range(len(indices)):
+        word, bit = Unsigned(indices[entry] >> 6), np.int64(indices[entry] & 63)
+        place = Unsigned(before[word] + count_lanes(marks[word] & (1 << bit) - 1))
+        sorted_indices[place], sorted_values[place] = indices[entry], values[entry]
     return sorted_indices, sorted_values
 
 
@@ -188,9 +211,12 @@ def _count_members(classes: Array, lowest: int, highest: int) -> Array:
 
 
 @inlined
-def _rank(classes: Array, span: Span, before: Array, index: int) -> int:
-    """Returns how many members of the span come before `index`. `before` is the span's row of counts."""
-    return int(before[index // _GROUP]) + _count(classes, index - index % _GROUP, span, index % _GROUP)
+def _rank(classes: Array, span: Span, counts: Array, row: int, index: int) -> int:
+    """Returns how many members of the span come before `index`. `row` is the span's row of counts."""
+    offset = index & (_GROUP - 1)
+    return int(counts[Unsigned(row), Unsigned(index) // Unsigned(_GROUP)]) + _count(
+        classes, index - offset, span, offset
+    )
 
 
 @inlined
@@ -206,18 +232,13 @@ def _group_of(before: Array, earliest: int, rank: int) -> int:
 @inlined
 def _select(classes: Array, span: Span, before: Array, group: int, rank: int) -> int:
     """Returns the index of the member of this rank, which lies in `group`."""
-    first, rank = group * _GROUP, rank - before[group]
+    first, rank = group * _GROUP, rank - before[Unsigned(group)]
     index, skipped, total = first, 0, 0
     for word in range(0, _GROUP - LANES, LANES):
         total += count_lanes(lanes_between(classes, first + word, span[0], span[1]))
         further = (total - rank - 1) >> 63  # all ones if the member comes after these
         index, skipped = index + (LANES & further), max(skipped, total & further)
-    lanes, rank = lanes_between(classes, index, span[0], span[1]), rank - skipped
-    for width in (32, 16, 8, 4, 2, 1):
-        below = count_lanes(lanes & ((1 << width) - 1))
-        further = (below - rank - 1) >> 63
-        index, lanes, rank = index + (width & further), lanes >> (width & further), rank - (below & further)
-    return index
+    return index + nth_lane(lanes_between(classes, index, span[0], span[1]), rank - skipped)
 
 
 @inlined

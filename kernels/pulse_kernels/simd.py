@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 LANES = 64
@@ -60,8 +61,27 @@ def store_fields(_typing: Any, source: Any, target: Any, _start: Any, _shift: An
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lowest_lane(_typing: Any, _lanes: Any) -> Any:
-    """Returns the lowest lane of a set that is not empty."""
-    return types.int64(types.int64), lambda _c, builder, _s, arguments: builder.cttz(arguments[0], cgutils.true_bit)
+    """Returns the lowest lane of a set, or `LANES` if it is empty."""
+    return types.int64(types.int64), lambda _c, builder, _s, arguments: builder.cttz(arguments[0], cgutils.false_bit)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def nth_lane(_typing: Any, _lanes: Any, _rank: Any) -> Any:
+    """Returns the lane of a set that has so many of the set below it. It must exist."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        (lanes, rank), lane = arguments, _INT64(0)
+        if _has_fast_bit_deposit():
+            kind = ir.FunctionType(_INT64, [_INT64, _INT64])
+            deposit = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.bmi.pdep.64")
+            return builder.cttz(builder.call(deposit, [builder.shl(_INT64(1), rank), lanes]), cgutils.true_bit)
+        for width in (32, 16, 8, 4, 2, 1):
+            further = builder.add(lane, _INT64(width))
+            below = builder.ctpop(builder.and_(lanes, builder.sub(builder.shl(_INT64(1), further), _INT64(1))))
+            lane = builder.select(builder.icmp_signed("<=", below, rank), further, lane)
+        return lane
+
+    return types.int64(types.int64, types.int64), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -90,19 +110,49 @@ def count_up_to(_typing: Any, array: Any, _start: Any, _limit: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def adapt_distribution(_typing: Any, starts: Any, _symbol: Any, _total: Any, _rate: Any) -> Any:
+def adapt_distribution(_typing: Any, starts: Any, _start: Any, _symbol: Any, _total: Any, _rate: Any) -> Any:
     """Moves a cumulative distribution 2^-`rate` of the way to one that gives `symbol` all but 1 for each other."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = vector_address(context, builder, starts, arguments[0], _INT64(0), SYMBOLS)
+        address = vector_address(context, builder, starts, arguments[0], arguments[1], SYMBOLS)
         vector = builder.load(address, align=1)
-        symbol, total, rate = (broadcast(builder, argument, vector.type) for argument in arguments[1:])
+        symbol, total, rate = (broadcast(builder, argument, vector.type) for argument in arguments[2:])
         before, after = (ir.Constant(vector.type, list(range(low, low + SYMBOLS))) for low in (0, -SYMBOLS))
         target = builder.select(builder.icmp_signed("<=", before, symbol), before, builder.add(after, total))
         builder.store(builder.add(vector, builder.ashr(builder.sub(target, vector), rate)), address, align=1)
         return context.get_dummy_value()
 
-    return types.void(starts, starts.dtype, starts.dtype, starts.dtype), generate
+    return types.void(starts, types.int64, starts.dtype, starts.dtype, starts.dtype), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def load_word(_typing: Any, array: Any, _start: Any) -> Any:
+    """Reads 8 bytes as a little-endian integer."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(
+            builder.load(vector_address(context, builder, array, arguments[0], arguments[1], 8), align=1), _INT64
+        )
+
+    return types.int64(array, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def store_word(_typing: Any, array: Any, _start: Any, _word: Any) -> Any:
+    """Writes an integer as 8 bytes, little-endian."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = vector_address(context, builder, array, arguments[0], arguments[1], 8)
+        builder.store(builder.bitcast(arguments[2], ir.VectorType(ir.IntType(8), 8)), address, align=1)
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, types.int64), generate
+
+
+def _has_fast_bit_deposit() -> bool:
+    """Returns whether Numba compiles for a CPU with BMI2, other than the AMD ones on which that takes 300 cycles."""
+    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+bmi2" in features.split(",") and name not in ("bdver4", "znver1", "znver2")
 
 
 def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:

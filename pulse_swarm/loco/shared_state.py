@@ -24,7 +24,7 @@ from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.spans import Spans, copy_spans, split_span
 from pulse_swarm.sync.tensors import Weights
 
-BLOCK_ELEMENTS = 1 << 19  # a stepped copy of so many is still in the CPU's cache when it is hashed
+BLOCK_ELEMENTS = 1 << 18  # a stepped copy of so many is still in the CPU's cache when it is hashed
 _STATE_CONTEXT = "pulse-swarm state hash v1"
 
 

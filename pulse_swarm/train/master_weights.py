@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pulse_kernels.optimizer import join_master, split_master
+from pulse_kernels.optimizer import join_into, join_master, split_into, split_master
 from pulse_swarm.loco.changes import Changes
 from pulse_swarm.loco.error_feedback import MAX_SANE
 from pulse_swarm.sync.spans import Spans, split_span
@@ -22,8 +22,15 @@ class MasterWeights:
         self._spans = split_span(parameters.layout.size)
 
     def read(self, span: slice) -> Tensor:
-        parameters = self._parameters
-        return join_master(parameters.read(parameters.weights(), span), parameters.read(self.low_bits, span))
+        parameters, weights = self._parameters, self._parameters.weights()
+        master = parameters.new_span(span, torch.float32)
+        for number, own, places in parameters.pieces(span):
+            held = weights[number][own], self.low_bits[number][own].to(master.device)
+            if isinstance(places, slice):
+                join_into(master[places], *held)
+            else:
+                master[places] = join_master(*held)
+        return parameters.gathered(master)
 
     def load(self, theta: Spans) -> None:
         for span in self._spans:
@@ -69,5 +76,11 @@ class MasterWeights:
                     held[number][own] = each.apply(held[number][own].bfloat16()).to(held[number].dtype)
 
     def _write(self, span: slice, master: Tensor) -> None:
-        for tensors, values in zip((self._parameters.weights(), self.low_bits), split_master(master), strict=True):
-            self._parameters.write(tensors, span, values)
+        weights = self._parameters.weights()
+        for number, own, places in self._parameters.pieces(span):
+            held = weights[number], self.low_bits[number]
+            if isinstance(own, slice):
+                split_into(master[places], *(tensor[own] for tensor in held))
+            else:
+                for tensor, values in zip(held, split_master(master[places]), strict=True):
+                    tensor[own] = values.to(tensor)

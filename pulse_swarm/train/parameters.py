@@ -46,9 +46,18 @@ class LocalParameters:
     def read(self, tensors: Sequence[Tensor], span: slice) -> Tensor:
         """Returns a span of such tensors on the model's device, gathered from all ranks."""
         widest = max({tensor.dtype for tensor in tensors}, key=lambda dtype: dtype.itemsize)
-        values = torch.zeros(span.stop - span.start, dtype=widest, device=self.device)
+        values = self.new_span(span, widest)
         for number, in_tensor, in_span in self.pieces(span):
             values[in_span] = tensors[number][in_tensor].to(values)
+        return self.gathered(values)
+
+    def new_span(self, span: slice, dtype: torch.dtype) -> Tensor:
+        """Allocates a span on the model's device, for this rank to fill in its pieces."""
+        allocate = torch.zeros if self.ranks.count > 1 else torch.empty
+        return allocate(span.stop - span.start, dtype=dtype, device=self.device)
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """Fills in the other ranks' pieces of such a span."""
         self.ranks.all_reduce(values.view(torch.uint8), "max")  # each byte is 0 on the ranks that lack it
         return values
 

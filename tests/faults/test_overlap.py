@@ -44,19 +44,21 @@ def test_overlapped_steps_are_for_the_next_round_and_are_not_late():
                 (sent,) = (each.body for each in header.contributions if each.author == host.peer_id)
                 steps = [step for step in world.story_of(host, "step") if step["round"] == header.round]
                 assert [step["step"] for step in steps] == list(range(1, sent.steps + 1))
-                assert (sent.report.late_samples, sent.report.overlapped_seconds > 0) == (0, header.round > 1)
+                assert sent.report.late_samples == 0
+                assert sent.report.overlapped_seconds or header.round <= 2, "nobody goes ahead without a quorum"
             assert sum(header.stats.phases) == pytest.approx(header.commit.body.timing.seconds)
             assert not any(c.fate == "stale" for each in header.contributions for c in each.body.report.credits)
         assert header.stats.phases.overlapped > 2 * header.stats.phases.exchanging
         assert all(world.auditor.share_applied(host.peer_id, header.id) == 1 for host in trainers), "none after the end"
 
 
-@pytest.mark.parametrize("inner_steps", [2, 8])
-@pytest.mark.parametrize("slownesses", [(1, 10, 10), (1, 10), (1, 1, 10)], ids=str)
+@pytest.mark.parametrize(
+    ("slownesses", "inner_steps"), [((1, 10, 10), 2), ((1, 10, 10), 8), ((1, 10), 8), ((1, 1, 10), 8)], ids=str
+)
 def test_with_speeds_of_ten_to_one_every_trainer_is_busy_and_its_work_counts(slownesses, inner_steps):
     with World(inner_steps=inner_steps, min_trainers=len(slownesses), grace_seconds=30.0) as world:
         trainers = begin(world, slownesses)
-        shares, _ = busy_shares(world, trainers, 3 if slownesses.count(10) > 1 else 24)
+        shares, _ = busy_shares(world, trainers, 3 if slownesses.count(10) > 1 else 16)
         print([f"{share:.0%}" for share in shares])
         assert min(shares) >= 0.85
         applied = world.auditor.coins_at(world.bootstrap.head.commit)

@@ -108,7 +108,11 @@ class FakeRun:
             reward = 0.9 - 0.8 * math.exp(-head.round / 3000) + random.gauss(0, 0.05)
         metrics = {reward_metric(name): reward * share for name, share in zip(FUNCTIONS, (0.75, 0.25), strict=True)}
         samplers = random.sample(self.rollouts, min(2, len(self.rollouts)))
-        spent = dict(zip(("sampling_seconds", "training_seconds", "scoring_seconds"), seconds, strict=True))
+        spent = dict(
+            zip(
+                ("sampling_seconds", "training_seconds", "scoring_seconds", "overlapped_seconds"), seconds, strict=False
+            )
+        )
         credits = [Credit(peer=peer, fate="accepted", samples=SAMPLES // 2) for peer in samplers]
         examples = [Example(prompt="What is 2+3?", completion="5", reward=1)]
         score = Evaluation(

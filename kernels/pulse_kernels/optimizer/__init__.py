@@ -15,7 +15,17 @@ from pulse_kernels.optimizer.reference import decode_moments, encode_moments, jo
 from pulse_kernels.triton_check import runs_triton
 from pulse_kernels.types import AdamStep, check_alike
 
-__all__ = ["AdamStep", "accumulate", "adam_step", "decode_moments", "encode_moments", "join_master", "split_master"]
+__all__ = [
+    "AdamStep",
+    "accumulate",
+    "adam_step",
+    "decode_moments",
+    "encode_moments",
+    "join_into",
+    "join_master",
+    "split_into",
+    "split_master",
+]
 
 
 def adam_step(
@@ -36,6 +46,25 @@ def accumulate(total: Tensor, part: Tensor, key: int, decay: float = 1.0) -> Non
         _backend(total).accumulate(total, part, key, decay)
     else:
         torch.add(part, total, alpha=decay, out=total)
+
+
+def join_into(master: Tensor, weights: Tensor, low_bits: Tensor) -> None:
+    """Writes what `join_master` returns to `master`. On a CPU, a temporary's page faults would take most of the time."""
+    check_alike(master, weights, low_bits)
+    if master.is_cpu:
+        cpu.convert(master, weights, low_bits, splits=False)
+    else:
+        master.copy_(join_master(weights, low_bits))
+
+
+def split_into(master: Tensor, weights: Tensor, low_bits: Tensor) -> None:
+    """Writes what `split_master` returns to `weights` and `low_bits`. The latter may be on the host."""
+    if master.is_cpu:
+        check_alike(master, weights, low_bits)
+        cpu.convert(master, weights, low_bits, splits=True)
+    else:
+        for tensor, values in zip((weights, low_bits), split_master(master), strict=True):
+            tensor.copy_(values)
 
 
 class _Backend(Protocol):

@@ -22,6 +22,10 @@ def accumulate(total: Tensor, part: Tensor, key: int, decay: float) -> None:
     cpu_numba.accumulate(team(len(total)), _blocks(total), (_bits(total), _bits(part), key, np.float32(decay)))
 
 
+def convert(master: Tensor, weights: Tensor, low_bits: Tensor, splits: bool) -> None:
+    cpu_numba.convert(team(len(master)), _blocks(master), (_bits(master), _bits(weights), low_bits.numpy(), splits))
+
+
 def _bits(tensor: Tensor) -> Array:
     return tensor.view({torch.float32: torch.uint32, torch.bfloat16: torch.uint16}[tensor.dtype]).numpy()
 

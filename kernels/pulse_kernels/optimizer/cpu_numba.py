@@ -33,6 +33,31 @@ def _noise(position: int, key: int) -> Any:
     return Bits(state ^ (state >> Bits(16)))
 
 
+@inlined
+def _joined(weight: int, low: int, spare_bits: int) -> Any:
+    bits = Bits(Bits(Bits(weight) << spare_bits) + Bits(low))
+    return Bits(bits + Bits(Bits(bits & Bits(0x1FFFF)) == Bits(0x7FFF)))
+
+
+@inlined
+def _split(bits: int, spare_bits: int) -> tuple[Any, Any]:
+    rounded = Bits(Bits(bits + Bits(0x7FFF) + ((bits >> Bits(16)) & Bits(1))) & Bits(0xFFFF0000))
+    return rounded >> spare_bits, min(np.int32(bits - rounded), np.int32(0x7FFF))
+
+
+@compiled
+def _convert_block(block: int, master: Array, weights: Array, low_bits: Array, splits: bool) -> None:
+    own, spare_bits = slice(block * BLOCK, (block + 1) * BLOCK), Bits(32 - 8 * weights.itemsize) & Bits(16)
+    master, weights, low_bits = master[own], weights[own], low_bits[own]
+    if splits:
+        for index in range(len(master)):
+            is_nan = np.isnan(_as_float(master[index]))  # whose bits could carry into zero
+            weights[index], low_bits[index] = _split(Bits(0x7FC00000) if is_nan else master[index], spare_bits)
+    else:
+        for index in range(len(master)):
+            master[index] = _joined(weights[index], low_bits[index], spare_bits)
+
+
 @compiled
 def _step_block(
     block: int, weights: Array, low_bits: Array, ratios: Array, roots: Array, gradient: Array, rule: Any, key: int
@@ -46,11 +71,9 @@ def _step_block(
         mean = beta1 * (Float(ratios[index]) * ratio_unit * root) + rest1 * slope
         root = np.sqrt(beta2 * root * root + rest2 * slope * slope)
 
-        bits = Bits(Bits(Bits(weights[index]) << spare_bits) + Bits(low_bits[index]))
-        bits = Bits(bits + Bits(Bits(bits & Bits(0x1FFFF)) == Bits(0x7FFF)))
-        bits = _as_bits(_as_float(bits) - step_size * mean / (root * root_scale + epsilon))
-        rounded = Bits(Bits(bits + Bits(0x7FFF) + ((bits >> Bits(16)) & Bits(1))) & Bits(0xFFFF0000))
-        weights[index], low_bits[index] = rounded >> spare_bits, min(np.int32(bits - rounded), np.int32(0x7FFF))
+        master = _as_float(_joined(weights[index], low_bits[index], spare_bits))
+        master -= step_size * mean / (root * root_scale + epsilon)
+        weights[index], low_bits[index] = _split(_as_bits(master), spare_bits)
 
         noise, divisor = _noise(block * BLOCK + index, key), root * ratio_unit
         ratio = mean / (divisor if divisor > Float(2.0**-100) else Float(2.0**-100))
@@ -71,6 +94,12 @@ def _accumulate_block(block: int, total: Array, part: Array, key: int, decay: Fl
 
 
 _step_each_block, _accumulate_each_block = parallel_for(_step_block), parallel_for(_accumulate_block)
+_convert_each_block = parallel_for(_convert_block)
+
+
+@compiled
+def convert(team: Team, blocks: int, arguments: tuple[Any, ...]) -> None:
+    _convert_each_block(team, blocks, arguments)
 
 
 @compiled
