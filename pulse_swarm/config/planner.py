@@ -18,7 +18,7 @@ MIN_GPU_TOKENS, MAX_TOKENS = 1024, 65536  # smaller micro-batches leave a card i
 # On a CPU, micro-batches grow beyond the usual only within this share of the spare memory, which other programs need.
 CPU_GROWTH_SHARE = 0.125
 
-# The fastest first. The outer state is needed once a round, the optimizer's once a step, and gradients all the time.
+# The fastest first. The error buffer is needed once a round, the optimizer's once a step, and gradients all the time.
 GPU_PLACEMENTS = (
     ALL_ON_DEVICE,
     Placement(outer_on_host=True),

@@ -38,7 +38,7 @@ def successor() -> Preset:
         name="tiny",
         rounds=12,
         task=TaskSettings(require_stop=False, held_out=64, eval_every=2),
-        grpo=GrpoSettings(learning_rate=1e-3, prompts_per_step=16, num_generations=32, max_completion_length=1),
+        grpo=GrpoSettings(learning_rate=3e-3, prompts_per_step=16, num_generations=32, max_completion_length=1),
         swarm=SwarmSettings(inner_steps=4, shards=4, grace_seconds=10.0),
     )
     rows = [Row(f"{a} {b} {c}", {"answer": str((c + 1) % 10)}) for a, b, c in product(range(10), repeat=3)]
