@@ -38,7 +38,9 @@ def ours(name: str, grpo: GrpoSettings) -> tuple[list[float], str]:
         free, total = torch.cuda.mem_get_info()
         torch.cuda.set_per_process_memory_fraction((card := min(card, free)) / total)
     plan = plan_memory(needs := needs_of(name, Settings(grpo=grpo), BF16), host, card)
-    offloaded = needs.host_memory(plan.placement) - (4 + 4 * plan.placement.outer_on_host) * needs.shape.parameters  # a step needs no outer state
+    offloaded = (
+        needs.host_memory(plan.placement) - (4 + 4 * plan.placement.outer_on_host) * needs.shape.parameters
+    )  # a step needs no outer state
     if needs.gpu_memory(plan) > card or offloaded > available_memory():
         raise MemoryError
     backend, groups, times = random_backend(name, DEVICE, plan, BF16), random_groups(grpo), []

@@ -51,6 +51,7 @@ def test_a_bootstrap_that_has_lost_its_finality_waits_like_a_restored_one():
         world.start(world.bootstrap)
         trainers = world.add("trainer", 2)
         world.reach(4)
+        assert world.run_until(lambda: all(host.process.member.chain.final.round == 4 for host in trainers), 5)
         last = world.final
         for host in world.hosts:
             world.kill(host)

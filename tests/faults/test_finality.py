@@ -158,11 +158,13 @@ def miscomputes(monkeypatch, world, host):
 def test_a_history_that_other_trainers_refuse_never_becomes_final(world, monkeypatch, healthy):
     (faulty,), others = world.add("trainer", slowness=0.2), world.add("trainer", healthy)
     world.reach(3)
+    assert world.run_until(lambda: all("training" in host.process.events.activity for host in others), 30)
+    agreed = max(world.rounds())
     miscomputes(monkeypatch, world, faulty)
     world.run_for(200)
     assert follows(world, others[0], world.final)
     if healthy == 1:  # one against one: the organiser has to ban either
-        assert world.final.round < 6
+        assert world.final.round < agreed + 3
         world.order("ban", faulty)
     world.reach(others[0].head.round + 2, [*others, world.bootstrap])
     assert world.run_until(lambda: world.final.round >= others[0].head.round - 1, 30)

@@ -48,7 +48,7 @@ def test_overlapped_steps_are_for_the_next_round_and_are_not_late():
                 assert sent.report.overlapped_seconds or header.round <= 2, "nobody goes ahead without a quorum"
             assert sum(header.stats.phases) == pytest.approx(header.commit.body.timing.seconds)
             assert not any(c.fate == "stale" for each in header.contributions for c in each.body.report.credits)
-        assert header.stats.phases.overlapped > 2 * header.stats.phases.exchanging
+        assert header.stats.phases.exchanging < header.commit.body.timing.exchange_seconds / 3
         assert all(world.auditor.share_applied(host.peer_id, header.id) == 1 for host in trainers), "none after the end"
 
 

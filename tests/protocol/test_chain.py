@@ -69,7 +69,7 @@ def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
         (first.contributions, "another round"),
         ([fresh, fresh], "repeated"),
         ([contribution(RUN, BOB, first)], "does not contribute"),
-        ([contribution(RUN, ALICE, first, steps=5)], "too many steps"),
+        ([contribution(RUN, ALICE, first, steps=RUN.body.settings.swarm.most_steps + 1)], "too many steps"),
     ]:
         with pytest.raises(PeerError, match=reason):
             chain.add(commit(RUN, ALICE, first, contributions))

@@ -155,6 +155,7 @@ def test_a_rollback_undoes_rounds_for_good_even_on_a_node_that_was_offline(world
     chain = world.auditor.chain
     anchor = chain.ancestor_at(chain[rollout.head.commit], 11 - back)
     undone = world.auditor.coins_at(rollout.head.commit) - world.auditor.coins_at(anchor.id)
+    before = chain.between(anchor, chain[rollout.head.commit])
     order = world.order("rollback", round_number=anchor.round)
     world.reach(14, [first, rollout, world.bootstrap])
     world.start(away)
@@ -164,7 +165,7 @@ def test_a_rollback_undoes_rounds_for_good_even_on_a_node_that_was_offline(world
     head = chain[away.head.commit]
     assert chain.ancestor_at(head, anchor.round) is anchor
     assert chain.ancestor_at(head, anchor.round + 1).epoch == order.body.number
-    assert len(undone) == 4 * back
+    assert len(undone) == sum(each.stats.steps for each in before) >= 4 * back
     assert not undone & world.auditor.coins_at(head.id)
 
 
