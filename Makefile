@@ -50,7 +50,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(addprefix bench-,patches updates passes scaling memory card activations hardware loading large_data math_grader dashboard beside_trl) ## About an hour in all.
+bench: $(addprefix bench-,patches updates exchange passes scaling memory card activations hardware loading large_data math_grader dashboard beside_trl) ## About an hour in all.
 
 bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-demo. See docs/benchmarks.md.
 	$(BIN)/python benchmarks/$*.py $(ARGS)
@@ -58,7 +58,7 @@ bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-dem
 bench-sampling: $(FRESH) $(VLLM)/installed ## The built-in engine beside three others. It needs this repository's history.
 	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/python benchmarks/sampling.py $(ARGS)
 
-experiment-%: bench-% ## premise, learning or links, with its plot and table. See docs/experiments.md.
+experiment-%: bench-% ## premise, learning, volunteers or links, with its plot and table. See docs/experiments.md.
 	$(BIN)/python benchmarks/figures.py $*
 
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(CURDIR)/node$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -1,4 +1,4 @@
-"""An experiment's plot and table, from its record. Usage: figures.py premise|learning|links"""
+"""An experiment's plot and table, from its record. Usage: figures.py premise|learning|volunteers|links"""
 
 import sys
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter, ScalarFormatter
+from matplotlib.ticker import PercentFormatter, ScalarFormatter
 
 import records
 from timing import print_table
@@ -15,6 +15,7 @@ from timing import print_table
 COLOURS = "#0a7a70", "#16202a", "#5558e3", "#e59a1a", "#c5303a", "#8a94a0"
 PHASES = {
     "training": "#5558e3",
+    "overlapped": "#a3a5f2",
     "scoring": "#b860c9",
     "sampling": "#2596d1",
     "waiting": "#bcc6d0",
@@ -49,26 +50,45 @@ def premise(results: Any, left: Axes, right: Axes) -> None:
     print_table(["Learning rate", "Weights changed", "`compact`", "Bits a change", "`fast`"], rows)
 
 
-def learning(results: Any, left: Axes, right: Axes) -> None:
-    rows, dense_bytes = [], sum(entry["bytes"] for entry in results["dense"][0])
-    for (name, seeds), colour in zip(results.items(), COLOURS, strict=True):
-        sent = list(accumulate(fmean(entry["bytes"] for entry in entries) for entries in zip(*seeds, strict=True)))
-        scored = [entry["round"] for entry in seeds[0] if entry["score"] is not None]
-        scores = [[seed[number]["score"] for seed in seeds] for number in scored]
-        line = {"color": colour, "label": name, "linestyle": ":" if name == "exact" else "-"}
-        _with_range(left, scored, scores, line)
-        if sent[-1]:  # a log axis has no place for 0 bytes
-            _with_range(right, [sent[number] for number in scored[1:]], scores[1:], line)
-        spreads = [f"{fmean(some):.2f} ({min(some):.2f} to {max(some):.2f})" for some in (scores[-3], scores[-1])]
-        rows.append([name, *spreads, f"{sent[-1] / 1e6:,.0f}", f"{dense_bytes / sent[-1]:.0f}x" if sent[-1] else ""])
-    left.set(xlabel="round", title="Held-out score", ylim=(0, 1))
-    left.legend()
-    right.set(xlabel="bytes between the trainers so far", title="Held-out score", ylim=(0, 1), xscale="log")
-    right.xaxis.set_major_formatter(EngFormatter("B"))
-    right.xaxis.set_minor_formatter(NullFormatter())
-    print_table(
-        ["", f"Score at round {scored[-3]}", f"At round {scored[-1]}", "MB between trainers", "Fewer than dense"], rows
-    )
+def learning(results: Any, *panels: Axes) -> None:
+    rows: dict[str, list[str]] = {}
+    for (case, arms), axes in zip(results.items(), panels, strict=True):
+        for (name, arm), colour in zip(arms.items(), (COLOURS[1], COLOURS[0], *COLOURS[2:]), strict=True):
+            rounds = [point[0] for point in arm["curves"][0]]
+            scores = [[score for _, score, _ in points] for points in zip(*arm["curves"], strict=True)]
+            _with_range(axes, rounds, scores, {"color": colour, "label": name})
+            finals = [fmean(score for _, score, _ in curve[-3:]) for curve in arm["curves"]]
+            sent = fmean(share for curve in arm["curves"] for _, _, share in curve[1:])
+            cell = f"{fmean(finals):.2f} ({min(finals):.2f}-{max(finals):.2f}), {arm['rate'] * 1e5:g}"
+            rows.setdefault(name, []).append(cell + f", {sent:.0%}" * (0 < sent < 0.99))
+        axes.set(xlabel="round", title=f"Held-out score: {case}", ylim=0)
+    panels[0].legend(fontsize="small")
+    print_table(["Score (range), rate in 1e-5, entries sent", *results], ([n, *row] for n, row in rows.items()))
+
+
+def volunteers(results: Any, left: Axes, right: Axes) -> None:
+    simulated, rows = results.pop("simulated"), []
+    counts = list(map(int, simulated))
+    for (task, found), colour in zip(results.items(), (COLOURS[0], COLOURS[2]), strict=True):
+        rounds, line = found["rounds"], {"color": colour, "label": f"{task}, to {found['target']}"}
+        _with_range(left, counts, [rounds[count] for count in simulated], line)
+        left.plot(counts[-1], fmean(rounds[f"{counts[-1]}, averaged"]), "x", color=colour)
+        minutes = [
+            [each * timed["seconds"] / 60 for each in rounds[count + ", overlapped" * timed["overlaps"]]]
+            for count, timed in simulated.items()
+        ]
+        _with_range(right, counts, minutes, line)
+        rows += [[f"{task}, {name}", f"{fmean(r):.1f} ({min(r):g} to {max(r):g})", ""] for name, r in rounds.items()]
+        for count, some in zip(counts, minutes, strict=True):
+            rows.append([f"{task}, {count}", "", f"{fmean(some):.1f}, {fmean(minutes[0]) / fmean(some):.1f}x"])
+    left.set(title="Measured: rounds to a score (x: plain averaging)")
+    right.set(title="Simulated: minutes to it, at 20 Mbit/s and 50 ms")
+    for axes in (left, right):
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="trainers, with the same work each", ylim=0)
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+    right.legend()
+    print_table(["Trainers", "Rounds", "Minutes"], rows)
 
 
 def _with_range(axes: Axes, places: list[float], scores: list[list[float]], line: dict[str, str]) -> None:
@@ -79,31 +99,38 @@ def _with_range(axes: Axes, places: list[float], scores: list[list[float]], line
 
 def links(results: Any, left: Axes, right: Axes) -> None:
     rows = []
-    for (case, marks), colour in zip(results.items(), (COLOURS[1], COLOURS[0], COLOURS[4]), strict=True):
-        left.plot(
-            [mark["time"] / 60 for mark in marks], [mark["round"] for mark in marks], ".-", color=colour, label=case
-        )
-        marks = records.steady_links()[case]
-        rounds, elapsed = len(marks) - 1, marks[-1]["time"] - marks[0]["time"]
-        spent = {phase: fmean(mark["seconds"][phase] for mark in marks[1:]) for phase in PHASES}
-        if case != "dense":
-            right.barh(case, list(spent.values()), 0.6, [0, *accumulate(spent.values())][:-1], color=PHASES.values())
-        traffic = (f"{up / 1e6:,.1f} / {down / 1e6:,.1f}" for up, down in records.bytes_a_round(marks).values())
-        seconds = (f"{value:.1f}" for value in (spent["training"], spent["exchanging"]))
-        rows.append([case, rounds, f"{3600 * rounds / elapsed:.1f}", *seconds, *traffic])
+    for (case, runs), colour in zip(records.steady_links().items(), (COLOURS[1], COLOURS[0], COLOURS[4]), strict=True):
+        for number, marks in enumerate(results[case]):
+            times, label = [mark["time"] / 60 for mark in marks], case if number == 0 else None
+            left.plot(times, [mark["round"] for mark in marks], ".-", color=colour, label=label)
+        rounds = [mark for marks in runs for mark in marks[1:]]
+        spent = {phase: fmean(mark["seconds"][phase] for mark in rounds) for phase in PHASES}
+        right.barh(case, list(spent.values()), 0.6, [0, *accumulate(spent.values())][:-1], color=PHASES.values())
+        shares = [_training_share(marks[1:]) for marks in runs]
+        steps = [3600 * sum(m["steps"] for m in marks[1:]) / (marks[-1]["time"] - marks[0]["time"]) for marks in runs]
+        up, down = (fmean(way) / 1e6 for way in zip(*(records.bytes_a_round(m)["trainer"] for m in runs), strict=True))
+        training = f"{fmean(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+        pace = f"{fmean(steps):.0f} ({min(steps):.0f} to {max(steps):.0f})"
+        rows.append([case, training, pace, f"{spent['exchanging']:.1f}", f"{up:.1f} / {down:.1f}"])
     left.set(xlabel="minutes", title="Rounds done")
     left.legend()
-    right.set(xlabel="seconds", title="The mean round", ylim=(1.6, -0.9))
+    right.set(xlabel="seconds", title="The mean round", ylim=(2.6, -1.1))
     right.grid(False, axis="y")
     right.legend(right.containers[0], PHASES, ncols=3, loc="upper left", fontsize="small")
-    sites = ["A trainer, MB up / down", "A rollout node", "The bootstrap"]
-    print_table(["", "Rounds", "An hour", "Training, s", "Exchanging, s", *sites], rows)
+    print_table(["", "Time in training", "A trainer's steps an hour", "Idle in the exchange, s", "MB up / down"], rows)
+
+
+def _training_share(rounds: Any) -> float:
+    training = sum(mark["seconds"]["training"] + mark["seconds"]["overlapped"] for mark in rounds)
+    return training / sum(sum(mark["seconds"].values()) for mark in rounds)
 
 
 def main(experiment: str) -> None:
     with pyplot.rc_context(STYLE):
-        figure, axes = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-        {"premise": premise, "learning": learning, "links": links}[experiment](records.load(experiment), *axes)
+        lines = 2 if experiment == "learning" else 1
+        figure, axes = pyplot.subplots(lines, 2, figsize=(10, 3.6 * lines), layout="constrained")
+        plot = {"premise": premise, "learning": learning, "volunteers": volunteers, "links": links}[experiment]
+        plot(records.load(experiment), *axes.flat)
         figure.savefig(records.file_of(experiment).with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
 

@@ -1,6 +1,6 @@
-"""Measures the library's time per weight at two model sizes, and the memory of the `patch` commands.
+"""Measures a patch's and an exchange's time per weight at two model sizes, and the `patch` commands' memory.
 
-It needs 9 GB of memory, and 14 GB of disk.
+It needs 14 GB of memory, and 14 GB of disk.
 """
 
 import subprocess
@@ -9,13 +9,17 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
 from safetensors.torch import save_file
 
 from pulse_swarm import Publisher, Replica
-from pulse_swarm.sync.tensors import State
+from pulse_swarm.config.settings import Settings
+from pulse_swarm.loco.pulse_loco import PulseLoco
+from pulse_swarm.sync.spans import SPAN_ELEMENTS, LazySpans
+from pulse_swarm.sync.tensors import InMemory, State
 from timing import print_machine, print_table, race
 
 SMALL, LARGE = 135_000_000, 1_350_000_000
@@ -61,6 +65,24 @@ def time_library(by_size: dict[int, SyntheticWeights]) -> None:
     print_table(["Nanoseconds a weight", "135M", "1.35B", "Ratio"], rows)
 
 
+def exchange_seconds(elements: int) -> float:
+    """Returns a lone trainer's seconds from its master weights to the next `theta`, in a round that has warmed up."""
+    block = torch.randn(SPAN_ELEMENTS).mul_(0.15).bfloat16()
+    base = InMemory({f"layer.{number}": block for number in range(elements // len(block))})
+    outer, noise = PulseLoco(SimpleNamespace(checked=lambda: base), Settings()), torch.randn(len(block)) * 1e-5
+    master = LazySpans(
+        len(outer.theta), torch.float32, lambda span: outer.theta[span] + noise[: span.stop - span.start]
+    )
+
+    def play_round() -> None:
+        sums = [outer.reduce(number, [sent.shard], [8]) for number, sent in enumerate(outer.compress(master, 8))]
+        outer.preview(sums, [8], "0" * 64)
+        outer.apply(sums, [8])
+        outer.state_hash()
+
+    return race({"round": play_round}, 3)["round"] * elements / len(outer.theta)
+
+
 def save_as_one_tensor(state: State, path: Path) -> None:
     """Saves all weights as one tensor, the worst case for a reader that takes a tensor at a time."""
     save_file({"weights": torch.cat(list(state.values()))}, path)
@@ -91,8 +113,15 @@ def measure_commands(weights: SyntheticWeights) -> None:
         print_table(["On 2.7 GB", "Seconds", "Peak MB"], [measure_command(command, folder) for command in commands])
 
 
+def time_exchange() -> None:
+    small, large = (1e9 * exchange_seconds(size) / size for size in (SMALL, LARGE))
+    row = ["an exchange", f"{small:.2f}", f"{large:.2f}", f"{large / small:.2f}x"]
+    print_table(["Nanoseconds a weight", "135M", "1.35B", "Ratio"], [row])
+
+
 def main() -> None:
     print_machine()
+    time_exchange()
     torch.manual_seed(0)
     by_size = {size: SyntheticWeights(size) for size in (SMALL, LARGE)}
     time_library(by_size)

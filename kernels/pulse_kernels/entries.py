@@ -1,15 +1,12 @@
 """Numba kernels over a shard's sparse entries, on the host: bounds, linear sketches, varints and the sparse step."""
 
-from typing import Any
-
 import numpy as np
 
 from pulse_kernels.cpu_numba import Float, bf16_bits, bf16_ulp, flush
-from pulse_kernels.jit import Array, compiled, inlined
+from pulse_kernels.jit import Array, Int64, Unsigned, compiled, inlined
 from pulse_kernels.types import MAX_QUANTA
 
 MAX_VARINT_BYTES = 6  # for a gap below 2^42, or a value of 32 bits
-_int64: Any = np.int64
 _GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
@@ -24,15 +21,15 @@ def count_violations(
     too_large = invisible = 0
     per_quantum, half = Float(1) / quantum, Float(0.5)
     for entry in range(len(values)):
-        weight, sent = theta[indices[entry]], Float(values[entry])
+        weight, sent = theta[Unsigned(indices[entry])], Float(values[entry])
         ulp = bf16_ulp(weight)
         bound, largest = ulp + reach, sent
         if quantum:
             bound = min(np.rint(bound * per_quantum), Float(MAX_QUANTA))
             largest = (sent + (half if sent > 0 else -half)) * quantum  # that can have been rounded to it
-        too_large += abs(np.float64(values[entry])) > np.float64(bound) * bounds
+        too_large += Int64(abs(np.float64(values[entry])) > np.float64(bound) * bounds)
         is_clamped = (abs(largest) >= ulp) | (abs(sent) == MAX_QUANTA)
-        invisible += int(~(((bf16_bits(weight) != bf16_bits(weight - largest)) | is_clamped) & (sent != 0)))
+        invisible += Int64(~(((bf16_bits(weight) != bf16_bits(weight - largest)) | is_clamped) & (sent != 0)))
     return too_large, invisible
 
 
@@ -75,7 +72,7 @@ def write_varints(indices: Array, values: Array, data: Array) -> int:
     """Writes each entry's gap and zigzag value as LEB128, and returns how many bytes that took."""
     size, last = 0, -1
     for entry in range(len(indices)):
-        value = _int64(values[entry])
+        value = Int64(values[entry])
         size = _write_varint(data, _write_varint(data, size, indices[entry] - last - 1), (value << 1) ^ (value >> 63))
         last = indices[entry]
     return size
@@ -108,6 +105,6 @@ def _write_varint(data: Array, place: int, number: int) -> int:
 def _read_varint(data: Array, place: int) -> tuple[int, int]:
     number = shift = 0
     while place < len(data) and shift < 56 and data[place] >= 0x80:
-        number |= _int64(data[place] & 0x7F) << shift
+        number |= Int64(data[place] & 0x7F) << shift
         place, shift = place + 1, shift + 7
-    return place + 1, number | (_int64(data[place]) << shift if place < len(data) else 0)
+    return place + 1, number | (Int64(data[place]) << shift if place < len(data) else 0)

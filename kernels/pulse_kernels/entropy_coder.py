@@ -7,7 +7,7 @@ counts and vector compares: one mispredicted branch for each entry would cost as
 
 import numpy as np
 
-from pulse_kernels.jit import Array, compiled, inlined
+from pulse_kernels.jit import Array, Int64, Unsigned, compiled, inlined
 from pulse_kernels.range_coder import (
     finish_writing,
     read_bits,
@@ -17,7 +17,7 @@ from pulse_kernels.range_coder import (
     write_bits,
     write_number,
 )
-from pulse_kernels.range_model import GAP, MAGNITUDE, Unsigned, new_model
+from pulse_kernels.range_model import GAP, MAGNITUDE, new_model
 from pulse_kernels.simd import LANES, SYMBOLS, count_lanes, count_up_to, lanes_between, nth_lane, store_fields
 
 MAX_CLASS = 254
@@ -143,9 +143,9 @@ def _select_all(classes: Array, span: Span, before: Array, ranks: Array) -> None
     """Replaces increasing ranks by their members' indices. In two loops, no select has to wait for the one before."""
     groups, group = np.empty(len(ranks), np.uint32), 0
     for entry in range(len(ranks)):
-        group = groups[entry] = _group_of(before, group, np.int64(ranks[entry]))
+        group = groups[entry] = _group_of(before, group, Int64(ranks[entry]))
     for entry in range(len(ranks)):
-        ranks[entry] = _select(classes, span, before, np.int64(groups[entry]), np.int64(ranks[entry]))
+        ranks[entry] = _select(classes, span, before, Int64(groups[entry]), Int64(ranks[entry]))
 
 
 @compiled
@@ -238,7 +238,7 @@ def _select(classes: Array, span: Span, before: Array, group: int, rank: int) ->
         total += count_lanes(lanes_between(classes, first + word, span[0], span[1]))
         further = (total - rank - 1) >> 63  # all ones if the member comes after these
         index, skipped = index + (LANES & further), max(skipped, total & further)
-    return index + nth_lane(lanes_between(classes, index, span[0], span[1]), rank - skipped)
+    return index + int(nth_lane(lanes_between(classes, index, span[0], span[1]), rank - skipped))
 
 
 @inlined

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# Casts whose results count as plain integers. Numba checks a signed index for wrapping around, and an unsigned one not.
+Int64: Any = np.int64
+Unsigned: Any = np.uint64
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 

@@ -7,8 +7,8 @@ bounds and terminates.
 
 import numpy as np
 
-from pulse_kernels.jit import Array, compiled, inlined
-from pulse_kernels.range_model import ESCAPE, FIRST, SPAN_BITS, TOTAL_BITS, Model, Unsigned, learn, predict, share_of
+from pulse_kernels.jit import Array, Unsigned, compiled, inlined
+from pulse_kernels.range_model import ESCAPE, FIRST, SPAN_BITS, TOTAL_BITS, Model, learn, predict, share_of
 from pulse_kernels.simd import SYMBOLS, bit_length, count_up_to, load_word, store_word
 
 _WINDOW_BITS, _MIN_RANGE_BITS, _STEP_BYTES = 56, 32, 3

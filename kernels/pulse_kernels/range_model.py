@@ -1,13 +1,8 @@
-"""The adaptive model of the range coder, in Numba, which its writer and its reader share. docs/compact.md specifies it.
-
-Indices are unsigned throughout: Numba would check each signed one for wrapping around.
-"""
-
-from typing import Any
+"""The adaptive model that the range coder's writer and reader share, in Numba. docs/compact.md specifies it."""
 
 import numpy as np
 
-from pulse_kernels.jit import Array, compiled, inlined
+from pulse_kernels.jit import Array, Unsigned, compiled, inlined
 from pulse_kernels.simd import SYMBOLS, adapt_distribution, bit_length
 
 GAP, MAGNITUDE = 0, 1
@@ -29,7 +24,6 @@ _CLASSES, _MEAN_LENGTHS, _CACHE_LINE = 256, 64, 64
 # A distribution is where each symbol's share starts, then where the last one ends, then its weight.
 _WEIGHT, _ROW = SYMBOLS + 1, 2 * SYMBOLS
 
-Unsigned: Any = np.uint64
 Model = tuple[Array, Array, Array]
 """Means and their weights, by kind and class. Then the distributions, by kind and bit length of the mean."""
 

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from pulse_kernels.optimizer import AdamStep, cpu, decode_moments, encode_moments, join_master, reference, split_master
+from pulse_kernels.optimizer import (
+    AdamStep,
+    cpu,
+    decode_moments,
+    encode_moments,
+    join_into,
+    join_master,
+    reference,
+    split_into,
+    split_master,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 UNIT = 1.17 / 127
@@ -99,3 +109,19 @@ def test_updates_far_below_a_bf16_step_add_up_over_thousands_of_steps_as_in_adam
     moved = join_master(*state[:2]) - start
     assert (moved - exact).norm() / exact.norm() < 0.03
     assert (state[0] != start).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_master_weights_are_split_and_joined_in_place_as_the_reference_does(dtype):
+    upper_halves = torch.arange(0x7F7F, dtype=torch.int32) << 16
+    master = torch.cat([(upper_halves | low).view(torch.float32) for low in (0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF)])
+    master = torch.cat([master, -master])
+    weights, low_bits, joined = (torch.empty_like(master, dtype=each) for each in (dtype, torch.int16, torch.float32))
+    split_into(master, weights, low_bits)
+    join_into(joined, weights, low_bits)
+    expected = reference.split_master(master)
+    assert torch.equal(weights.bfloat16().view(torch.int16), expected[0].view(torch.int16))
+    assert torch.equal(low_bits, expected[1])
+    assert torch.equal(joined.view(torch.int32), reference.join_master(*expected).view(torch.int32))
+    split_into(torch.full_like(master, -1, dtype=torch.int32).view(torch.float32), weights, low_bits)
+    assert weights.isnan().all()

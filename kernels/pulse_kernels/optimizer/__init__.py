@@ -49,7 +49,7 @@ def accumulate(total: Tensor, part: Tensor, key: int, decay: float = 1.0) -> Non
 
 
 def join_into(master: Tensor, weights: Tensor, low_bits: Tensor) -> None:
-    """Writes what `join_master` returns to `master`. On a CPU, a temporary's page faults would take most of the time."""
+    """Writes what `join_master` returns to `master`. On a CPU, a temporary's page faults would cost the most."""
     check_alike(master, weights, low_bits)
     if master.is_cpu:
         cpu.convert(master, weights, low_bits, splits=False)
