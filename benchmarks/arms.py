@@ -48,8 +48,8 @@ class Arm:
     changes: dict[str, object] = field(default_factory=dict)
     speeds: tuple[int, ...] = (1, 1)
     """For each trainer, its steps in a round, as a multiple of `inner_steps`."""
-    overlaps: bool = False
-    """Whether each commit comes only when the next round's steps are done, which is the most that overlap can cost."""
+    overlap: float = 0.0
+    """The share of each round's steps that come before the last round's commit."""
     is_swarm: bool = True
     """Otherwise it is one on-policy AdamW that has all the trainers' samples."""
 
@@ -148,20 +148,24 @@ def _swarm_rounds(
     steps = [speed * settings.swarm.inner_steps for speed in arm.speeds]
     backends = [DeviceBackend(policy, shared.layout, settings.grpo) for _ in steps]
     feedbacks = [ErrorFeedback(shared.layout, settings) for _ in steps]
-    queues = [deque(sampler.groups(size * (1 + own * arm.overlaps))) for own in steps]
-    origins = [shared.theta.clone() for _ in steps]
+    early = [round(arm.overlap * own) for own in steps]
+    queues = [deque(sampler.groups(size * (1 + ahead))) for ahead in early]
+    origins, stale_steps = [shared.theta.clone() for _ in steps], 0
     while True:
         parts: list[Sparse] = []
-        for own, backend, feedback, queue, origin in zip(steps, backends, feedbacks, queues, origins, strict=True):
+        for own, ahead, backend, feedback, queue, origin in zip(
+            steps, early, backends, feedbacks, queues, origins, strict=True
+        ):
             queue.extend(sampler.groups(size * own))
-            backend.start_from(origin if arm.overlaps else shared.theta)
-            for _ in range(own):
+            backend.start_from(origin if ahead else shared.theta)
+            for step in range(1, own + 1):
                 train_step(backend, [queue.popleft() for _ in range(size)])
-            if arm.overlaps:
-                backend.shift(0, len(origin), shared.theta - origin)
+                if step == ahead:
+                    backend.shift(0, len(origin), shared.theta - origin)
             parts += feedback.compress(shared.theta, backend.master, own)
-            if arm.overlaps:
+            if ahead:
                 origin.copy_(shared.theta)[parts[-1].indices] -= parts[-1].values * (gate_rule(settings).quantum or 1)
-        shared.apply([sparse_sum(parts, len(shared.theta))], steps)
+        shared.apply([sparse_sum(parts, len(shared.theta))], steps, stale_steps=stale_steps)
+        stale_steps = sum(early)
         sampler.policy.weights.load(shared.weights())
         yield fmean(len(part.indices) for part in parts) / len(shared.theta)

@@ -8,9 +8,11 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from rich.progress import track
 from safetensors.torch import save_file
 
@@ -20,9 +22,10 @@ from pulse_swarm.atomic import staged_folder
 from pulse_swarm.config import presets
 from pulse_swarm.envs.datasets.rows import format_rows
 from pulse_swarm.envs.environment import Share
+from pulse_swarm.train.backend import train_step
 from records import CACHE
 from release import release_path
-from timing import print_machine, print_table
+from timing import print_machine, print_table, race
 
 TRAINERS, ROUNDS = 2, 5
 DEMO = presets.sums()
@@ -47,6 +50,14 @@ def recorded_steps() -> Path:
     return CACHE / "rounds"
 
 
+def step_seconds() -> float:
+    """Returns how long one of the demo's inner steps takes on one thread, without sampling."""
+    torch.set_num_threads(1)
+    trainer = grpo.Trainer(Share(0, TRAINERS), DEMO.settings)
+    groups = trainer.batch()
+    return round(race({"step": partial(train_step, trainer.backend, groups)}, 3)["step"], 2)
+
+
 def turn(version: str, rule: str, variables: dict[str, str]) -> dict[str, float]:
     """Returns a trainer's seconds in each part of a round, and its bytes. The first round is left out: it compiles."""
     with tempfile.TemporaryDirectory() as name:
@@ -69,7 +80,7 @@ def main() -> None:
             for label, version, variables in (("0.1.0", "release", released), ("Now", "present", {}))
         }
     results[records.DEFAULT_EXCHANGE] = turn("overlapped", "no momentum", {})
-    records.save("exchange", results)
+    records.save("exchange", results | {"step": step_seconds()})
     rows = []
     for label, parts in results.items():
         size, *_ = (parts.pop(name) for name in ("contribution", "sums", "patch"))

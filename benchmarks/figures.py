@@ -74,7 +74,10 @@ def volunteers(results: Any, left: Axes, right: Axes) -> None:
         _with_range(left, counts, [rounds[count] for count in simulated], line)
         left.plot(counts[-1], fmean(rounds[f"{counts[-1]}, averaged"]), "x", color=colour)
         minutes = [
-            [each * timed["seconds"] / 60 for each in rounds[count + ", overlapped" * timed["overlaps"]]]
+            [
+                each * timed["seconds"] / 60
+                for each in rounds[count + f", {timed['overlapped']} overlapped" * bool(timed["overlapped"])]
+            ]
             for count, timed in simulated.items()
         ]
         _with_range(right, counts, minutes, line)

@@ -10,6 +10,7 @@ from pulse_swarm.atomic import staged_folder
 from pulse_swarm.config import presets
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.environment import Share, SingleTurnEnvironment
+from pulse_swarm.envs.groups import Group
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.base_model import write_base_model
@@ -45,6 +46,9 @@ class Trainer:
         self._batches = 0
 
     def step(self) -> None:
+        train_step(self.backend, self.batch())
+
+    def batch(self) -> list[Group]:
         """A batch whose rewards teach nothing moves no weight, so it does not count."""
         while True:
             self._batches += 1
@@ -52,8 +56,7 @@ class Trainer:
             job = self._task.training_job(rows, seed=self._batches * self._share.trainers + self._share.slot)
             groups = self._task.reward(rows, job, sample(self.backend.policy, job))
             if any(group.has_signal for group in groups):
-                train_step(self.backend, groups)
-                return
+                return groups
 
     def weights(self) -> dict[str, torch.Tensor]:
         """A copy of the BF16 weights."""

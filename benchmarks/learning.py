@@ -14,8 +14,8 @@ NESTEROV = {"outer_learning_rate": 0.7, "outer_momentum": 0.9}
 PUBLISHED = NESTEROV | {"local_momentum": False, "critical_trainers": 1.0}
 ARMS = {
     "AdamW": Arm(is_swarm=False),
-    "no momentum": Arm({"outer_learning_rate": 1.0, "outer_momentum": 0.0, "critical_trainers": 16.0}),
-    "local momentum": Arm(NESTEROV | {"local_momentum": True, "critical_trainers": 16.0}),
+    "no momentum": Arm(),
+    "local momentum": Arm(NESTEROV | {"local_momentum": True}),
     "the paper's rule": Arm(PUBLISHED),
     "dense DiLoCo": Arm(PUBLISHED | {"exchange": "dense"}),
 }
@@ -55,7 +55,7 @@ def main() -> None:
         sparse = [name for name, arm in ARMS.items() if arm.is_swarm and "exchange" not in arm.changes]
         best = max(sparse, key=lambda name: sum(max(s for _, s in job.result()["tried"]) for job in jobs[name]))
         name, first_rate = f"{best}, overlapped", FIRST_RATES.get(best, OTHER_FIRST_RATE)
-        jobs[name] = submit(name, replace(ARMS[best], overlaps=True), first_rate)
+        jobs[name] = submit(name, replace(ARMS[best], overlap=1.0), first_rate)
         results = {
             f"{task}, H = {inner_steps}": {name: each[number].result() for name, each in jobs.items()}
             for number, (task, inner_steps) in enumerate(CASES)

@@ -46,12 +46,6 @@ def steady_links() -> dict[str, Any]:
     return {case: [marks[WARM_UP_ROUNDS:] for marks in runs] for case, runs in load("links").items()}
 
 
-def step_seconds() -> float:
-    """An inner step of the demo, from the `links` record."""
-    rounds = [mark for marks in steady_links()["unthrottled"] for mark in marks[1:]]
-    return fmean((mark["seconds"]["training"] + mark["seconds"]["overlapped"]) / mark["steps"] for mark in rounds)
-
-
 def simulated_jobs(cost: dict[str, float], step: float, trainers: int, growth: float = 1.0) -> dict[str, float]:
     """The simulator's seconds for each job, from a row of the `exchange` record. Rollout nodes keep up."""
     return {

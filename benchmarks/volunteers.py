@@ -1,6 +1,6 @@
 """Do more trainers reach a score sooner? Rounds are from real training, and a round's length is from the simulator.
 
-The simulator has the costs and sizes that `exchange.py` and `links.py` have recorded for the demo's model.
+The simulator has the costs and sizes that `exchange.py` has recorded for the demo's model.
 """
 
 import math
@@ -20,7 +20,11 @@ TRAINERS, INNER_STEPS, MAX_ROUNDS, FIRST_RATE = (1, 2, 4, 8), 2, 120, 6e-5
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 ARMS = {
     **{f"{count}": Arm(speeds=(1,) * count) for count in TRAINERS},
-    **{f"{count}, overlapped": Arm(speeds=(1,) * count, overlaps=True) for count in TRAINERS},
+    **{
+        f"{count}, {n} overlapped": Arm(speeds=(1,) * count, overlap=n / INNER_STEPS)
+        for count in TRAINERS
+        for n in (1, 2)
+    },
     "8, averaged": Arm({"critical_trainers": 1.0}, speeds=(1,) * 8),
     "3": Arm(speeds=(1, 1, 1)),
     "3, one ten times as fast": Arm(speeds=(10, 1, 1)),
@@ -63,21 +67,24 @@ def measure_rounds() -> dict[str, Any]:
 
 
 def simulated_round(count: int) -> dict[str, Any]:
-    """Sums, patches and their costs are taken to grow in step with the trainers, which is the most that they can."""
+    """Sums, patches and their costs are taken to grow with each doubling as the sums do from one trainer to two."""
     from simulator.links import LinkedWorld, RoundBytes, busy_shares
 
-    cost, growth = records.load("exchange")[records.DEFAULT_EXCHANGE], count / 2
+    record = records.load("exchange")
+    cost = record[records.DEFAULT_EXCHANGE]
+    growth = (cost["sums"] / cost["contribution"]) ** math.log2(count / 2)
     sizes = RoundBytes(cost["contribution"], growth * cost["sums"], growth * cost["patch"])
     settings = {"inner_steps": INNER_STEPS, "shards": 8, "grace_seconds": 30.0, "max_steps_factor": 1}
     with LinkedWorld(BITS_PER_SECOND, DELAY_SECONDS, sizes, min_trainers=count, **settings) as world:
-        world.job_seconds |= records.simulated_jobs(cost, records.step_seconds(), count, growth)
+        world.job_seconds |= records.simulated_jobs(cost, record["step"], count, growth)
         world.start(world.bootstrap)
         trainers = world.add("trainer", count)
         world.add("rollout", count)
         world.reach(3, [world.bootstrap], seconds=1e4)
         shares, seconds = busy_shares(world, trainers, SIMULATED_ROUNDS)
-        overlaps = any(step["overlapped"] for host in trainers for step in world.story_of(host, "step"))
-    return {"seconds": round(seconds / SIMULATED_ROUNDS, 2), "busy": round(fmean(shares), 3), "overlaps": overlaps}
+        steps = (step for host in trainers for step in world.story_of(host, "step") if step["round"] > 3)
+        overlapped = round(INNER_STEPS * fmean(step["overlapped"] for step in steps))
+    return {"seconds": round(seconds / SIMULATED_ROUNDS, 2), "busy": round(fmean(shares), 3), "overlapped": overlapped}
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def gate(theta: Tensor, local: Tensor, residual: Tensor, rule: Gate) -> Sparse:
         shared, own, update = (tensor.numpy()[block] for tensor in (theta, local, residual))
         indices, values = np.empty(len(shared), np.int64), np.empty(len(shared), np.float32)
         count = cpu_numba.gate(shared, own, update, reach, quantum, rule.visible_only, indices, values)
-        return indices[:count], values[:count].astype(np.int32 if rule.quantum else np.float32)
+        return indices[:count].astype(np.int32), values[:count].astype(np.int32 if rule.quantum else np.float32)
 
     return _collect(run, len(theta))
 
@@ -74,11 +74,16 @@ def _within(entries: Sparse, block: slice) -> tuple[Array, Array]:
 
 
 def _collect(run: Callable[[slice], tuple[Array, Array]], size: int) -> Sparse:
-    """Joins the entries that `run` finds in each block, numbered from the block's start."""
+    return joined(parallel_map(run, blocks := _blocks(size)), [block.start for block in blocks])
 
-    def renumbered(block: slice) -> tuple[Array, Array]:
-        indices, values = run(block)
-        return indices + block.start, values  # a copy, which also lets go of the block's scratch memory
 
-    indices, values = zip(*parallel_map(renumbered, _blocks(size)), strict=True)
-    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))
+def joined(found: Sequence[tuple[Array, Array]], starts: Sequence[int]) -> Sparse:
+    """Joins the entries of blocks, each numbered from its own start. PyTorch's memory has the fewest page faults."""
+    count, done = sum(len(indices) for indices, _ in found), 0
+    entries = Sparse(torch.empty(count, dtype=torch.int64), torch.from_numpy(found[0][1]).new_empty(count))
+    all_indices, all_values = (part.numpy() for part in entries)
+    for (indices, values), start in zip(found, starts, strict=True):
+        places = slice(done, done := done + len(indices))
+        np.add(indices, np.int64(start), out=all_indices[places])
+        all_values[places] = values
+    return entries

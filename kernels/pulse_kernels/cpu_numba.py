@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pulse_kernels.jit import Array, compiled, inlined
+from pulse_kernels.jit import Array, Unsigned, compiled, inlined
 from pulse_kernels.simd import LANES, count_lanes, lowest_lane, unequal_lanes
 from pulse_kernels.types import FLUSH_BELOW, MAX_QUANTA
 
@@ -81,7 +81,7 @@ def distances(old: Array, indices: Array, values: Array) -> Array:
     """Returns `values` minus the integers at `indices`, wrapped to the signed range of their width."""
     result, spare_bits = np.empty(len(indices), np.int64), 64 - 8 * old.itemsize
     for entry in range(len(indices)):
-        result[entry] = (np.int64(values[entry]) - np.int64(old[indices[entry]])) << spare_bits >> spare_bits
+        result[entry] = (np.int64(values[entry]) - np.int64(old[Unsigned(indices[entry])])) << spare_bits >> spare_bits
     return result
 
 
@@ -90,7 +90,7 @@ def add_distances(old: Array, indices: Array, distances: Array) -> Array:
     """Returns the integers at `indices` plus `distances`, with wraparound."""
     values = np.empty(len(indices), old.dtype)
     for entry in range(len(indices)):
-        values[entry] = old[indices[entry]] + distances[entry]
+        values[entry] = old[Unsigned(indices[entry])] + distances[entry]
     return values
 
 
@@ -99,15 +99,15 @@ def exchange(target: Array, indices: Array, values: Array) -> Array:
     """Writes `values` at `indices`, and returns the previous values."""
     previous = np.empty(len(values), target.dtype)
     for entry in range(len(indices)):
-        previous[entry] = target[indices[entry]]
-        target[indices[entry]] = values[entry]
+        previous[entry] = target[Unsigned(indices[entry])]
+        target[Unsigned(indices[entry])] = values[entry]
     return previous
 
 
 @compiled
 def accumulate(total: Array, origin: int, indices: Array, values: Array) -> None:
     for entry in range(len(indices)):
-        total[indices[entry] - origin] += values[entry]
+        total[Unsigned(indices[entry] - origin)] += values[entry]
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pulse_kernels.cpu_numba import Float, bf16_bits, bf16_ulp, flush
+from pulse_kernels.cpu_numba import TILE, Float, bf16_bits, bf16_ulp, flush
 from pulse_kernels.jit import Array, Int64, Unsigned, compiled, inlined
 from pulse_kernels.types import MAX_QUANTA
 
@@ -19,17 +19,21 @@ def count_violations(
     Values are in quanta unless `quantum` is 0.
     """
     too_large = invisible = 0
-    per_quantum, half = Float(1) / quantum, Float(0.5)
-    for entry in range(len(values)):
-        weight, sent = theta[Unsigned(indices[entry])], Float(values[entry])
-        ulp = bf16_ulp(weight)
-        bound, largest = ulp + reach, sent
-        if quantum:
-            bound = min(np.rint(bound * per_quantum), Float(MAX_QUANTA))
-            largest = (sent + (half if sent > 0 else -half)) * quantum  # that can have been rounded to it
-        too_large += Int64(abs(np.float64(values[entry])) > np.float64(bound) * bounds)
-        is_clamped = (abs(largest) >= ulp) | (abs(sent) == MAX_QUANTA)
-        invisible += Int64(~(((bf16_bits(weight) != bf16_bits(weight - largest)) | is_clamped) & (sent != 0)))
+    per_quantum, half, weights = Float(1) / quantum, Float(0.5), np.empty(TILE, np.float32)
+    for start in range(0, len(values), TILE):
+        places, tile = indices[start : start + TILE], values[start : start + TILE]
+        for entry in range(len(tile)):  # by itself, so that the cache misses overlap and the rest is vectorised
+            weights[entry] = theta[Unsigned(places[entry])]
+        for entry in range(len(tile)):
+            weight, sent = weights[entry], Float(tile[entry])
+            ulp = bf16_ulp(weight)
+            bound, largest = ulp + reach, sent
+            if quantum:
+                bound = min(np.rint(bound * per_quantum), Float(MAX_QUANTA))
+                largest = (sent + (half if sent > 0 else -half)) * quantum  # that can have been rounded to it
+            too_large += Int64(abs(np.float64(tile[entry])) > np.float64(bound) * bounds)
+            is_clamped = (abs(largest) >= ulp) | (abs(sent) == Float(MAX_QUANTA))
+            invisible += Int64(~(((bf16_bits(weight) != bf16_bits(weight - largest)) | is_clamped) & (sent != 0)))
     return too_large, invisible
 
 
@@ -57,13 +61,13 @@ def subtract(theta: Array, origin: int, indices: Array, values: Array, scale: Fl
     It gives the bits of `outer_step` with a rate of 1 and no momentum.
     """
     places, old, new = np.empty(len(values), np.int32), np.empty(len(values), np.int16), np.empty(len(values), np.int16)
-    count = 0
+    count = Unsigned(0)
     for entry in range(len(values)):
-        index = indices[entry] - origin
+        index = Unsigned(indices[entry] - origin)
         before = theta[index]
         after = theta[index] = before - flush(Float(values[entry]) * scale)
         places[count], old[count], new[count] = index, bf16_bits(before), bf16_bits(after)
-        count += old[count] != new[count]
+        count += Unsigned(old[count] != new[count])
     return places[:count].copy(), old[:count].copy(), new[:count].copy()
 
 
@@ -95,16 +99,16 @@ def read_varints(data: Array, elements: int, indices: Array, values: Array) -> b
 @inlined
 def _write_varint(data: Array, place: int, number: int) -> int:
     while number >= 0x80:
-        data[place] = number | 0x80
+        data[Unsigned(place)] = number | 0x80
         place, number = place + 1, number >> 7
-    data[place] = number
+    data[Unsigned(place)] = number
     return place + 1
 
 
 @inlined
 def _read_varint(data: Array, place: int) -> tuple[int, int]:
     number = shift = 0
-    while place < len(data) and shift < 56 and data[place] >= 0x80:
-        number |= Int64(data[place] & 0x7F) << shift
+    while place < len(data) and shift < 56 and data[Unsigned(place)] >= 0x80:
+        number |= Int64(data[Unsigned(place)] & 0x7F) << shift
         place, shift = place + 1, shift + 7
-    return place + 1, number | (Int64(data[place]) << shift if place < len(data) else 0)
+    return place + 1, number | (Int64(data[Unsigned(place)]) << shift if place < len(data) else 0)

@@ -20,7 +20,7 @@ from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, authors, steps_in
+from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, authors, stale_steps_in, steps_in
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.round_events import (
@@ -196,7 +196,7 @@ class AllReduce:
         asking = [self.spawn(self._attestation(part, challenge_of(sums))) for part in attesting]
         self._jobs += [(action.plan, job) for job in asking]
         await self._fetch_all(list(enumerate(action.sums)))
-        outcome = await self.exchange.run(self.state.shared.preview, sums, steps_in(parts))
+        outcome = await self.exchange.run(self.state.shared.preview, sums, steps_in(parts), stale_steps_in(parts))
         attestations = tuple([attestation for job in asking if (attestation := await job)])
         if not action.is_proposer or len(attestations) < len(attesting):
             return

@@ -8,7 +8,16 @@ from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.outer_optimizer import OuterOptimizer, Shift
 from pulse_swarm.loco.shards import blaming
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Commit, Manifest, Outcome, Snapshot, steps_in
+from pulse_swarm.protocol.messages import (
+    Attestation,
+    BlobRef,
+    Commit,
+    Manifest,
+    Outcome,
+    Snapshot,
+    stale_steps_in,
+    steps_in,
+)
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.blobs import Blobs
 
@@ -27,7 +36,7 @@ class OuterState:
         self.commit, self._weights_hash = run.id, run.body.weights_hash
         self._run, self._blobs, self._outer, self._self_check = run, blobs, outer, self_check
         self._lock = threading.RLock()
-        self._previewed: dict[tuple[str, Sums, Steps], Outcome] = {}
+        self._previewed: dict[tuple[str, Sums, Steps, int], Outcome] = {}
         self._checked: object = None  # the last sums that passed
 
     def reduce(self, shard: int, parts: Sequence[BlobRef], steps: Steps) -> BlobRef:
@@ -35,11 +44,11 @@ class OuterState:
         with self._lock, self._self_check.before_blaming():
             return self._blobs.put(self._outer.reduce(shard, map(self._blobs.read, parts), steps))
 
-    def preview(self, sums: Sums, steps: Steps) -> Outcome:
+    def preview(self, sums: Sums, steps: Steps, stale_steps: int = 0) -> Outcome:
         """Returns where these sums lead, and stores the patch, so that a trainer serves it without a download."""
         with self._lock, self._self_check.before_blaming():
-            if (key := (self.commit, sums, steps)) not in self._previewed:
-                preview = self._outer.preview(map(self._blobs.read, sums), steps, self._weights_hash)
+            if (key := (self.commit, sums, steps, stale_steps)) not in self._previewed:
+                preview = self._outer.preview(map(self._blobs.read, sums), steps, self._weights_hash, stale_steps)
                 hashes = {"weights_hash": preview.weights_hash, "state_hash": preview.state_hash}
                 outcome = Outcome(**hashes, patch=self._blobs.put(preview.patch), changed=preview.changed)
                 self._previewed = {key: outcome}
@@ -77,7 +86,8 @@ class OuterState:
         with self._lock, self._self_check.before_blaming():
             if self._self_check.failure:
                 raise self._self_check.failure
-            self._outer.apply(sums, steps_in(commit.body.contributions), shift)
+            parts = commit.body.contributions
+            self._outer.apply(sums, steps_in(parts), shift, stale_steps_in(parts))
             self.commit, self._weights_hash = commit.id, commit.body.outcome.weights_hash
             self._self_check.expect(commit.body.outcome.state_hash)
 
@@ -112,7 +122,8 @@ class OuterState:
         self._self_check.replaced(None)
 
     def _problem_with(self, commit: Commit) -> str | None:
-        ours, theirs = self.preview(commit.sums, steps_in(commit.contributions)), commit.outcome
+        parts = commit.contributions
+        ours, theirs = self.preview(commit.sums, steps_in(parts), stale_steps_in(parts)), commit.outcome
         if (ours.weights_hash, ours.state_hash) != (theirs.weights_hash, theirs.state_hash):
             return "its hashes differ from those that this trainer computed"
         if ours.patch != theirs.patch:  # rollout nodes would be left behind for good

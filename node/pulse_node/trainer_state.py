@@ -150,6 +150,7 @@ class TrainerState:
             run=self._run.id,
             parent=self.shared.commit,
             steps=steps,
+            stale_steps=min(steps, pending.stale_steps),
             shards=stored,
             pace_seconds=pending.pace(self._full_steps),
             samples=pending.samples,

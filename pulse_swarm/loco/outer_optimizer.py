@@ -23,7 +23,8 @@ class OuterOptimizer(Protocol):
     """Holds `theta`, the error buffer and momentum, and compresses, reduces and applies pseudo-gradients by shards.
 
     It knows nothing of models. A pseudo-gradient is `origin` less the master weights. Where a method takes `steps`,
-    those are the inner steps of each contribution. What only reads `theta` may run beside anything that does too.
+    those are the inner steps of each contribution, and `stale_steps` counts those of all that came before the last
+    commit. What only reads `theta` may run beside anything else that does.
     """
 
     @property
@@ -64,10 +65,12 @@ class OuterOptimizer(Protocol):
     def check_sum(self, shard: int, total: bytes, steps: Sequence[int], attestations: Sequence[Attestation]) -> None:
         """Raises `PeerError` if a sum is beyond what its contributors can send, or differs from what they attest."""
 
-    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str) -> StepPreview:
+    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str, stale_steps: int = 0) -> StepPreview:
         """Returns where the outer step would lead, and changes nothing. `base_hash` is the present weights hash."""
 
-    def apply(self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None) -> None:
+    def apply(
+        self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None, stale_steps: int = 0
+    ) -> None:
         """Takes the outer step. With `shift`, it rebases the master weights: they move as far as `origin` does."""
 
     def weights_hash(self) -> str:

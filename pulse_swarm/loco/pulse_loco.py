@@ -88,12 +88,14 @@ class PulseLoco:
         if attestations:
             check_sketches(entries, attestations[0].challenge, [each.sketches[shard] for each in attestations])
 
-    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str) -> StepPreview:
-        return self.shared.preview(self._entries_of(sums), steps, base_hash)
+    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str, stale_steps: int = 0) -> StepPreview:
+        return self.shared.preview(self._entries_of(sums), steps, base_hash, stale_steps)
 
-    def apply(self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None) -> None:
+    def apply(
+        self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None, stale_steps: int = 0
+    ) -> None:
         origin = self._theta_less(()) if self.origin is self.theta else self.origin
-        self.shared.apply(self._entries_of(sums), steps, Rebase(origin, shift) if shift else None)
+        self.shared.apply(self._entries_of(sums), steps, Rebase(origin, shift) if shift else None, stale_steps)
         self._theta_changed()
 
     def weights_hash(self) -> str:

@@ -8,6 +8,9 @@ from pulse_swarm.config.settings import Settings
 
 # How far one AdamW step can move a weight, in learning rates, at betas of 0.9 and 0.95.
 ADAM_REACH = 1.2
+# Steps that have not seen the last commit repeat its move. If all are such, `critical_trainers` counts a quarter: eight
+# trainers that overlapped whole rounds oscillated without that, at the rate that was best for one.
+STALE_CAUTION = 3
 
 
 def gate_rule(settings: Settings, steps: int = 0) -> Gate:
@@ -19,7 +22,7 @@ def gate_rule(settings: Settings, steps: int = 0) -> Gate:
     )
 
 
-def outer_rule(settings: Settings, steps: Sequence[int]) -> Nesterov:
+def outer_rule(settings: Settings, steps: Sequence[int], stale_steps: int = 0) -> Nesterov:
     """Returns the outer step's rule for contributions of so many inner steps each. Every step has the same weight.
 
     The sum is divided only for steps that were taken side by side: a short contribution does not dilute the rest, and
@@ -27,7 +30,8 @@ def outer_rule(settings: Settings, steps: Sequence[int]) -> Nesterov:
     """
     rules = settings.swarm
     side_by_side = max(1.0, sum(steps) / max(rules.inner_steps, *steps))
-    scale = (_quantum(settings) or 1.0) / (1 + (side_by_side - 1) / rules.critical_trainers)
+    critical = max(1.0, rules.critical_trainers / (1 + STALE_CAUTION * stale_steps / sum(steps)))
+    scale = (_quantum(settings) or 1.0) / (1 + (side_by_side - 1) / critical)
     if not rules.has_shared_momentum:  # each trainer has taken its own step, before the gate
         return Nesterov(scale, rate=1.0, momentum=0.0)
     return Nesterov(scale, rules.outer_learning_rate, rules.outer_momentum)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import pulse_kernels
 from pulse_kernels import Sparse, entropy_coder
+from pulse_kernels.cpu import joined
 from pulse_kernels.jit import Array
 from pulse_kernels.threads import parallel_map
 from pulse_swarm.config.settings import Exchange
@@ -99,11 +100,10 @@ def _read_packed(body: bytes, theta: Tensor) -> Sparse:
         narrow = values.astype(np.int32)
         if (narrow != values).any():
             raise PeerError("a shard holds a value beyond 32 bits")
-        return indices + start, narrow
+        return indices.astype(np.int32), narrow
 
-    nothing = np.empty(0, np.int64), np.empty(0, np.int32)
-    indices, values = zip(nothing, *parallel_map(decode, range(len(offsets) - 1)), strict=True)
-    return Sparse(torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values)))
+    nothing = np.empty(0, np.int32), np.empty(0, np.int32)
+    return joined([nothing, *parallel_map(decode, range(len(offsets) - 1))], [0, *range(0, len(theta), BLOCK_ELEMENTS)])
 
 
 def _classes(theta: Tensor, start: int) -> Array:

@@ -89,9 +89,11 @@ class SharedState:
     def state_hash(self) -> str:
         return _state_hash(parallel_map(digest, [t[shard] for shard in self.layout.shards for t in self._hashed]))
 
-    def preview(self, sums: Iterable[Sparse], steps: Sequence[int], base_hash: str) -> StepPreview:
+    def preview(
+        self, sums: Iterable[Sparse], steps: Sequence[int], base_hash: str, stale_steps: int = 0
+    ) -> StepPreview:
         """Computes the step block by block, on copies. `base_hash` is the present weights hash."""
-        rule, changes, digests = outer_rule(self._settings, steps), list[Changes](), list[bytes]()
+        rule, changes, digests = outer_rule(self._settings, steps, stale_steps), list[Changes](), list[bytes]()
         for shard, total in zip(self.layout.shards, sums, strict=True):
             hashes = [blake3() for _ in self._hashed]
 
@@ -106,9 +108,11 @@ class SharedState:
         result_hash = write_patch(self.weights(), base_hash, new, "compact", patch.write)
         return StepPreview(result_hash, _state_hash(digests), patch.getvalue(), sum(each.changed for each in changes))
 
-    def apply(self, sums: Iterable[Sparse], steps: Sequence[int], rebase: Rebase | None = None) -> None:
+    def apply(
+        self, sums: Iterable[Sparse], steps: Sequence[int], rebase: Rebase | None = None, stale_steps: int = 0
+    ) -> None:
         """Takes the outer step. With `rebase`, it reports how far each span of `theta` has moved from `origin`."""
-        rule, undo = outer_rule(self._settings, steps), list[Changes]()
+        rule, undo = outer_rule(self._settings, steps, stale_steps), list[Changes]()
 
         def step(shard: slice, total: Sparse, block: slice) -> Changes:
             return _step([tensor[block] for tensor in self._hashed], block.start - shard.start, total, rule)[0]

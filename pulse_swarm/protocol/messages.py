@@ -148,6 +148,8 @@ class Contribution(Signable):
     run: Hash
     parent: Hash
     steps: Annotated[int, Field(ge=1)]
+    stale_steps: Count = 0
+    """How many of them were taken before the trainer had `parent`: overlapped, or late for an earlier round."""
     shards: Many[BlobRef]
     pace_seconds: Seconds
     """How long this trainer takes for a whole round's steps."""
@@ -307,6 +309,10 @@ RoundMessage = Signed[Contribution | Plan | ShardSum]
 
 def steps_in(contributions: Sequence[Signed[Contribution]]) -> tuple[int, ...]:
     return tuple(contribution.body.steps for contribution in contributions)
+
+
+def stale_steps_in(contributions: Sequence[Signed[Contribution]]) -> int:
+    return sum(contribution.body.stale_steps for contribution in contributions)
 
 
 def authors(contributions: Sequence[Signed[Contribution]]) -> tuple[str, ...]:

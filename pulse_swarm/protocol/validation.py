@@ -31,7 +31,9 @@ def check_round_message(run: Signed[Manifest], message: RoundMessage) -> None:
     _require(body.run == run.id, f"a {type(body).__name__} of another run")
     match body:
         case Contribution():
-            _require(body.steps <= run.body.settings.swarm.most_steps, "a contribution of too many steps")
+            _require(
+                body.stale_steps <= body.steps <= run.body.settings.swarm.most_steps, "a contribution of too many steps"
+            )
             _require(len(body.shards) == shards, "a contribution with the wrong number of shards")
             _check_shards(run.body, body.shards)
         case Plan():

@@ -38,12 +38,15 @@ class PendingSteps(Frozen):
     report: Report = Report()
     meant_for: Count = 0
     """The round that the earliest of them was taken for. Once that is committed, they are late."""
+    stale_steps: Count = 0
+    """How many of them came before the open round."""
 
     def pace(self, full_steps: int) -> float:
         return self.seconds / self.steps * full_steps
 
     def plus_step(self, seconds: float, rewards: Sequence[float], report: Report, meant_for: int) -> "PendingSteps":
         return PendingSteps(
+            stale_steps=self.stale_steps,
             meant_for=self.meant_for if self.steps else meant_for,
             steps=self.steps + 1,
             seconds=self.seconds + seconds,
@@ -62,9 +65,9 @@ class PendingSteps(Frozen):
         )
 
     def carried_over(self, head_round: int) -> "PendingSteps":
-        """Returns the same steps, reported as late if they are so for the round after `head_round`."""
+        """Returns the same steps as the round after `head_round` opens: stale, and reported as late if they are."""
         late = {"late_samples": self.samples} if self.meant_for <= head_round else {}
-        return self.model_copy(update={"report": self.report.model_copy(update=late)})
+        return self.model_copy(update={"report": self.report.model_copy(update=late), "stale_steps": self.steps})
 
 
 class CheckpointMetadata(Frozen):

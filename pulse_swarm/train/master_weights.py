@@ -10,7 +10,7 @@ from pulse_kernels.optimizer import join_into, join_master, split_into, split_ma
 from pulse_swarm.loco.changes import Changes
 from pulse_swarm.loco.error_feedback import MAX_SANE
 from pulse_swarm.sync.spans import Spans, split_span
-from pulse_swarm.train.parameters import LocalParameters
+from pulse_swarm.train.parameters import LocalParameters, local_shard
 
 
 class MasterWeights:
@@ -22,10 +22,10 @@ class MasterWeights:
         self._spans = split_span(parameters.layout.size)
 
     def read(self, span: slice) -> Tensor:
-        parameters, weights = self._parameters, self._parameters.weights()
+        parameters = self._parameters
         master = parameters.new_span(span, torch.float32)
         for number, own, places in parameters.pieces(span):
-            held = weights[number][own], self.low_bits[number][own].to(master.device)
+            held = local_shard(parameters.tensors[number])[own], self.low_bits[number][own].to(master.device)
             if isinstance(places, slice):
                 join_into(master[places], *held)
             else:
@@ -76,9 +76,8 @@ class MasterWeights:
                     held[number][own] = each.apply(held[number][own].bfloat16()).to(held[number].dtype)
 
     def _write(self, span: slice, master: Tensor) -> None:
-        weights = self._parameters.weights()
         for number, own, places in self._parameters.pieces(span):
-            held = weights[number], self.low_bits[number]
+            held = local_shard(self._parameters.tensors[number]), self.low_bits[number]
             if isinstance(own, slice):
                 split_into(master[places], *(tensor[own] for tensor in held))
             else:

@@ -44,7 +44,7 @@ def test_overlapped_steps_are_for_the_next_round_and_are_not_late():
                 (sent,) = (each.body for each in header.contributions if each.author == host.peer_id)
                 steps = [step for step in world.story_of(host, "step") if step["round"] == header.round]
                 assert [step["step"] for step in steps] == list(range(1, sent.steps + 1))
-                assert sent.report.late_samples == 0
+                assert (sent.report.late_samples, sent.stale_steps) == (0, sum(step["overlapped"] for step in steps))
                 assert sent.report.overlapped_seconds or header.round <= 2, "nobody goes ahead without a quorum"
             assert sum(header.stats.phases) == pytest.approx(header.commit.body.timing.seconds)
             assert not any(c.fate == "stale" for each in header.contributions for c in each.body.report.credits)

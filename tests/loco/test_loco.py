@@ -276,6 +276,13 @@ def test_the_sum_is_divided_only_for_steps_that_were_taken_side_by_side(steps, a
         assert outer_rule(settings_with(exchange="exact", **changes), steps).scale == pytest.approx(1 / divisor)
 
 
+def test_stale_steps_bring_the_sum_nearer_to_the_mean_and_never_past_it():
+    default, paper = (settings_with(exchange="exact", local_momentum=each) for each in (None, False))
+    divisors = [1 / outer_rule(default, [8] * 8, stale).scale for stale in (0, 32, 64)]
+    assert divisors == pytest.approx([1 + 7 / 16, 1 + 7 / 6.4, 1 + 7 / 4])
+    assert (outer_rule(paper, [8] * 8, 64).scale, outer_rule(default, [8], 8).scale) == (1 / 8, 1)
+
+
 @pytest.mark.parametrize(("rate", "quantum"), [(1e-6, 2.0**-20), (2e-5, 2.0**-16), (2.0**-10, 2.0**-10)])
 def test_the_quantum_is_the_power_of_two_at_or_below_the_learning_rate(rate, quantum):
     for local_momentum, gain in ((None, 1), (False, 1), (True, 7 / 1.001)):

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import steps_in
+from pulse_swarm.protocol.messages import stale_steps_in, steps_in
 from pulse_swarm.protocol.sent_log import KEPT_CONTRIBUTIONS
 from simulator.toys import added, hash_of, next_momentum
 
@@ -56,7 +56,10 @@ class Auditor:
         header, (theta, momentum) = self.chain.add(commit), self._states[commit.body.parent]
         total = added(*map(self._coins_in, header.contributions))
         theta = added(theta, total)
-        self._states[header.id] = theta, next_momentum(momentum, total, steps_in(header.contributions))
+        self._states[header.id] = (
+            theta,
+            next_momentum(momentum, total, [*steps_in(header.contributions), stale_steps_in(header.contributions)]),
+        )
         if header.weights_hash != hash_of(*self._states[header.id]) and commit.author not in self.liars:
             raise InvariantError(f"wrong weights: the commit of round {header.round} has a false hash")
         for coin in total:

@@ -247,13 +247,13 @@ class ToyOuterOptimizer(ToyWeights):
         if attestations and sketch_of(added(total), attestations[0].challenge)[0] != attested:
             raise PeerError("a sum that is not the sum of its parts")
 
-    def preview(self, sums, steps, base_hash):
-        after = flip(hash_of(*self._stepped(sums, steps)), self.flipped)
+    def preview(self, sums, steps, base_hash, stale_steps=0):
+        after = flip(hash_of(*self._stepped(sums, [*steps, stale_steps])), self.flipped)
         return StepPreview(after, after, patch_between(base_hash, after), 0)
 
-    def apply(self, sums, steps, shift=None):
+    def apply(self, sums, steps, shift=None, stale_steps=0):
         before = self.origin
-        (self.theta, self.momentum), self._in_flight = self._stepped(sums, steps), ()
+        (self.theta, self.momentum), self._in_flight = self._stepped(sums, [*steps, stale_steps]), ()
         if shift:
             shift(0, 0, added(self.theta, negated(before)))
         self.rounds_kept = min(self.rounds_kept + 1, self._rules.max_staleness)
