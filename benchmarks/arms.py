@@ -1,7 +1,7 @@
 """A run without a network: its trainers take turns in this process, with the product's parts, on a small model."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ from pulse_swarm.model.policy import Policy
 from pulse_swarm.sync.on_disk import OnDisk
 from pulse_swarm.train.backend import train_step
 from pulse_swarm.train.device_backend import DeviceBackend
-from small_models import TASKS, small_model
+from small_models import TASKS, rows_of, small_model
 
 CPU = torch.device("cpu")
 SETTINGS = changed(
@@ -87,7 +87,7 @@ class Sampler:
     def __init__(self, task: str, settings: Settings, seed: int, policy: Policy) -> None:
         self.policy, self._random = policy, Random(seed)
         self._noise = Random(f"noise {seed}")
-        self._task = SingleTurnEnvironment(small_model(task), TASKS[task].rows(), settings, policy.stop_tokens)
+        self._task = SingleTurnEnvironment(small_model(task), rows_of(task), settings, policy.stop_tokens)
 
     def groups(self, prompts: int) -> list[Group]:
         rows = self._random.choices(self._task.training, k=prompts)
@@ -109,9 +109,9 @@ def tuned_rate(quality: Callable[[float], float], rate: float) -> float:
     return rate
 
 
-def on_every_core() -> ProcessPoolExecutor:
+def on_every_core(tasks: Iterable[str] = TASKS) -> ProcessPoolExecutor:
     """Returns a pool for runs, with one thread each, once their base models are made."""
-    for task in TASKS:
+    for task in tasks:
         small_model(task)
     return ProcessPoolExecutor(psutil.cpu_count(), get_context("spawn"), torch.set_num_threads, (1,))
 

@@ -1,4 +1,4 @@
-"""Two tasks, each with a small Llama that is pre-trained to half know it, so that hundreds of RL runs fit on a CPU."""
+"""Tasks with small Llamas, so that hundreds of RL runs fit on a CPU. Two are pre-trained to half know theirs."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,8 +13,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from pulse_swarm.atomic import staged_folder
+from pulse_swarm.config import presets
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.model.base_model import quiet_transformers
+from pulse_swarm.model.tiny import write_tiny_model
 from records import CACHE
 
 END = "<end>"
@@ -43,6 +45,12 @@ def spell_backward() -> list[Row]:
 
 
 TASKS = {"sums": Task(sums, 450), "spell_backward": Task(spell_backward, 330)}
+TINY = "tiny"
+"""The task of the tiny demo, whose model is not pre-trained."""
+
+
+def rows_of(name: str) -> list[Row]:
+    return presets.successor().rows if name == TINY else TASKS[name].rows()
 
 
 def small_model(name: str) -> Path:
@@ -50,10 +58,12 @@ def small_model(name: str) -> Path:
     folder = CACHE / f"small-{name}"
     if not folder.exists():
         quiet_transformers()
-        tokenizer = _tokenizer(TASKS[name].rows())
         with staged_folder(folder) as staged:
-            tokenizer.save_pretrained(staged)
-            _pretrained(TASKS[name], tokenizer).bfloat16().save_pretrained(staged)
+            if name == TINY:
+                write_tiny_model(staged)
+            else:
+                (tokenizer := _tokenizer(rows_of(name))).save_pretrained(staged)
+                _pretrained(TASKS[name], tokenizer).bfloat16().save_pretrained(staged)
     return folder
 
 

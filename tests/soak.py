@@ -13,7 +13,7 @@ import psutil
 
 from pulse_swarm.envs.datasets.rows import Row, format_rows
 from pulse_swarm.model.tiny import write_tiny_model
-from support.processes import ENDLESS, Swarm, hashes_in
+from support.processes import ENDLESS, Swarm, hashes_in, overlapped_share
 
 ROUNDS, ROUNDS_PER_LINE, ROUNDS_PER_SAMPLE = 500, 100, 5
 # The last hundred rounds may use this many times what the second hundred did, and this much more.
@@ -99,6 +99,9 @@ def main(folder):
         steady[2].reach(ROUNDS)
         assert hashes_in(steady[1].folder)[ROUNDS] == hashes_in(steady[2].folder)[ROUNDS]
         assert not any(process.events("rejected") for process in steady)
+        share = overlapped_share(steady[1])
+        assert share > 0
+    print(f"The steady trainer took {share:.0%} of its steps during an exchange")
     print(f"The longest wait for two more commits after a fault: {max(churn.stalls):.1f} s")
     return report([process.folder.name for process in steady], samples)
 

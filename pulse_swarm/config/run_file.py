@@ -21,6 +21,7 @@ COMMENT_COLUMN = 33
 
 _CHANGED_DEFAULTS = {
     "task": {"reward_funcs"},
+    "grpo": {"anneal_below"},
     "swarm": {
         "max_steps_factor",
         "overlap_above",

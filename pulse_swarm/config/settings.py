@@ -96,6 +96,7 @@ class GrpoSettings(Section):
 
     learning_rate: float = Field(default=1e-6, ge=1e-12, le=1, description="of the inner AdamW")
     warmup_steps: int = Field(default=0, ge=0, description="inner steps over which it rises to that")
+    anneal_below: float = Field(default=0.05, ge=0, le=1)
     prompts_per_step: int = Field(default=8, ge=1, le=1024, description="for each trainer")
     num_generations: int = Field(default=8, ge=2, le=1024, description="samples for each prompt")
     max_completion_length: int = Field(default=256, ge=1, le=32768, description="in tokens")

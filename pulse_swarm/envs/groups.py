@@ -30,7 +30,26 @@ class Group:
     def has_signal(self) -> bool:
         """Whether the rewards differ by more than rounding."""
         rewards = without_nan(self.rewards) or [0.0]
-        return not isclose(min(rewards), max(rewards), rel_tol=ROUNDING_RELATIVE, abs_tol=ROUNDING_ABSOLUTE)
+        return _is_below(min(rewards), max(rewards))
+
+
+def _is_below(reward: float, best: float) -> bool:
+    return reward < best and not isclose(reward, best, rel_tol=ROUNDING_RELATIVE, abs_tol=ROUNDING_ABSOLUTE)
+
+
+def unsolved_share(groups: Iterable[Group]) -> float:
+    """Returns the share of a batch's completions that got less than the best of their group.
+
+    Groups that failed throughout are left out, so that a task that is too hard does not look solved.
+    """
+    scored = [rewards for group in groups if (rewards := without_nan(group.rewards))]
+    tops, short, total = list(map(max, scored)), 0, 0
+    best = max(tops, default=0.0)
+    for rewards, top in zip(scored, tops, strict=True):
+        below = sum(_is_below(reward, top) for reward in rewards)
+        if below or not _is_below(top, best):
+            short, total = short + below, total + len(rewards)
+    return short / max(1, total)
 
 
 def without_nan(rewards: Iterable[float]) -> list[float]:

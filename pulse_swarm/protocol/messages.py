@@ -20,7 +20,10 @@ WEIGHTS_FILE = "model.safetensors"
 CODE_FILE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 MAX_CODE_BYTES = 16 << 20
 # A manifest names every setting that its release has. These stand for how runs went before they were settings.
-_FORMAT_1_SWARM = {"max_steps_factor": 1, "overlap_above": 1.0, "critical_trainers": 1.0}
+_FORMAT_1_SETTINGS: dict[str, dict[str, float]] = {
+    "grpo": {"anneal_below": 0.0},
+    "swarm": {"max_steps_factor": 1, "overlap_above": 1.0, "critical_trainers": 1.0},
+}
 
 Role = Literal["bootstrap", "trainer", "rollout"]
 # A plain name with a data format's suffix: it can neither leave its folder nor be code.
@@ -66,8 +69,9 @@ class Manifest(Signable):
     @field_validator("settings", mode="before")
     @classmethod
     def _keep_its_rule(cls, settings: Any) -> Any:
-        if isinstance(settings, dict) and isinstance(swarm := settings.get("swarm"), dict):
-            return settings | {"swarm": _FORMAT_1_SWARM | swarm}
+        for name, implied in _FORMAT_1_SETTINGS.items():
+            if isinstance(settings, dict) and isinstance(section := settings.get(name), dict):
+                settings = settings | {name: implied | section}
         return settings
 
     @model_validator(mode="after")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pulse_swarm.config.resources import ALL_ON_DEVICE, Placement
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.envs.groups import Group
+from pulse_swarm.envs.groups import Group, unsolved_share
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
@@ -45,6 +45,7 @@ class DeviceBackend:
         self.master: Spans = LazySpans(layout.size, torch.float32, self.master_weights.read)
         self.steps = self._first_step = 0
         self._settings, self._raise_if_cancelled = settings, raise_if_cancelled
+        self._unsolved = 1.0  # of the batch that the gradients are from
 
     def start_from(self, origin: Spans, steps: int = 0) -> None:
         self.steps = self._first_step = steps
@@ -58,6 +59,7 @@ class DeviceBackend:
             with self.gradients.collecting():
                 return grpo.backward(self.policy, groups, self._settings, self._raise_if_cancelled, screened)
 
+        self._unsolved = unsolved_share(groups)
         return self._run_passes(attempt)
 
     def zero_grad(self) -> None:
@@ -68,9 +70,8 @@ class DeviceBackend:
         if not self.gradients.totals:
             return True
         if is_finite := math.isfinite(norm := self.gradients.norm()):
-            warm_up = min(1.0, self.steps / max(1, self._settings.warmup_steps))
             clip = min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
-            self.adam.step(self.gradients.totals, clip, self._settings.learning_rate * warm_up)
+            self.adam.step(self.gradients.totals, clip, self._learning_rate())
         self.gradients.clear()
         return is_finite
 
@@ -106,6 +107,13 @@ class DeviceBackend:
 
     def load_state_dict(self, saved: Mapping[str, Spans]) -> list[str]:
         return [] if self.adam.load(saved) else ["the Adam state"]
+
+    def _learning_rate(self) -> float:
+        """Returns this step's rate. It falls once a task is solved: Adam would scale rare failures up to full steps."""
+        settings = self._settings
+        warm_up = min(1.0, self.steps / max(1, settings.warmup_steps))
+        annealing = self._unsolved / settings.anneal_below if self._unsolved < settings.anneal_below else 1.0
+        return settings.learning_rate * warm_up * annealing
 
     def _run_passes(self, attempt: Callable[[], Result]) -> Result:
         policy = self.policy

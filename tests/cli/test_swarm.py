@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from pulse_swarm import weights_hash
 from pulse_swarm.store.checkpoint import CheckpointFile
-from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run
+from support.processes import ENDLESS, assert_agree, events_in, hashes_in, overlapped_share, run
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,15 @@ def test_nodes_in_bf16_and_fp32_share_a_run_that_learns(swarm):
     assert all(any(step["sampler"] == rollout.peer_id for step in trainer.events("step")) for trainer in trainers)
     scores = {each["round"]: each["score"] for trainer in trainers for each in trainer.events("eval")}
     assert scores[30] > scores[0] + 0.5
+
+
+def test_a_solved_task_stays_solved_with_stale_samples_and_overlap(swarm):
+    swarm.write_run(rounds=50, inner_steps=8, overlap_above=0.0, max_steps_factor=1)
+    address = swarm.bootstrap().address
+    swarm.node("rollout-1", address).reach(0)
+    (trainer := swarm.node("trainer-1", address)).finish()
+    assert overlapped_share(trainer) > 0
+    assert min(each["score"] for each in trainer.events("eval") if each["round"] >= 20) > 0.95
 
 
 def test_latecomers_catch_up_and_the_run_outlives_its_first_trainer_and_bootstrap(swarm):

@@ -174,6 +174,7 @@ def test_the_run_file_resumes_its_run(unpack, tmp_path, run):
     rules = begun.body.settings.swarm
     assert (rules.outer_learning_rate, rules.outer_momentum, rules.local_momentum) == (0.7, 0.9, run == "exact")
     assert (rules.critical_trainers, rules.most_steps, rules.overlap_above) == (1, rules.inner_steps, 1)
+    assert begun.body.settings.grpo.anneal_below == 0
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def is_relayed(node, other):
 
 def main(folder):
     from pulse_swarm.model.tiny import write_tiny_model
-    from support.processes import ENDLESS, Swarm, wait_until
+    from support.processes import ENDLESS, Swarm, overlapped_share, wait_until
 
     wires = Wires(BITS_PER_SECOND, DELAY_SECONDS)
     hub, rented = Server("hub", wires, PUBLIC.format(129)), Server("rented", wires, PUBLIC.format(130))
@@ -100,6 +100,9 @@ def main(folder):
         held = [node.expect("synced", lambda event: event["commit"] == last["commit"]) for node in nodes]
         assert len({event["weights_hash"] for event in held}) == 1
         assert not any(node.events("rejected") for node in (*nodes, bootstrap))
+        shares = [overlapped_share(trainer) for trainer in trainers]
+        assert all(shares)
+        print("The trainers took {:.0%} and {:.0%} of their steps during an exchange.".format(*shares))
         scores = sorted((event for node in trainers for event in node.events("eval")), key=lambda event: event["round"])
         print(f"All four hold the same weights in round {last['round']}.", end=" ")
         print(f"The held-out score went from {scores[0]['score']:.2f} to {scores[-1]['score']:.2f}.")

@@ -10,6 +10,7 @@ import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
@@ -54,6 +55,10 @@ def assert_agree(*nodes):
     common = set.intersection(*map(set, histories))
     assert len(common) > 2
     assert all(len({history[number] for history in histories}) == 1 for number in common)
+
+
+def overlapped_share(trainer):
+    return fmean(step["overlapped"] for step in trainer.events("step"))
 
 
 def fetch(url):

@@ -65,6 +65,24 @@ def test_the_warm_up_goes_by_the_steps_of_the_run(policy):
     assert moved == pytest.approx([0.25e-3, 0.5e-3, 1e-3, 1e-3], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("rewards", "anneal_below", "share_of_the_rate"),
+    [
+        ([(0, 1, 1, 1, 1, 1)] + 9 * [6 * (1,)], 0.05, 1 / 3),
+        ([(0, 1, 1, 1, 1, 1)] + 9 * [6 * (1,)], 0.0, 1),
+        ([(0, 0, 0, 1, 1, 1)] + 9 * [6 * (1,)], 0.05, 1),
+        ([(0, 1, 1, 1, 1, 1)] + 4 * [6 * (1,)] + 5 * [6 * (0,)], 0.05, 2 / 3),  # some prompts are never solved
+        ([(1, 0, 0, 0, 0, 0)] + 29 * [6 * (0,)], 0.05, 1),  # a hard task
+        ([(0, 1, 1, 1, 1, 1)] + 4 * [(1, 1, 1, 1, 1, 1 - 1e-9)] + [6 * (torch.nan,)], 0.05, 2 / 3),
+    ],
+)
+def test_the_rate_falls_only_as_the_task_is_solved(policy, rewards, anneal_below, share_of_the_rate):
+    backend = backend_of(policy, GrpoSettings(learning_rate=1e-3, anneal_below=anneal_below))
+    before, group = backend.master[:], sampled_groups(policy)[0]
+    train_step(backend, [replace(group, rewards=each) for each in rewards])
+    assert (backend.master[:] - before).abs().max().item() == pytest.approx(share_of_the_rate * 1e-3, rel=1e-2)
+
+
 @pytest.mark.parametrize("betas", [(0.9, 0.95), (0.9, 0.999), (0.9, 0.5), (0.0, 0.0)])
 def test_steps_follow_adamw_with_clipping_at_any_betas(policy, betas):
     backend = backend_of(policy, GrpoSettings(learning_rate=1e-5, adam_beta1=betas[0], adam_beta2=betas[1]))
