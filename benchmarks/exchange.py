@@ -30,9 +30,10 @@ from timing import print_machine, print_table, race
 TRAINERS, ROUNDS = 2, 5
 DEMO = presets.sums()
 RULES = {
-    "no momentum": "local_momentum = true\nouter_momentum = 0.0\nouter_learning_rate = 1.0",
-    "the paper's rule": "local_momentum = false",
+    "no momentum": "local_momentum = true\nouter_momentum = 0.0\nouter_learning_rate = 1.0\n",
+    "the paper's rule": "local_momentum = false\n",
 }
+AS_THE_RELEASE = "critical_trainers = 1"  # it knows only the mean, which makes smaller patches than the default
 
 
 def recorded_steps() -> Path:
@@ -62,7 +63,7 @@ def turn(version: str, rule: str, variables: dict[str, str]) -> dict[str, float]
     """Returns a trainer's seconds in each part of a round, and its bytes. The first round is left out: it compiles."""
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("data.jsonl").write_text(format_rows(DEMO.rows))
-        recipe = f"learning_rate = {DEMO.settings.grpo.learning_rate}\n[swarm]\ninner_steps = 2\n{RULES[rule]}"
+        recipe = f"learning_rate = {DEMO.settings.grpo.learning_rate}\n[swarm]\ninner_steps = 2\n{rule}"
         (folder / "run.toml").write_text(f'model = "{grpo.base_model()}"\ndata = "data.jsonl"\n[grpo]\n{recipe}\n')
         command = [sys.executable, Path(__file__).with_name("exchange_turn.py"), version, folder, recorded_steps()]
         subprocess.run(command, env=os.environ | variables | {"OMP_NUM_THREADS": "1"}, check=True)
@@ -74,12 +75,13 @@ def main() -> None:
     print_machine()
     with tempfile.TemporaryDirectory() as name:
         released = {"PYTHONPATH": release_path(Path(name))}
+        versions = ("0.1.0", "release", "", released), ("Now", "present", AS_THE_RELEASE, {})
         results = {
-            f"{label}, {rule}": turn(version, rule, variables)
+            f"{label}, {rule}": turn(version, RULES[rule] + more, variables)
             for rule in RULES
-            for label, version, variables in (("0.1.0", "release", released), ("Now", "present", {}))
+            for label, version, more, variables in versions
         }
-    results[records.DEFAULT_EXCHANGE] = turn("overlapped", "no momentum", {})
+    results[records.DEFAULT_EXCHANGE] = turn("overlapped", "", {})
     records.save("exchange", results | {"step": step_seconds()})
     rows = []
     for label, parts in results.items():

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 CACHE = ROOT / "runs" / "benchmarks"
 PARTS = CACHE / "parts"
 WARM_UP_ROUNDS = 2  # a trainer has to see an exchange before it decides to overlap the next
-DEFAULT_EXCHANGE = "Now, no momentum, overlapped"
+DEFAULT_EXCHANGE = "Now, the default rule, overlapped"
 
 
 def once(name: str, measure: Callable[[], Any]) -> Any:

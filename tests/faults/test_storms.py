@@ -175,7 +175,7 @@ def a_trainer_never_checks_its_own_state(monkeypatch):
         (work_in_a_losing_sibling_is_thought_included, "books", 10),
         (overlapped_steps_are_not_rebased, "books|applied twice", 0),
         (a_saved_error_buffer_is_sent_again_after_a_crash, "applied twice|books", 32),
-        (an_owner_sums_without_a_late_plans_first_contributor, "refused .* a wrong sum", 16),
+        (an_owner_sums_without_a_late_plans_first_contributor, "refused .* a wrong sum", 37),
         (a_snapshot_lacks_the_momentum, "wrong weights", 0),
         (fork_choice_sticks_to_its_own_history, "no progress", 38),
         (pruning_takes_the_local_copies, "books", 10),
