@@ -3,7 +3,7 @@
 import numpy as np
 
 from pulse_kernels.cpu_numba import TILE, Float, bf16_bits, bf16_ulp, flush
-from pulse_kernels.jit import Array, Int64, Unsigned, compiled, inlined
+from pulse_kernels.jit import Array, Int64, Unsigned, compiled, inlined, reassociated
 from pulse_kernels.types import MAX_QUANTA
 
 MAX_VARINT_BYTES = 6  # for a gap below 2^42, or a value of 32 bits
@@ -37,7 +37,7 @@ def count_violations(
     return too_large, invisible
 
 
-@compiled
+@reassociated
 def sketch(indices: Array, values: Array, key: np.uint64) -> tuple[float, float, float, float, float]:
     """Returns four sums of the values, with 16-bit weights from SplitMix64, and then the sum of their squares."""
     first = second = third = fourth = squares = 0.0

@@ -24,7 +24,7 @@ from pulse_swarm.loco.shared_state import Rebase, SharedState, StepPreview
 from pulse_swarm.loco.snapshot import read_state, write_state
 from pulse_swarm.protocol.messages import Attestation, LinearSketch
 from pulse_swarm.store.weights import BaseWeights
-from pulse_swarm.sync.spans import LazySpans, Spans, copy_spans
+from pulse_swarm.sync.spans import LazySpans, Spans, copy_spans, empty_span
 from pulse_swarm.verify.sums import check_bound, check_part, check_sketches, sketch_of
 
 
@@ -165,7 +165,7 @@ class PulseLoco:
             return decode_local_copy(local_copies[shard], len(self._thetas[shard]), self._mode)
 
         def read(span: slice) -> Tensor:
-            values = self.theta[span].clone()
+            values = empty_span(span.stop - span.start).copy_(self.theta[span])
             for shard, in_shard, in_span in overlaps(self.layout.shards, span) if local_copies else ():
                 indices, sent = sent_in(shard).within(in_shard)
                 subtract(values[in_span].numpy(), in_shard.start, indices.numpy(), sent.numpy(), unit)

@@ -1,5 +1,7 @@
 """Flat vectors that are read a span at a time, because a whole one would be as large as the model."""
 
+import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -8,9 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pulse_swarm.heap import MAPPED_BYTES
 from pulse_swarm.sync.tensors import CHUNK_BYTES, Weights
 
 SPAN_ELEMENTS = 1 << 22  # small beside a model, and large beside the cost of a call on a GPU
+MAX_SPARE_SPANS = 2
+
+_spare_spans = deque[Tensor](maxlen=MAX_SPARE_SPANS)
 
 
 class Spans(Protocol):
@@ -44,6 +50,19 @@ def split_span(span: slice | int, most: int | None = None) -> list[slice]:
     first, end = (0, span) if isinstance(span, int) else (span.start, span.stop)
     most = most or SPAN_ELEMENTS
     return [slice(start, min(start + most, end)) for start in range(first, end, most)]
+
+
+def empty_span(size: int) -> Tensor:
+    """Allocates an FP32 span on the host, in a freed one's memory if it can. Page faults cost more than filling it."""
+    if not MAPPED_BYTES <= 4 * size <= 4 * SPAN_ELEMENTS:
+        return torch.empty(size)
+    try:
+        memory = _spare_spans.pop()
+    except IndexError:
+        memory = torch.empty(SPAN_ELEMENTS)
+    array = memory.numpy()[:size]  # which lives as long as any view of the result does
+    weakref.finalize(array, _spare_spans.append, memory)
+    return torch.from_numpy(array)
 
 
 def copy_spans(target: Tensor, source: Spans) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pulse_swarm.loco.layout import Layout
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.sync.binding import Binding
-from pulse_swarm.sync.spans import Spans
+from pulse_swarm.sync.spans import Spans, empty_span
 
 
 class Piece(NamedTuple):
@@ -53,8 +53,9 @@ class LocalParameters:
 
     def new_span(self, span: slice, dtype: torch.dtype) -> Tensor:
         """Allocates a span on the model's device, for this rank to fill in its pieces."""
-        allocate = torch.zeros if self.ranks.count > 1 else torch.empty
-        return allocate(span.stop - span.start, dtype=dtype, device=self.device)
+        size, is_on_host = span.stop - span.start, (self.device.type, dtype) == ("cpu", torch.float32)
+        values = empty_span(size) if is_on_host else torch.empty(size, dtype=dtype, device=self.device)
+        return values.zero_() if self.ranks.count > 1 else values
 
     def gathered(self, values: Tensor) -> Tensor:
         """Fills in the other ranks' pieces of such a span."""
