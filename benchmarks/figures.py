@@ -89,7 +89,7 @@ def volunteers(results: Any, left: Axes, right: Axes) -> None:
     for axes in (left, right):
         axes.set_xscale("log", base=2)
         axes.set(xlabel="trainers, with the same work each", ylim=0)
-        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.set_xticks(counts, map(str, counts))
     right.legend()
     print_table(["Trainers", "Rounds", "Minutes"], rows)
 
