@@ -19,6 +19,8 @@ from pulse_swarm.swarm.chain_sync import ChainSync
 from pulse_swarm.swarm.member import Spawn
 from pulse_swarm.swarm.membership import Membership
 
+MAX_BOOTSTRAP_LAG_ROUNDS = 1
+
 
 @dataclass(eq=False)
 class InnerLoop:
@@ -103,7 +105,14 @@ class InnerLoop:
             return False
         records = self.membership.peer_table.records
         others = (records[peer].ready_at for peer in machine.awaited() if peer in records)
-        return pending.steps < self._rules.inner_steps or any(ready_at > done_by for ready_at in others)
+        is_early = pending.steps < self._rules.inner_steps or any(ready_at > done_by for ready_at in others)
+        return is_early or self._outruns_its_link()
+
+    def _outruns_its_link(self) -> bool:
+        """Returns whether this trainer commits alone, which waits for no transfer, faster than any bootstrap copies."""
+        head, bootstraps = self.chain_sync.head, self.membership.live("bootstrap").values()
+        lags = [head.round - status.head.round for status in bootstraps if status.head]
+        return list(head.contributors) == [self.membership.me] and min(lags, default=0) > MAX_BOOTSTRAP_LAG_ROUNDS
 
     def _steps_to_next_head(self) -> int:
         return max(1, self._rules.inner_steps - self.state.pending.steps) + self._steps_overlapped

@@ -52,6 +52,17 @@ def test_overlapped_steps_are_for_the_next_round_and_are_not_late():
         assert all(world.auditor.share_applied(host.peer_id, header.id) == 1 for host in trainers), "none after the end"
 
 
+def test_a_lone_trainer_takes_longer_rounds_rather_than_outrun_its_link_and_so_can_be_joined():
+    with LinkedWorld(5e6, 0.05, SIZES, inner_steps=2) as world:
+        (first,) = begin(world, [1], rollouts=0, rounds=6)
+        assert not world.run_until(lambda: first.head.round - world.bootstrap.head.round > 3, 200)
+        assert busy_shares(world, [first], 3)[0][0] > 0.8
+        (second,) = world.add("trainer")
+        commits = world.auditor.chain.commits
+        assert world.run_until(lambda: any(len(each.body.contributions) == 2 for each in commits()), 600)
+        assert abs(first.head.round - second.head.round) <= 1
+
+
 @pytest.mark.parametrize(
     ("slownesses", "inner_steps"), [((1, 10, 10), 2), ((1, 10, 10), 8), ((1, 10), 8), ((1, 1, 10), 8)], ids=str
 )
