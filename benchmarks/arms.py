@@ -25,7 +25,7 @@ from pulse_swarm.loco.rules import gate_rule
 from pulse_swarm.loco.shared_state import SharedState
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.sync.on_disk import OnDisk
-from pulse_swarm.train.backend import train_step
+from pulse_swarm.train.backend import OptimizerStep, train_step
 from pulse_swarm.train.device_backend import DeviceBackend
 from small_models import TASKS, rows_of, small_model
 
@@ -70,7 +70,7 @@ class AdamWBackend(DeviceBackend):
         self.master, betas = self.master[:].clone(), (settings.adam_beta1, settings.adam_beta2)
         self._adamw = torch.optim.AdamW([self.master], settings.learning_rate, betas, weight_decay=0, fused=True)
 
-    def optimizer_step(self) -> bool:
+    def optimizer_step(self, schedule: float = 1.0) -> OptimizerStep:
         if totals := self.gradients.totals:
             gradient = self.parameters.read([totals[n] for n in sorted(totals)], slice(0, len(self.master)))
             self.master.grad = gradient.mul_(min(1.0, self._settings.max_grad_norm / (self.gradients.norm() + 1e-6)))
@@ -78,7 +78,7 @@ class AdamWBackend(DeviceBackend):
             self._adamw.step()
             self._adamw.zero_grad()
             self.master_weights.load(self.master)
-        return True
+        return OptimizerStep()
 
 
 class Sampler:

@@ -20,7 +20,6 @@ from pulse_swarm.config.planner import plan_memory
 from pulse_swarm.config.resources import LEANEST, MemoryEstimate, MemoryPlan
 from pulse_swarm.config.settings import GrpoSettings, Settings
 from pulse_swarm.model import packed_attention
-from pulse_swarm.train import grpo
 from pulse_swarm.train.backend import train_step
 from shapes import TARGETS, Pc, describe, needs_of, random_backend, random_groups
 from timing import print_table
@@ -58,7 +57,6 @@ def traced_bytes(name: str, needs: MemoryEstimate, plan: MemoryPlan) -> int:
     with (
         patch.object(optimizer, "cpu", in_place),
         patch.object(inference, "cpu", inference.reference),
-        patch.object(grpo, "advantages", lambda rewards: torch.ones(len(rewards))),
         patch.dict(packed_attention.BLOCK_TOKENS, cpu=packed_attention.BLOCK_TOKENS["cuda"]),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):

@@ -149,6 +149,8 @@ class InnerLoop:
             rewards={name: fmean(rewards) for name, rewards in parts_in(batch.groups).items()},
             loss=result.loss.value,
             ratio=result.loss.mean_ratio,
+            learning_rate=result.metrics["learning_rate"],
+            metrics=result.metrics,
             skipped=result.is_skipped,
             samples=sum(samplers.values()),
             sampler=next(iter(samplers)),

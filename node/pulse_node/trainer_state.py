@@ -6,10 +6,12 @@ Every method runs on the compute thread, and leaves the tensors and the accounti
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from pulse_node.outer_state import OuterState
 from pulse_node.parts import TrainerParts
 from pulse_node.self_check import SelfCheck
+from pulse_swarm.config.learning_rate import scheduled_share
 from pulse_swarm.envs.groups import Group, metrics_of, rewards_in
 from pulse_swarm.errors import CorruptStateError, DamageError, PeerError
 from pulse_swarm.inference.engine import generate
@@ -107,7 +109,12 @@ class TrainerState:
         """Takes an inner step, unless the audit fails. `began` is when the wait for these groups started."""
         ready = self._clock()
         self._note_unsaved(True)
-        result = train_step(self._backend, groups, plan, self._outer.weights_at, self._clock)
+        # Extra steps stay at the end of their round's part of the schedule.
+        settings, number = self._run.body.settings, min(self._backend.steps + 1, self._round * self._full_steps)
+        outer, share = self._outer, scheduled_share(settings, number)
+        result = train_step(
+            self._backend, groups, plan, outer.weights_at, self._clock, schedule=share, reference=outer.base_weights
+        )
         if result.verdict.fault:
             self.self_check.check_shared()  # before a peer is blamed
             return result
@@ -115,8 +122,12 @@ class TrainerState:
         if result.is_skipped or not self._backend.is_sane():
             self.self_check.check_all(is_suspect=True)
         done = self._clock()
+        staleness = sum(each.staleness for each in plan.groups.values()) / len(groups)
+        figures = {"loss": result.loss.value, "learning_rate": share * settings.grpo.learning_rate}
         report = Report(
-            metrics=metrics_of(groups, loss=result.loss.value),
+            metrics=metrics_of(
+                groups, **figures, **result.update._asdict(), **result.loss.metrics, staleness=staleness
+            ),
             sampling_seconds=ready - began,
             training_seconds=done - ready,
             overlapped_seconds=(done - began) * self._is_ahead,
@@ -130,7 +141,7 @@ class TrainerState:
         seconds = ready - began + max(done - ready, self._training_seconds)
         self.pending = self.pending.plus_step(seconds, rewards_in(groups), report, self._round)
         self.pace_seconds = self.pending.pace(self._full_steps)
-        return result
+        return replace(result, metrics=report.metrics)
 
     def contribute(self, evaluation: Evaluation | None) -> Signed[Contribution]:
         """Compresses the pseudo-gradient into a signed contribution, which is logged before it is announced."""

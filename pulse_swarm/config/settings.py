@@ -9,8 +9,11 @@ from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import Frozen, Many
 
 Exchange = Literal["packed", "exact", "dense"]
+Scheduler = Literal["constant", "constant_with_warmup", "linear", "cosine"]
 PromptForm = Literal["auto", "standard", "conversational"]
 Names = Annotated[Many[str], Strict(False), Field(max_length=32)]
+
+CISPO_CAP = 5.0  # there `epsilon_high` is the ratio's cap itself, and not its distance from 1
 
 _RENAMED = {"reward": "reward_funcs", "eval_samples": "num_generations_eval"}
 
@@ -96,17 +99,39 @@ class GrpoSettings(Section):
 
     learning_rate: float = Field(default=1e-6, ge=1e-12, le=1, description="of the inner AdamW")
     warmup_steps: int = Field(default=0, ge=0, description="inner steps over which it rises to that")
+    warmup_ratio: float = Field(default=0.0, ge=0, le=1)
+    lr_scheduler_type: Scheduler = "constant"
+    min_lr_rate: float = Field(default=0.0, ge=0, le=1)
     anneal_below: float = Field(default=0.05, ge=0, le=1)
     prompts_per_step: int = Field(default=8, ge=1, le=1024, description="for each trainer")
     num_generations: int = Field(default=8, ge=2, le=1024, description="samples for each prompt")
     max_completion_length: int = Field(default=256, ge=1, le=32768, description="in tokens")
     temperature: float = Field(default=1.0, ge=0.01, le=10, description="of sampling")
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    beta: float = Field(default=0.0, ge=0, le=1e6)
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    mask_truncated_completions: bool = False
     epsilon: float = Field(default=0.2, gt=0, lt=1)
-    epsilon_high: float = Field(default=0.28, gt=0)
+    epsilon_high: float = Field(default_factory=lambda s: CISPO_CAP if s.get("loss_type") == "cispo" else 0.28, gt=0)
     delta: float = Field(default=3.0, gt=1, allow_inf_nan=True)
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     adam_beta2: float = Field(default=0.95, ge=0, lt=1)
+    adam_epsilon: float = Field(default=1e-8, ge=1e-30, le=1)
     max_grad_norm: float = Field(default=1.0, gt=0)
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _as_trl_reads_it(cls, scale: Any) -> Any:
+        return ("group" if scale else "none") if isinstance(scale, bool) else scale
+
+    @model_validator(mode="after")
+    def _caps_above_one(self) -> Self:
+        if self.loss_type == "cispo" and self.epsilon_high <= 1:
+            raise ValueError(
+                f"under cispo, epsilon_high is the largest importance ratio. Remove it, to get {CISPO_CAP}"
+            )
+        return self
 
 
 class SwarmSettings(Section):

@@ -13,6 +13,7 @@ from pulse_swarm.envs.groups import Group, failures_in, rewards_in, without_nan
 from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.envs.reward_workers.retries import BatchRewards, compute_with_retries
+from pulse_swarm.protocol.reports import mean_metrics
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
 QUOTED_CHARACTERS = 60
@@ -88,7 +89,7 @@ class SingleTurnEnvironment:
     ) -> list[Group]:
         size = job.samples_per_prompt
         computed = self._compute_rewards(rows, size, completions, step)
-        groups = []
+        groups, logged = [], mean_metrics((each, 1) for each in computed.logged)
         for number, (row, prompt) in enumerate(zip(rows, job.prompts, strict=True)):
             span = range(number * size, (number + 1) * size)
             parts = {name: tuple(part[span.start : span.stop]) for name, part in computed.rewards.items()}
@@ -99,7 +100,7 @@ class SingleTurnEnvironment:
             failures = tuple(
                 f"{_name(row)}: {computed.failures[index]}" for index in span if index in computed.failures
             )
-            groups.append(Group(prompt, own, rewards, parts, failures))
+            groups.append(Group(prompt, own, rewards, parts, failures, logged))
         return groups
 
     def reply(self, row: Row, completion: Completion) -> str:

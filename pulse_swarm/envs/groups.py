@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import dist, isclose, isnan, sqrt
 from statistics import fmean
 
-from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, mean_metrics, reward_metric
+from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, is_free_name, mean_metrics, reward_metric
 from pulse_swarm.protocol.sampling import Completion
 
 # Rewards closer than this differ only by rounding: a few ulps of FP32, or what is left when FP64 terms cancel.
@@ -25,6 +25,8 @@ class Group:
     """What each function gave, before its weight."""
     failures: tuple[str, ...] = field(default=(), compare=False)
     """A message that names the row, for each completion on which a reward function failed."""
+    logged: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """The means of what the functions passed to `log_metric`, over the groups that were rewarded with this one."""
 
     @property
     def has_signal(self) -> bool:
@@ -79,6 +81,9 @@ def metrics_of(groups: Sequence[Group], **more: float) -> dict[str, float]:
         "reward_std": dist(rewards, [fmean(rewards)] * len(rewards)) / sqrt(max(1, len(rewards) - 1)),
         WITHOUT_SIGNAL: fmean(not group.has_signal for group in groups),
         "completions/mean_length": fmean(len(each.tokens) for group in groups for each in group.completions),
+        # The sampler's mean surprise estimates its entropy, also of the groups that no forward pass reads.
+        "entropy": -fmean(p for group in groups for each in group.completions for p in each.logprobs),
     }
     found |= {reward_metric(function): fmean(part) for function, part in parts_in(groups).items()}
-    return mean_metrics([(found | more, 1)])
+    logged = mean_metrics((group.logged, 1) for group in groups)
+    return mean_metrics([(found | more | {name: logged[name] for name in logged if is_free_name(name)}, 1)])

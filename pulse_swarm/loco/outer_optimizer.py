@@ -32,6 +32,10 @@ class OuterOptimizer(Protocol):
         """Where the master weights start from: `theta`, less the contribution in flight if there is one."""
 
     @property
+    def base_weights(self) -> Spans:
+        """The base model's weights, which are read from its file."""
+
+    @property
     def rounds_kept(self) -> int:
         """For how many rounds back `weights_at` works."""
 

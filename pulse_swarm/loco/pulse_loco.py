@@ -32,8 +32,9 @@ class PulseLoco:
     """An `OuterOptimizer`. `device` is where the error buffer and the local momentum are."""
 
     def __init__(self, base: BaseWeights, settings: Settings, device: torch.device | str = "cpu") -> None:
-        self.shared = SharedState(base.checked(), settings)
+        self.shared = SharedState(weights := base.checked(), settings)
         self.layout, self.theta = self.shared.layout, self.shared.theta
+        self.base_weights = self.layout.flat(weights)
         self.feedback = ErrorFeedback(self.layout, settings, device)
         self.origin: Spans = self.theta
         self._base, self._settings, self._mode = base, settings, settings.swarm.exchange

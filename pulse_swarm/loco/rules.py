@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from pulse_kernels import Gate, Nesterov
+from pulse_swarm.config.learning_rate import momentum_gain
 from pulse_swarm.config.settings import Settings
 
 # How far one AdamW step can move a weight, in learning rates, at betas of 0.9 and 0.95.
@@ -40,7 +41,7 @@ def outer_rule(settings: Settings, steps: Sequence[int], stale_steps: int = 0) -
 def _stride(settings: Settings) -> float:
     """Returns the learning rate as the gate sees it: local momentum lengthens a steady update."""
     rules = settings.swarm
-    gain = 1.0 if rules.has_shared_momentum else rules.outer_learning_rate / (1 - rules.outer_momentum)
+    gain = 1.0 if rules.has_shared_momentum else momentum_gain(rules)
     return gain * settings.grpo.learning_rate
 
 

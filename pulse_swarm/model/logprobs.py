@@ -77,3 +77,15 @@ def iter_logprobs(
                     gradient[span] = piece.grad
         if gradient is not None:
             states.backward(gradient)
+
+
+@torch.no_grad()
+def all_logprobs(
+    policy: Policy, packed: PackedBatch, temperature: float, raise_if_cancelled: Callable[[], None] = lambda: None
+) -> Tensor:
+    """Returns every token's log-prob, without a gradient. Those of other ranks' micro-batches are 0."""
+    found = torch.zeros_like(packed.inference_logprobs)
+    for chunk in iter_logprobs(policy, packed, temperature, raise_if_cancelled):
+        found[chunk.at] = chunk.logprobs
+        del chunk
+    return found

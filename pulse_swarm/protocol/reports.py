@@ -1,5 +1,6 @@
 """What nodes report for people to read: a trainer's steps, in the chain, and vitals. No rule depends on either."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -15,6 +16,12 @@ MAX_METRICS = 64
 MAX_CREDITS = 256
 MAX_PEERS_NAMED = 8
 WITHOUT_SIGNAL = "frac_reward_zero_std"
+# In the order in which the dashboard offers them. TRL has no name for the last three.
+BUILT_IN_METRICS = (
+    *("grad_norm", "entropy", "clip_ratio/region_mean", "cispo_clip_ratio", "learning_rate", "kl", "loss"),
+    *("completions/mean_length", "reward_std", WITHOUT_SIGNAL, "clip_ratio/low_mean", "clip_ratio/high_mean"),
+    *("sampling/kl", "staleness", "annealing"),
+)
 
 Rate = Annotated[float, Field(ge=0, le=MAX_FIGURE)]
 Fate = Literal["accepted", "stale", "rejected"]
@@ -65,6 +72,12 @@ def crediting(peer: str, fate: Fate, samples: int, reason: str = "") -> Report:
 
 def reward_metric(function: str) -> str:
     return f"rewards/{function[-100:]}/mean"
+
+
+def is_free_name(name: str) -> bool:
+    """Returns whether reward code may log a metric under this name: one that is plain, and none of the product's."""
+    is_taken = name in (*BUILT_IN_METRICS, "reward", "global_step") or re.fullmatch("rewards/.*/mean", name)
+    return not is_taken and re.fullmatch(r"\w[\w ./@%-]{0,63}", name) is not None
 
 
 def mean_metrics(weighted: Iterable[tuple[Mapping[str, float], int]]) -> dict[str, float]:

@@ -15,7 +15,6 @@ from pulse_swarm.sync.spans import LazySpans, Spans, split_span
 from pulse_swarm.train.master_weights import MasterWeights
 from pulse_swarm.train.parameters import LocalParameters
 
-EPSILON = 1e-8
 # The first moment is stored within these multiples of the second's root: the first at any betas, and the second at
 # those for which Adam itself has no bound. A wider range has coarser steps.
 MAX_RATIO, UNBOUNDED_RATIO = 32.0, 4.0
@@ -40,10 +39,12 @@ class Adam:
         """A bound on how far one step moves a weight, in learning rates."""
         return MAX_RATIO / (1 - self._betas[0])
 
-    def step(self, gradients: Mapping[int, Tensor], gradient_scale: float, learning_rate: float) -> None:
+    def step(
+        self, gradients: Mapping[int, Tensor], gradient_scale: float, learning_rate: float, epsilon: float
+    ) -> None:
         self.steps += 1
         first, second = (1 - beta**self.steps for beta in self._betas)
-        rule = AdamStep(gradient_scale, *self._betas, learning_rate / first, second**-0.5, EPSILON, self.ratio_unit)
+        rule = AdamStep(gradient_scale, *self._betas, learning_rate / first, second**-0.5, epsilon, self.ratio_unit)
         weights, device = self._parameters.weights(), self._parameters.device
         for number, gradient in gradients.items():
             for span in split_span(len(gradient)):

@@ -1,16 +1,25 @@
 """The interface of a training backend, and one inner step through it."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
+from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.protocol.sampling import SamplingJob
 from pulse_swarm.sync.spans import Spans
 from pulse_swarm.train.grpo import Loss
 from pulse_swarm.verify.replay import AuditFinding
 from pulse_swarm.verify.rollouts import NO_AUDITS, AuditPlan, AuditVerdict, audit
+
+
+class OptimizerStep(NamedTuple):
+    """The gradient's length before clipping, and the share of the scheduled rate that `anneal_below` has left."""
+
+    grad_norm: float = 0.0
+    annealing: float = 1.0
 
 
 class TrainBackend(Protocol):
@@ -21,7 +30,10 @@ class TrainBackend(Protocol):
 
     @property
     def steps(self) -> int:
-        """The run's inner steps so far, which the warm-up goes by."""
+        """The run's inner steps so far, which the schedule goes by."""
+
+    def configure(self, settings: GrpoSettings) -> None:
+        """Takes other settings for the steps to come. Adam's betas must be the same."""
 
     def start_from(self, origin: Spans, steps: int = 0) -> None:
         """Sets the master weights and the step count. The optimizer's state carries over."""
@@ -29,14 +41,19 @@ class TrainBackend(Protocol):
     def shift(self, start: int, stop: int, distances: Spans) -> None:
         """Adds to a span of the master weights."""
 
-    def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> Loss:
-        """Computes the gradient, and changes no weight. It screens the groups whose jobs it is given."""
+    def forward_backward(
+        self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None, reference: Spans | None = None
+    ) -> Loss:
+        """Computes the gradient, and changes no weight. It screens the groups whose jobs it is given.
+
+        A KL term needs the `reference` model's weights.
+        """
 
     def zero_grad(self) -> None:
         """Frees the gradient without a step."""
 
-    def optimizer_step(self) -> bool:
-        """Takes one step, and frees the gradient. Returns False, and moves nothing, if that is not finite."""
+    def optimizer_step(self, schedule: float = 1.0) -> OptimizerStep:
+        """Takes one step at that share of the learning rate, unless the gradient is not finite, and frees that."""
 
     def replay(self, plan: AuditPlan, groups: Mapping[int, Group], weights: Spans) -> list[tuple[int, AuditFinding]]:
         """Returns how far each group is from what these weights give, up to one that fails. Training is unaffected."""
@@ -64,8 +81,14 @@ class StepResult:
     loss: Loss
     verdict: AuditVerdict
     audit_seconds: float
-    is_skipped: bool = False
-    """Whether the gradient was not finite."""
+    update: OptimizerStep = OptimizerStep()  # noqa: RUF009 (a tuple)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Of the batch and the step, under TRL's names."""
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the gradient was not finite."""
+        return not math.isfinite(self.update.grad_norm)
 
 
 def train_step(
@@ -74,6 +97,9 @@ def train_step(
     plan: AuditPlan = NO_AUDITS,
     weights_at: Callable[[int], Spans] | None = None,
     clock: Callable[[], float] = time.perf_counter,
+    *,
+    schedule: float = 1.0,
+    reference: Spans | None = None,
 ) -> StepResult:
     """Trains on a batch unless a group fails its audit. `weights_at` gives the weights of so many rounds ago."""
 
@@ -93,10 +119,10 @@ def train_step(
     first, first_seconds = audited(plan.on_probation)
     if first.fault:
         return StepResult(Loss(0.0, 1.0), first, first_seconds)
-    loss = backend.forward_backward(groups, plan.jobs)
+    loss = backend.forward_backward(groups, plan.jobs, reference)
     second, seconds = audited(plan.due(loss.screened))
     if second.fault:
         backend.zero_grad()
-    is_skipped = not second.fault and not backend.optimizer_step()
+    update = OptimizerStep() if second.fault else backend.optimizer_step(schedule)
     verdict = AuditVerdict(first.cleared | second.cleared, second.fault)
-    return StepResult(loss, verdict, first_seconds + seconds + loss.screen_seconds, is_skipped)
+    return StepResult(loss, verdict, first_seconds + seconds + loss.screen_seconds, update)

@@ -12,11 +12,13 @@ from pulse_swarm.config.resources import ALL_ON_DEVICE, Placement
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.envs.groups import Group, unsolved_share
 from pulse_swarm.loco.layout import Layout
+from pulse_swarm.model.logprobs import all_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
 from pulse_swarm.sync.spans import LazySpans, Spans
 from pulse_swarm.train import grpo
 from pulse_swarm.train.adam import MOMENTS, STEPS, Adam
+from pulse_swarm.train.backend import OptimizerStep
 from pulse_swarm.train.gradients import Gradients
 from pulse_swarm.train.master_weights import MasterWeights
 from pulse_swarm.train.parameters import LocalParameters
@@ -47,6 +49,9 @@ class DeviceBackend:
         self._settings, self._raise_if_cancelled = settings, raise_if_cancelled
         self._unsolved = 1.0  # of the batch that the gradients are from
 
+    def configure(self, settings: GrpoSettings) -> None:
+        self._settings = settings
+
     def start_from(self, origin: Spans, steps: int = 0) -> None:
         self.steps = self._first_step = steps
         self.master_weights.load(origin)
@@ -54,26 +59,42 @@ class DeviceBackend:
     def shift(self, start: int, stop: int, distances: Spans) -> None:
         self.master_weights.shift(slice(start, stop), distances)
 
-    def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> grpo.Loss:
+    def forward_backward(
+        self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None, reference: Spans | None = None
+    ) -> grpo.Loss:
+        policy, settings, cancelled = self.policy, self._settings, self._raise_if_cancelled
+        self._unsolved, earlier = unsolved_share(groups), dict[str, Tensor]()
+
+        def logprobs() -> Tensor:
+            packed = grpo.WeightedBatch(policy, groups, settings).packed
+            own = self._run_passes(partial(all_logprobs, policy, packed, settings.temperature, cancelled))
+            return policy.ranks.all_reduce(own)
+
         def attempt() -> grpo.Loss:
             with self.gradients.collecting():
-                return grpo.backward(self.policy, groups, self._settings, self._raise_if_cancelled, screened)
+                return grpo.backward(policy, groups, settings, cancelled, screened, **earlier)
 
-        self._unsolved = unsolved_share(groups)
+        if settings.beta:
+            assert reference is not None
+            with self.master_weights.replaced_by(reference):
+                earlier["reference_logprobs"] = logprobs()
+        if settings.importance_sampling_level == "sequence":
+            earlier["policy_logprobs"] = logprobs()
         return self._run_passes(attempt)
 
     def zero_grad(self) -> None:
         self.gradients.clear()
 
-    def optimizer_step(self) -> bool:
+    def optimizer_step(self, schedule: float = 1.0) -> OptimizerStep:
         self.steps += 1
-        if not self.gradients.totals:
-            return True
-        if is_finite := math.isfinite(norm := self.gradients.norm()):
-            clip = min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
-            self.adam.step(self.gradients.totals, clip, self._learning_rate())
+        settings, norm = self._settings, self.gradients.norm() if self.gradients.totals else 0.0
+        # The rate falls once a task is solved: Adam would scale rare failures up to full steps.
+        annealing = self._unsolved / settings.anneal_below if self._unsolved < settings.anneal_below else 1.0
+        if self.gradients.totals and math.isfinite(norm):
+            clip, rate = min(1.0, settings.max_grad_norm / (norm + 1e-6)), settings.learning_rate * schedule * annealing
+            self.adam.step(self.gradients.totals, clip, rate, settings.adam_epsilon)
         self.gradients.clear()
-        return is_finite
+        return OptimizerStep(norm, annealing)
 
     def replay(self, plan: AuditPlan, groups: Mapping[int, Group], weights: Spans) -> list[tuple[int, AuditFinding]]:
         def attempt() -> list[tuple[int, AuditFinding]]:
@@ -107,13 +128,6 @@ class DeviceBackend:
 
     def load_state_dict(self, saved: Mapping[str, Spans]) -> list[str]:
         return [] if self.adam.load(saved) else ["the Adam state"]
-
-    def _learning_rate(self) -> float:
-        """Returns this step's rate. It falls once a task is solved: Adam would scale rare failures up to full steps."""
-        settings = self._settings
-        warm_up = min(1.0, self.steps / max(1, settings.warmup_steps))
-        annealing = self._unsolved / settings.anneal_below if self._unsolved < settings.anneal_below else 1.0
-        return settings.learning_rate * warm_up * annealing
 
     def _run_passes(self, attempt: Callable[[], Result]) -> Result:
         policy = self.policy

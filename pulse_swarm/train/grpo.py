@@ -1,8 +1,9 @@
-"""The GRPO objective, and its gradient for a batch of groups."""
+"""The gradient of the GRPO objective for a batch of groups, and the metrics of that pass."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from pulse_swarm.envs.groups import Group
 from pulse_swarm.model.logprobs import PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
+from pulse_swarm.train.losses import advantages, kl_estimates, kl_penalties, policy_losses, token_weights
 from pulse_swarm.verify.replay import DeviationMeter
 
-ADVANTAGE_EPSILON = 1e-4
 SCREENED_RIVALS = 16
+_TOTALS = "loss", "tokens", "ratio", "sampler_kl", "kl", "low", "high"
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,39 @@ class Loss:
 
     value: float
     mean_ratio: float
-    """The mean importance ratio, trainer over sampler, of the tokens that had an advantage. It is 1 on-policy."""
+    """The mean importance ratio, trainer over sampler, of the tokens that were trained on. It is 1 on-policy."""
     screened: Mapping[int, float] = field(default_factory=dict)
     """Each screened group's severity, by its place in the batch."""
     screen_seconds: float = 0.0
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
-def advantages(rewards: Sequence[float]) -> Tensor:
-    """Returns a group's standardised rewards. A completion without a reward gets 0, and affects no other."""
-    values = torch.tensor(rewards, dtype=torch.float64)
-    known = values[~values.isnan()]
-    return ((values - known.mean()) / (known.std() + ADVANTAGE_EPSILON)).nan_to_num(0).float()
+class WeightedBatch:
+    """The groups that add to the gradient, packed, with each token's advantage and its weight in the loss.
 
+    Without a KL term, a group whose rewards are all equal adds to the loss's divisor and to nothing else.
+    """
 
-def token_losses(log_ratio: Tensor, advantage: Tensor, settings: GrpoSettings) -> Tensor:
-    """Returns each token's clipped loss from its log importance ratio. All tensors are [tokens]."""
-    ratio = log_ratio.clamp(max=20).exp()  # keeps infinity out of the gradient
-    clipped_up = ratio.clamp(max=1 + settings.epsilon_high)
-    # Without `delta` this side is unbounded, and one false log-prob would rule the step.
-    clipped_down = ratio.clamp(min=1 - settings.epsilon, max=max(settings.delta, 1 + settings.epsilon_high))
-    return -advantage * torch.where(advantage > 0, clipped_up, clipped_down)
+    def __init__(self, policy: Policy, groups: Sequence[Group], settings: GrpoSettings) -> None:
+        masked = settings.mask_truncated_completions
+        tokens = [completion.tokens for group in groups for completion in group.completions]
+        lengths = [0 if masked and each[-1] not in policy.stop_tokens else len(each) for each in tokens]
+        weights, trained = iter(token_weights(lengths, settings)), dict[int, Group]()
+        rows: list[tuple[float, float]] = []
+        for number, (group, own) in enumerate(zip(groups, advantages(groups, settings.scale_rewards), strict=True)):
+            pairs = list(zip(own, islice(weights, len(own)), strict=True))
+            if any(weight and (advantage or settings.beta) for advantage, weight in pairs):
+                trained[number] = group
+                rows += pairs
+        self.packed, self.counted_tokens = PackedBatch(trained, policy.device), sum(lengths)
+        self._lengths = [len(completion.tokens) for group in trained.values() for completion in group.completions]
+        numbers = [number for number, length in enumerate(self._lengths) for _ in range(length)]
+        self._completions = torch.tensor(numbers, dtype=torch.long, device=policy.device)
+        self.advantages, self.weights = torch.tensor(rows, device=policy.device).view(-1, 2)[self._completions].T
+
+    def sequence_means(self, values: Tensor) -> Tensor:
+        """Returns, for each token, the mean of the values of its completion."""
+        return torch.stack([part.mean() for part in values.split(self._lengths)])[self._completions]
 
 
 def backward(
@@ -52,33 +67,55 @@ def backward(
     settings: GrpoSettings,
     raise_if_cancelled: Callable[[], None] = lambda: None,
     screened: Mapping[int, SamplingJob] | None = None,
+    reference_logprobs: Tensor | None = None,
+    policy_logprobs: Tensor | None = None,
 ) -> Loss:
-    """Adds the gradient of the mean token loss to the policy's. It screens the groups whose jobs it is given."""
-    # A group whose rewards are all equal has no advantage, so it adds to the token count and to nothing else.
-    all_tokens = sum(len(completion.tokens) for group in groups for completion in group.completions)
-    with_signal = {number: group for number, group in enumerate(groups) if group.has_signal}
-    if not with_signal:
-        return Loss(0.0, 1.0)
-    packed = PackedBatch(with_signal, policy.device)
-    lengths = torch.tensor(
-        [len(completion.tokens) for group in with_signal.values() for completion in group.completions]
-    )
-    advantage = torch.cat([advantages(group.rewards) for group in with_signal.values()])
-    advantage = advantage.repeat_interleave(lengths, output_size=len(packed.tokens)).to(policy.device)
+    """Adds the loss's gradient to the policy's. It screens the groups whose jobs it is given.
 
-    losses, ratios = torch.zeros_like(advantage), torch.zeros_like(advantage)
+    Each chunk of log-probs is propagated back at once. So a KL term and sequence-level ratios need the log-probs of the
+    `WeightedBatch` from a forward pass beforehand: the reference model's, and the policy's own.
+    """
+    batch = WeightedBatch(policy, groups, settings)
+    if not (packed := batch.packed).groups:
+        return Loss(0.0, 1.0)
+    sequence_log_ratios = None
+    if settings.importance_sampling_level == "sequence":
+        assert policy_logprobs is not None
+        sequence_log_ratios = batch.sequence_means(policy_logprobs - packed.inference_logprobs)
+
+    totals: dict[str, Tensor] = {name: batch.weights.new_zeros(()) for name in _TOTALS}
     meter, seconds = DeviationMeter(screened, packed, SCREENED_RIVALS) if screened else None, 0.0
     for chunk in iter_logprobs(policy, packed, settings.temperature, raise_if_cancelled):
         if meter:
             began = time.perf_counter()
             meter.add(chunk)
             seconds += time.perf_counter() - began
-        log_ratio = chunk.logprobs - packed.inference_logprobs[chunk.at]
-        own = token_losses(log_ratio, advantage[chunk.at], settings) / all_tokens
-        own.sum().backward()
-        losses[chunk.at], ratios[chunk.at] = own.detach(), log_ratio.detach().exp()
-        del chunk
+        at, logprobs = chunk.at, chunk.logprobs
+        level = log_ratio = logprobs - packed.inference_logprobs[at]
+        if sequence_log_ratios is not None:  # over a sequence, these add up to the gradient of its one ratio
+            level = sequence_log_ratios[at] + (logprobs - logprobs.detach())
+        losses, low, high = policy_losses(logprobs, level, batch.advantages[at], settings)
+        kl = torch.zeros_like(losses)
+        if settings.beta:
+            assert reference_logprobs is not None
+            kl = kl_penalties(logprobs, reference_logprobs[at], log_ratio, settings)
+        losses = (losses + settings.beta * kl) * batch.weights[at]
+        losses.sum().backward()
+        found = losses, torch.ones_like(losses), log_ratio.exp(), kl_estimates(log_ratio), kl, low, high
+        for name, values in zip(_TOTALS, found, strict=True):
+            totals[name] += values.detach().float().where(batch.weights[at] > 0, 0.0).sum()
+        del chunk, logprobs, level, log_ratio, losses, kl, found
     deviations = meter.deviations(policy.ranks) if meter else {}
     severities = {number: each.finding(settings.temperature).severity for number, each in deviations.items()}
-    value, ratio = policy.ranks.all_reduce(torch.stack([losses.sum(), ratios.mean()])).tolist()
-    return Loss(value, ratio, severities, seconds)
+    sums = dict(zip(_TOTALS, policy.ranks.all_reduce(torch.stack(list(totals.values()))).tolist(), strict=True))
+    metrics = _metrics(sums, batch.counted_tokens, settings)
+    return Loss(sums["loss"], sums["ratio"] / sums["tokens"], severities, seconds, metrics)
+
+
+def _metrics(sums: Mapping[str, float], counted_tokens: int, settings: GrpoSettings) -> dict[str, float]:
+    """Returns the pass's metrics under TRL's names. A token that was not trained on counts as not clipped."""
+    low, high = sums["low"] / counted_tokens, sums["high"] / counted_tokens
+    clips = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low + high}
+    metrics = {"cispo_clip_ratio": high} if settings.loss_type == "cispo" else clips
+    metrics["sampling/kl"] = sums["sampler_kl"] / sums["tokens"]
+    return metrics | ({"kl": sums["kl"] / sums["tokens"]} if settings.beta else {})

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from math import isnan
 
 import pytest
@@ -13,7 +14,7 @@ from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.sampling import Completion
-from pulse_swarm.train.grpo import advantages
+from pulse_swarm.train.losses import advantages
 from support.runs import settings_with
 
 END = 10
@@ -66,7 +67,7 @@ def test_rewards_are_weighted_and_none_means_not_applicable(tiny_model, tmp_path
     )
     group = scored(task, [2], [3], [6], [7])
     assert (group.rewards[:3], isnan(group.rewards[3]), group.parts["small"][:2]) == ((11, 1.5, 10), True, (2, 3))
-    assert advantages(group.rewards).tolist() == [*advantages(group.rewards[:3]).tolist(), 0]
+    assert advantages([group])[0] == [*advantages([replace(group, rewards=group.rewards[:3])])[0], 0]
     assert not scored(task, [6], [7], [8], [9]).has_signal
     assert "returned None for every completion" in why_unrewarded([scored(task, [7], [7], [9], [9])])
 

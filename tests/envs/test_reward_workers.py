@@ -73,7 +73,8 @@ def started_processes(code):
 def test_sync_and_async_functions_get_the_columns_by_keyword(code):
     with reward_process_for(code, "rewards.py:plain", "rewards.py:waits", "rewards.py:waits_too") as reward_process:
         for step in (7, 8):
-            found = reward_process.compute(BATCH, {"global_step": step})
+            found = reward_process.compute(BATCH, {"global_step": step}, on_logged=(logged := []).append)
+    assert logged == [{"seen": 2}]
     assert (found["plain"], found["waits"][0], isnan(found["waits"][1])) == ([14, 55], 0.5, True)
     assert found["waits_too"] == [1, 1], "side by side, and on one loop for all batches"
     assert (code / "log").read_text() == "step 7\nseen 2\nstep 8\nseen 2\n"

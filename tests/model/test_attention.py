@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model.policy import Policy
-from pulse_swarm.train import grpo
+from pulse_swarm.train import grpo, losses
 from support.architectures import GROUPED, random_model
 from support.groups import gradient_error, job, logprobs_of, sampled_groups, worst_severity
 from support.policies import take_gradients
@@ -51,8 +51,8 @@ def test_log_probs_and_gradients_are_those_of_each_prefix_read_alone(folder):
     rows = [(group, n, completion) for group in groups for n, completion in enumerate(group.completions)]
     expected = torch.cat([plain_log_probs(plain, group.prompt, completion.tokens) for group, _, completion in rows])
     claimed = torch.tensor([log_prob for *_, completion in rows for log_prob in completion.logprobs])
-    advantages = torch.cat([grpo.advantages(group.rewards)[n].expand(len(c.tokens)) for group, n, c in rows])
-    grpo.token_losses(expected - claimed, advantages, settings).mean().backward()
+    advantages = torch.tensor([losses.advantages([group])[0][n] for group, n, c in rows for _ in c.tokens])
+    losses.policy_losses(expected, expected - claimed, advantages, settings).losses.mean().backward()
 
     torch.testing.assert_close(claimed, expected, rtol=0, atol=1e-4)
     torch.testing.assert_close(logprobs_of(policy, groups, 1.0), expected, rtol=0, atol=1e-4)

@@ -76,7 +76,6 @@ def test_nothing_that_runs_on_a_device_needs_fp64(tiny_model, monkeypatch):
     from pulse_kernels import inference
 
     monkeypatch.setattr(inference, "cpu", inference.reference)
-    monkeypatch.setattr(grpo, "advantages", torch.tensor)
     policy = Policy(tiny_model, CPU, trainable=True, bf16=True)
     with NoFp64():
         loss = grpo.backward(policy, sampled_groups(policy), GrpoSettings(), screened=jobs_of(job()))

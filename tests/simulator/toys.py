@@ -12,6 +12,7 @@ from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.outer_optimizer import CompressedShard
 from pulse_swarm.loco.shared_state import StepPreview
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
+from pulse_swarm.train.backend import OptimizerStep
 from pulse_swarm.train.grpo import Loss
 from pulse_swarm.verify.replay import AuditFinding
 from simulator.clock import PROCESS
@@ -139,23 +140,26 @@ class ToyBackend:
         self._mint, self._after_step = mint, after_step
         self.start_from({})
 
+    def configure(self, settings):
+        pass
+
     def start_from(self, origin, steps=0):
         self.master, self.steps = added(origin), steps
 
     def shift(self, start, stop, distances):
         self.master = added(self.master, distances)
 
-    def forward_backward(self, groups, screened=None):
+    def forward_backward(self, groups, screened=None, reference=None):
         return Loss(0.0, 1.0)
 
     def zero_grad(self):
         pass
 
-    def optimizer_step(self):
+    def optimizer_step(self, schedule=1.0):
         self.master[self._mint()] = 1
         self.steps += 1
         self._after_step()
-        return True
+        return OptimizerStep()
 
     def replay(self, plan, groups, weights):
         for number, group in groups.items():
@@ -199,6 +203,7 @@ class ToyRolloutWeights(ToyWeights):
 
 class ToyOuterOptimizer(ToyWeights):
     snapshot_padding = 0
+    base_weights = ()
 
     def __init__(self, rules, on_discard=lambda: None):
         self._rules, self._on_discard = rules, on_discard

@@ -86,7 +86,7 @@ def check_backend(group, folder, bf16, plan):
     yield "shares"
 
     def check_gradient(groups):
-        expected, found = plain.forward_backward(groups), sharded.forward_backward(groups)
+        expected, found = (each.forward_backward(groups, None, 0.9 * theta) for each in (plain, sharded))
         assert (found.value, found.mean_ratio) == pytest.approx((expected.value, expected.mean_ratio), abs=close)
         assert error_of(sharded.call(rank.gradient), gradient_in(plain)) < close
 
@@ -94,7 +94,14 @@ def check_backend(group, folder, bf16, plan):
         found, expected = generate(engine, request), sample(plain.policy, request)
         assert len(found) == len(expected) and (bf16 or [c.tokens for c in found] == [c.tokens for c in expected])
 
-    check_gradient(groups := sampled_groups(plain.policy))
+    groups = sampled_groups(plain.policy)
+    for settings in (
+        SETTINGS.grpo.model_copy(update={"beta": 0.5, "importance_sampling_level": "sequence"}),
+        SETTINGS.grpo,
+    ):
+        plain.configure(settings)
+        sharded.configure(settings)
+        check_gradient(groups)
     check_gradient(
         [replace(groups[0], completions=groups[0].completions[:1] * 6, rewards=(1.0, *[0.0] * 5)), groups[1]]
     )

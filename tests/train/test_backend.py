@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from pulse_swarm.config.learning_rate import scheduled_share
 from pulse_swarm.config.resources import LEANEST
 from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.policy import Policy
@@ -14,6 +15,7 @@ from pulse_swarm.train.backend import train_step
 from support.architectures import CONFIGS, MIXTURES, random_model
 from support.groups import job, plan_for, sampled_groups
 from support.policies import backend_of, flatten, gradient_in, set_gradient, tensors_in
+from support.runs import settings_with
 
 CPU = torch.device("cpu")
 SETTINGS = GrpoSettings(temperature=0.6, learning_rate=1e-4)
@@ -50,19 +52,29 @@ def test_no_signal_or_an_overflow_moves_nothing(backend):
     before = backend.master[:]
     train_step(backend, [replace(group, rewards=(0.0,) * 6) for group in sampled_groups(backend.policy)])
     set_gradient(backend, torch.inf)
-    assert not backend.optimizer_step()
+    assert backend.optimizer_step().grad_norm == torch.inf
     assert torch.equal(backend.master[:], before)
 
 
-def test_the_warm_up_goes_by_the_steps_of_the_run(policy):
-    moved = []
-    for steps_so_far in (0, 1, 3, 100):
-        backend = backend_of(policy, GrpoSettings(learning_rate=1e-3, warmup_steps=4))
-        backend.start_from(torch.zeros(len(backend.master)), steps_so_far)
-        set_gradient(backend, 1.0)
-        backend.optimizer_step()
-        moved.append(-backend.master[:].mean().item())
-    assert moved == pytest.approx([0.25e-3, 0.5e-3, 1e-3, 1e-3], rel=1e-3)
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 4}, {"warmup_ratio": 0.1}, {}])
+@pytest.mark.parametrize("kind", ["constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"])
+def test_the_schedule_is_that_of_transformers_but_for_its_idle_first_step(kind, warmup):
+    from transformers import get_scheduler
+
+    floor, steps = {"min_lr_rate": 0.1} if "min" in kind else {}, 4 * len(warmup)
+    settings = settings_with(rounds=5, lr_scheduler_type=kind.removesuffix("_with_min_lr"), **warmup, **floor)
+    (theirs,) = get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], 1.0), steps, 40, floor).lr_lambdas
+    expected = [theirs(done + (done < steps)) for done in range(40)]
+    assert [scheduled_share(settings, done + 1) for done in range(40)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("schedule", "epsilon", "moved"), [(0.25, 1e-8, 0.25e-3), (1.0, 1e-4, 0.5e-3)])
+def test_a_step_follows_its_schedule_and_adam_epsilon(backend, schedule, epsilon, moved):
+    backend.configure(GrpoSettings(learning_rate=1e-3, adam_epsilon=epsilon))
+    backend.start_from(torch.zeros(len(backend.master)))
+    set_gradient(backend, 1e-4)
+    assert backend.optimizer_step(schedule).grad_norm == pytest.approx(1e-4 * len(backend.master) ** 0.5, rel=1e-3)
+    assert -backend.master[:].mean().item() == pytest.approx(moved, rel=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.protocol.sampling import Completion
 from pulse_swarm.train import grpo
+from pulse_swarm.train.losses import policy_losses
 from support.groups import logprobs_of, sampled_groups
 from support.policies import take_gradients
 
@@ -71,7 +72,7 @@ def test_the_ratio_is_one_on_fresh_samples_at_temperature_point_six(policy):
 
 def test_an_absurd_log_prob_cannot_rule_the_step():
     log_ratio = torch.tensor([1e4, 1e4], requires_grad=True)
-    losses = grpo.token_losses(log_ratio, torch.tensor([-1.0, 1.0]), SETTINGS)
+    losses = policy_losses(log_ratio, log_ratio, torch.tensor([-1.0, 1.0]), SETTINGS).losses
     losses.sum().backward()
     assert losses.tolist() == pytest.approx([3, -1.28])
     assert log_ratio.grad.tolist() == [0, 0]

@@ -16,6 +16,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from multiprocessing.connection import Connection
 from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -46,8 +47,16 @@ class RewardServer:
                 raise TypeError(f"it is a {type(function).__name__}, not a function")
             self._functions[str(name)] = function if name.source else partial(function, format_pattern=format_pattern)
 
-    def compute(self, arguments: dict[str, Any], trainer_state: dict[str, Any]) -> dict[str, Rewards]:
-        arguments |= {"trainer_state": SimpleNamespace(**trainer_state), "log_extra": _log, "log_metric": _log}
+    def compute(self, arguments: dict[str, Any], trainer_state: dict[str, Any]) -> dict[str, Any]:
+        logged: dict[str, list[float]] = {}
+
+        def log_metric(name: object, value: Any) -> None:
+            _log(name, value)
+            with suppress(TypeError, ValueError, RuntimeError):  # what is no number is only printed
+                if math.isfinite(number := float(value)):
+                    logged.setdefault(str(name), []).append(number)
+
+        arguments |= {"trainer_state": SimpleNamespace(**trainer_state), "log_extra": _log, "log_metric": log_metric}
         count, results = len(arguments["prompts"]), {}
         for name, function in self._functions.items():
             self.current_function = name
@@ -62,7 +71,7 @@ class RewardServer:
         for name, result in results.items():
             self.current_function = name
             results[name] = _checked(waiting[name].result() if name in waiting else result, count)
-        return results
+        return {"rewards": results, "logged": {name: fmean(values) for name, values in logged.items()}}
 
     def _module(self, name: RewardName) -> ModuleType:
         if not name.is_file:

@@ -63,15 +63,23 @@ class RewardProcess:
             self._ready_child()
 
     def compute(
-        self, arguments: Mapping[str, Any], trainer_state: Mapping[str, Any], seconds: float = math.inf
+        self,
+        arguments: Mapping[str, Any],
+        trainer_state: Mapping[str, Any],
+        seconds: float = math.inf,
+        on_logged: Callable[[dict[str, float]], None] = lambda _: None,
     ) -> dict[str, list[float]]:
-        """Returns each function's rewards under its short name, with NaN for None. `seconds` lowers the time limit."""
+        """Returns each function's rewards under its short name, with NaN for None. `seconds` lowers the time limit.
+
+        `on_logged` gets the means of what they passed to `log_metric`.
+        """
         with self._lock:
             child, seconds = self._ready_child(), min(seconds, self.settings.reward_timeout_seconds)
             began = time.monotonic()
             found = self._ask(child, "compute", seconds, arguments=arguments, trainer_state=trainer_state)
             self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
-        rewards = ([math.nan if reward is None else reward for reward in part] for part in found.values())
+        on_logged(found["logged"])
+        rewards = ([math.nan if reward is None else reward for reward in part] for part in found["rewards"].values())
         return dict(zip(self.settings.reward_labels, rewards, strict=True))
 
     def close(self) -> None:

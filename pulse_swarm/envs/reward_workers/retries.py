@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pulse_swarm.envs.reward_workers.process import RewardError, RewardProcess, RewardProcessError
@@ -24,6 +24,8 @@ class BatchRewards:
     """By function. NaN where one returned None, and in all of them where any failed."""
     failures: dict[int, str]
     """Why a completion has no reward, by its index."""
+    logged: list[dict[str, float]] = field(default_factory=list)
+    """What each call passed to `log_metric`."""
 
 
 def compute_with_retries(
@@ -49,7 +51,7 @@ def compute_with_retries(
         seconds = math.inf if len(span) == size else max(PART_SECONDS, PART_SLACK * reward_process.slowest_seconds)
         began = time.monotonic()
         try:
-            rewards = reward_process.compute(part, trainer_state, seconds)
+            rewards = reward_process.compute(part, trainer_state, seconds, result.logged.append)
         except RewardError as error:
             seconds_left -= time.monotonic() - began
             restarts += len(span) == 1 and isinstance(error, RewardProcessError)

@@ -39,6 +39,7 @@ def render_metrics(state: Json) -> bytes:
     gauges("nodes", "Trainers and rollout nodes, by how their weights stand.", "sync", state["sync"])
     gauge("reward", "Mean training reward in the latest round.", latest.get("reward"))
     gauges("function_reward", "The same, for each reward function.", "function", latest.get("rewards", {}))
+    gauges("training_metric", "The latest round's metrics, under TRL's names.", "name", latest.get("metrics", {}))
     gauge("held_out_score", "The latest held-out score.", evaluation.get("score"))
     gauge("weights_changed_ratio", "The share of weights that the latest round changed.", latest.get("changed"))
     gauges("round_seconds", "What the latest round spent its time on.", "phase", latest.get("seconds", {}))

@@ -27,13 +27,14 @@ SortColumn = Literal[
 
 
 class PageQuery(Frozen):
-    """What a reader has chosen to see: the sorting, filter and page of the peers, and the charts' `last` rounds."""
+    """What a reader has chosen to see: the peers' sorting, filter and page, the charts' `last` rounds, a metric."""
 
     sort: SortColumn = "role"
     descending: bool = False
     search: Label = ""
     page: Count = 0
     last: Annotated[int, Field(ge=1)] | None = None
+    metric: Label = ""
 
 
 def page_sections(view: SwarmView, query: PageQuery) -> Json:
@@ -42,7 +43,7 @@ def page_sections(view: SwarmView, query: PageQuery) -> Json:
     return {
         "run": state.run_facts(series) | {"entry_point": view.entry_point} | _join_terms(series),
         "summary": state.run_status(view) | _summary(view, peers),
-        "curves": _cached_curves(series, series.version, query.last),
+        "curves": _cached_curves(series, series.version, query.last, query.metric),
         "rounds": [
             state.round_row(series, header) | {"contributors": _named(view, header.contributors)}
             for header in reversed(series.latest(ROUNDS_SHOWN))
@@ -71,8 +72,8 @@ def short_names(names: Mapping[str, str], letters: int) -> dict[str, str]:
 
 
 @lru_cache(CACHED_CURVES)
-def _cached_curves(series: Timeseries, _version: int, last: int | None) -> Json:
-    return curves(series, last)
+def _cached_curves(series: Timeseries, _version: int, last: int | None, metric: str) -> Json:
+    return curves(series, last, metric)
 
 
 def _join_terms(series: Timeseries) -> Json:

@@ -84,6 +84,7 @@ def round_row(series: Timeseries, header: CommitHeader) -> Json:
         "samples": stats.samples,
         "reward": stats.reward,
         "rewards": _by_function(series, stats.metrics),
+        "metrics": {name: stats.metrics[name] for name in series.metric_names if name in stats.metrics},
         "changed": series.changed_share(header),
         "seconds": {phase: round(spent, 3) for phase, spent in header.stats.phases._asdict().items()},
         "bytes": series.sizes_of(header),

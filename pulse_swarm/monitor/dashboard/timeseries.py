@@ -9,7 +9,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.messages import Evaluation
-from pulse_swarm.protocol.reports import reward_metric
+from pulse_swarm.protocol.reports import BUILT_IN_METRICS, MAX_METRICS, is_free_name, reward_metric
 
 TYPICAL_ROUNDS = 5
 MAX_POINTS = 200
@@ -31,6 +31,7 @@ class Timeseries:
         self.scores: dict[int, Evaluation] = {}  # by round
         self.credits = Credits(chain)
         self.totals: Sizes = {channel: {"sent": 0, "dense": 0} for channel in ("updates", "patches")}
+        self._reported: dict[str, None] = {}  # the names of metrics
         self.version = 0  # grows with every change
 
     @property
@@ -41,6 +42,12 @@ class Timeseries:
     def round_seconds(self) -> float | None:
         """The median duration of the latest rounds, or None before the first."""
         return median(sum(header.stats.phases) for header in self.latest(TYPICAL_ROUNDS)) if self.head.round else None
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The metrics that trainers have reported, besides rewards. Only a run with reward code has its own."""
+        own = [name for name in self._reported if name not in BUILT_IN_METRICS]
+        return [*(name for name in BUILT_IN_METRICS if name in self._reported), *own]
 
     def latest(self, rounds: int | None) -> list[CommitHeader]:
         """Returns the latest commit headers, oldest first. Round 0 is never among them."""
@@ -57,6 +64,7 @@ class Timeseries:
         for header in self.chain.between(fork, head):
             self.headers.append(header)
             self._count(header, 1)
+            self._note_names(header.stats.metrics)
             self.scores |= {score.round: score for score in header.stats.evaluations if self._is_of_history(score)}
         for score in reported:
             if score.round not in self.scores and self._is_of_history(score):
@@ -88,12 +96,18 @@ class Timeseries:
             for kind, size in sizes.items():
                 self.totals[channel][kind] += sign * size
 
+    def _note_names(self, metrics: Iterable[str]) -> None:
+        for name in (name for name in metrics if name not in self._reported):
+            may_add = self.manifest.code_hash and len(self._reported) < MAX_METRICS and is_free_name(name)
+            if name in BUILT_IN_METRICS or may_add:
+                self._reported[name] = None
+
     def _is_of_history(self, score: Evaluation) -> bool:
         return score.round < len(self.headers) and self.headers[score.round].id == score.commit
 
 
-def curves(series: Timeseries, last: int | None) -> Json:
-    """Returns the charts' points for the `last` rounds, or for all.
+def curves(series: Timeseries, last: int | None, chosen: str = "") -> Json:
+    """Returns the charts' points for the `last` rounds, or for all: of the rewards, and of one `chosen` metric.
 
     Each point is the mean of `width` rounds and ends at a multiple of that, so old points do not move.
     """
@@ -117,7 +131,16 @@ def curves(series: Timeseries, last: int | None) -> Json:
 
     metrics = [None, *map(reward_metric, series.functions)] if len(series.functions) > 1 else [None]
     changed = _means(map(series.changed_share, headers) for headers in rounds)
-    return {"width": width, "rounds": ends, "rewards": list(map(reward_curve, metrics)), "changed": changed}
+    names = series.metric_names
+    chosen = chosen if chosen in names or not names else names[0]
+    values = _means([header.stats.metrics.get(chosen) for header in headers] for headers in rounds)
+    return {
+        "width": width,
+        "rounds": ends,
+        "rewards": list(map(reward_curve, metrics)),
+        "changed": changed,
+        "metric": {"names": names, "name": chosen, "values": values},
+    }
 
 
 def _means(points: Iterable[Iterable[float | None]]) -> list[float | None]:

@@ -13,7 +13,7 @@ from pulse_swarm.monitor.dashboard.timeseries import Timeseries
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.trackers.child import STEP, Scalars
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, reward_metric
+from pulse_swarm.protocol.reports import reward_metric
 from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.schema import Count, Hash
 from pulse_swarm.store.folder import StateFolder
@@ -146,8 +146,8 @@ def _round_scalars(series: Timeseries, header: CommitHeader) -> Scalars:
 
 
 def _trl_scalars(series: Timeseries, mode: str, number: int, reward: float, metrics: Mapping[str, float]) -> Scalars:
-    """Returns a round's metrics under TRL's names, at its last inner step. A trainer cannot add names of its own."""
-    known = "loss", "reward_std", WITHOUT_SIGNAL, "completions/mean_length", *map(reward_metric, series.functions)
+    """Returns a round's metrics under TRL's names, at its last inner step."""
+    known = *series.metric_names, *map(reward_metric, series.functions)
     named = {"reward": reward} | {name: metrics[name] for name in known if name in metrics}
     step = number * series.settings.swarm.inner_steps
     return {STEP: step} | {f"{mode}/{name}": value for name, value in named.items()}

@@ -8,10 +8,12 @@ import torch
 from pydantic_core import to_json
 from torch import Tensor
 
+from pulse_swarm.config.settings import GrpoSettings
 from pulse_swarm.envs.groups import Group
 from pulse_swarm.inference.builtin import BuiltinEngine
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.sync.spans import LazySpans, Spans
+from pulse_swarm.train.backend import OptimizerStep
 from pulse_swarm.train.fsdp.group import RankGroup
 from pulse_swarm.train.fsdp.rank import STAND_INS, Rank, RankSetup, parameter_types
 from pulse_swarm.train.grpo import Loss
@@ -40,20 +42,25 @@ class FsdpBackend:
     def steps(self) -> int:
         return self.rank.steps
 
+    def configure(self, settings: GrpoSettings) -> None:
+        self.call(self.rank.configure, settings)
+
     def start_from(self, origin: Spans, steps: int = 0) -> None:
         self.call(self.rank.start_from, origin, steps)
 
     def shift(self, start: int, stop: int, distances: Spans) -> None:
         self.call(self.rank.shift, start, stop, distances)
 
-    def forward_backward(self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None) -> Loss:
-        return self.call(self.rank.forward_backward, groups, screened)
+    def forward_backward(
+        self, groups: Sequence[Group], screened: Mapping[int, SamplingJob] | None = None, reference: Spans | None = None
+    ) -> Loss:
+        return self.call(self.rank.forward_backward, groups, screened, reference)
 
     def zero_grad(self) -> None:
         self.call(self.rank.zero_grad)
 
-    def optimizer_step(self) -> bool:
-        return self.call(self.rank.optimizer_step)
+    def optimizer_step(self, schedule: float = 1.0) -> OptimizerStep:
+        return self.call(self.rank.optimizer_step, schedule)
 
     def replay(self, plan: AuditPlan, groups: Mapping[int, Group], weights: Spans) -> list[tuple[int, AuditFinding]]:
         return self.call(self.rank.replay, plan, groups, weights)

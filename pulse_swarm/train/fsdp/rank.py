@@ -29,7 +29,7 @@ from pulse_swarm.verify.self_test import SelfTest
 Result = TypeVar("Result")
 
 # Arguments that stay on rank 0, which broadcasts them a span at a time, and what the other ranks get for them.
-STAND_INS: dict[Any, object] = {Spans: torch.empty(0), Mapping[str, Spans]: {}}
+STAND_INS: dict[Any, object] = {Spans: torch.empty(0), Spans | None: torch.empty(0), Mapping[str, Spans]: {}}
 LONG_JOB_SECONDS = 1.0
 MIN_SAMPLES_WHEN_GATHERED = 4
 
