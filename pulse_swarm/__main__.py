@@ -2,7 +2,7 @@ from pulse_swarm.cli.process import run_command
 
 
 def main() -> None:
-    run_command("pulse_swarm.cli.commands")
+    run_command("pulse_swarm.cli.commands", takes_invite=True)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def main(folder):
     write_tiny_model(folder / "model")
     with Swarm(folder, folder / "model") as swarm:
         # Random answers and a high temperature keep the updates coming, which a solved task would not.
-        swarm.write_run(rounds=ENDLESS, temperature=5.0, eval_every=10)
+        swarm.write_run(rounds=ENDLESS, temperature=5.0, eval_every=10, save_every=0)
         rows = [Row(" ".join(f"{n:04}"), {"answer": str(random.Random(n).randrange(10))}) for n in range(10_000)]
         (folder / "prompts.jsonl").write_text(format_rows(rows))
         bootstrap = swarm.bootstrap()

@@ -9,6 +9,7 @@ from pulse_bootstrap.finaliser import Finaliser
 from pulse_swarm.condition import Condition, now
 from pulse_swarm.errors import RefusedError
 from pulse_swarm.monitor.events import EventLog
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.messages import Action
 from pulse_swarm.protocol.methods import CATCHING_UP, Application, Verdict
 from pulse_swarm.protocol.orders import MAX_ORDERS
@@ -121,8 +122,8 @@ class AdminService:
             folder.clear_outbox()
         for order in posted:
             match order.body.action:
-                case "ban":
-                    self._issue("ban", order.body.peer, self._ban_anchor())
+                case "ban" | "amend" as action:
+                    self._issue(action, order.body.peer, self._latest_anchor(), order.body.manifest)
                 case "recover" if folder.is_restored:
                     self._issue("recover", anchor=self.chain_sync.stored.id)
                 case action if action != "recover":
@@ -135,8 +136,8 @@ class AdminService:
         if not self._chain.orders.may_train(self.me):
             self._issue("admit", self.me)
 
-    def _ban_anchor(self) -> str:
-        """Stores and returns the latest commit that a ban leaves standing: the best one known that extends the head."""
+    def _latest_anchor(self) -> str:
+        """Stores and returns the commit that a ban or amendment leaves standing: the best that extends the head."""
         chain, chain_sync = self._chain, self.chain_sync
         held = chain.choose([chain_sync.stored.id, chain.final.id, chain.orders.anchor or chain.root.id])
         target = chain_sync.target()
@@ -160,5 +161,7 @@ class AdminService:
             self.events.emit("applied", peer_id=peer, name=name, role=role, state_dir=folder)
         return Verdict(standing="wrong invite" if application.proof and not is_invited else "waiting")
 
-    def _issue(self, action: Action, peer: str | None = None, anchor: str | None = None) -> None:
-        self.control.apply([self.organiser.issue(self._chain.orders, action, peer, anchor)])
+    def _issue(
+        self, action: Action, peer: str | None = None, anchor: str | None = None, manifest: Manifest | None = None
+    ) -> None:
+        self.control.apply([self.organiser.issue(self._chain.orders, action, peer, anchor, manifest)])

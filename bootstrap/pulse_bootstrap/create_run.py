@@ -1,7 +1,7 @@
 """Turning a draft into a run: its files as blobs, and a manifest signed by the organiser."""
 
 import gc
-import shutil
+import shlex
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -9,65 +9,56 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from pulse_swarm.atomic import PARTIAL_PREFIX
-from pulse_swarm.config.draft import Draft, model_name, read_code
+from pulse_swarm.config.draft import Draft
+from pulse_swarm.config.edits import Edits, describe
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
-from pulse_swarm.protocol.messages import WEIGHTS_FILE, BlobRef, Manifest
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE, Manifest
+from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.protocol.wire import sign
 from pulse_swarm.schema import first_problem
-from pulse_swarm.store.blobs import index_of, reference, reference_to
 from pulse_swarm.store.folder import StateFolder
-
-# Raised whenever a file comes to be read as other rows than before. A folder notes the number that its run began with.
-DATA_READER = "2"
 
 
 def create_or_resume_run(path: Path, folder: StateFolder, events: EventLog) -> None:
     """Begins the run that the file at `path` describes. If the folder holds it already, puts back what was lost."""
     file = RunFile.load(path)
     if run := folder.run():
-        _resume(file.keeping_defaults_of(run.body.settings), path, run.body, folder, events)
-        return
-    draft = Draft.of(file, path, events.working)
-    for note in draft.notes:
-        events.warn(note)
-    manifest = _store(draft, folder, events)
-    folder.set_note("data-reader", DATA_READER)
-    folder.pin(sign(folder.key("organiser"), manifest))
-
-
-def _resume(file: RunFile, path: Path, pinned: Manifest, folder: StateFolder, events: EventLog) -> None:
-    changed = UserError(
-        f"{path}, its data or its reward code has changed since the run in {folder.path} began, and a run "
-        "cannot change. Undo the change to resume, or pass a new --state-dir to start a new run."
-    )
-    code = read_code(file, path.parent)
-    drafted = file.settings(), {name: reference_to(content) for name, content in code.items()}, model_name(file, path)
-    if drafted != (pinned.settings, pinned.code_files, pinned.model_name):
-        raise changed
-    for content in code.values():
-        folder.blobs.put(content)
-
-    draft = None
-    try:
+        present = OrderLog(run, [*folder.orders(run), *folder.outbox()]).manifest
+        _resume(file.keeping_defaults_of(run.body.settings), path, present, folder, events)
+    else:
         draft = Draft.of(file, path, events.working)
-        if reference(index_of(draft.rows.content()), draft.rows.size_bytes) != pinned.data:
-            raise changed
-        if pinned.data not in folder.blobs:
-            _store_rows(draft, folder)
+        for note in draft.notes:
+            events.warn(note)
+        folder.pin(sign(folder.key("organiser"), _store(draft, folder, events)))
+    folder.note_run_file(path)
+
+
+def _resume(file: RunFile, path: Path, present: Manifest, folder: StateFolder, events: EventLog) -> None:
+    """Says how the files differ from the run, which goes on under its present config, and puts back what was lost."""
+    if file.private > present.settings.private or file.open < present.settings.open:
+        raise UserError(
+            f"{path} lets fewer people in than the run in {folder.path} does, and a run cannot change `open` or "
+            "`private`. Undo that to resume, or pass a new --state-dir to start a new run."
+        )
+    try:
+        edits = Edits(Draft.of(file, path, events.working), present, folder.blobs)
     except UserError as error:
-        if folder.note("data-reader") == DATA_READER:
-            raise
-        cause = "it gives other rows now" if error is changed else str(error)
-        events.warn(f"The run goes on with the rows that it began with. Another release read {file.data} then: {cause}")
-    if draft and not all(blob in folder.blobs for blob in pinned.model_files.values()):
+        events.warn(f"the run goes on with the settings, rows and code that it has. Its files now fail: {error}")
+        return
+    edits.store_files(only=present.trainer_files)
+    if fixed := [describe(change) for change in edits.changes if change.why_fixed]:
+        events.warn(
+            f"the run goes on as it was. {path} differs in what a run cannot change: {'; '.join(fixed)}. "
+            "For a new run, pass a new --state-dir"
+        )
+    if others := [describe(change) for change in edits.changes if not change.why_fixed]:
+        command = shlex.join(["pulse-swarm", "amend", "--state-dir", str(folder.path)])
+        events.warn(f"the run goes on as it was. Its files differ in {'; '.join(others)}. To apply that: {command}")
+    if not fixed and not all(blob in folder.blobs for blob in present.model_files.values()):
         with suppress(UserError):  # then peers have to supply it
-            _store(draft, folder, events)
-
-
-def _store_rows(draft: Draft, folder: StateFolder) -> BlobRef:
-    return folder.blobs.put_written(lambda blob: shutil.copyfileobj(draft.rows.content(), blob))
+            _store(edits.draft, folder, events)
 
 
 def _store(draft: Draft, folder: StateFolder, events: EventLog) -> Manifest:
@@ -89,7 +80,8 @@ def _store(draft: Draft, folder: StateFolder, events: EventLog) -> Manifest:
                 model_files=files,
                 parameters=sum(tensor.numel() for tensor in weights.values()),
                 weights_hash=weights_hash(weights),
-                data=_store_rows(draft, folder),
+                data=folder.blobs.put_stream(draft.rows.content()),
+                has_own_held_out=draft.file.has_own_held_out,
                 code_files={name: folder.blobs.put(content) for name, content in draft.code.items()},
             )
         except ValidationError as error:

@@ -53,7 +53,8 @@ class Finaliser:
             header = chain.final
         halt = chain.orders.halt if chain.orders.halt and self._poll_halt(header) else 0
         if halt or header is not chain.final or not chain.finality or chain.finality.body.epoch < chain.orders.epoch:
-            self.finality.adopt(self.organiser.finalise(chain.orders, header, halt))
+            wanted = tuple(saved.round for saved in self.collector.lacking_saved(header))
+            self.finality.adopt(self.organiser.finalise(chain.orders, header, halt, wanted))
 
     def _collect_votes(self, tip: CommitHeader) -> list[Position]:
         """Updates how long each trainer has lagged. Returns the heads that are at least final, less the hung ones."""

@@ -9,7 +9,8 @@ from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig, PeerAddress
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Commit, Snapshot
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.admin import Organiser
@@ -65,7 +66,7 @@ def start_admin_service(member: Member) -> AdminService:
     service = AdminService(
         membership.me, organiser, barrier, finaliser, chain_sync, control, folder, member.events, member.changes
     )
-    member.admission.decide_with(service.decide)
+    member.admission.decide_with(service.decide, organiser.is_invited)
     service.issue_posted()
     member.spawn(service.keep_running())
     return service
@@ -75,7 +76,10 @@ async def mirror(member: Member) -> NoReturn:
     """Fetches the run's files, and then the blobs of each round of the best history."""
     await member.fetcher.files("the base model", list(member.run.body.model_files.values()))
     if member.chain.orders.may_train(member.membership.me):
-        await member.fetcher.files("the prompts", member.run.body.trainer_files)
+        manifest = member.chain.orders.manifest  # the garbage collector fetches a later one's files
+        await member.fetcher.files(
+            "the prompts", manifest.trainer_files, lambda: member.chain.orders.manifest != manifest
+        )
     member.chain_sync.record_head(member.chain_sync.stored)
     while True:
         await member.chain_sync.catch_up(Mirror())
@@ -84,8 +88,12 @@ async def mirror(member: Member) -> NoReturn:
 
 
 async def _keep_inviting(member: Member, address: PeerAddress, admin_service: AdminService | None) -> None:
-    """Shows how to join, and again when the invite changes. The invite stays out of the event log."""
+    """Shows how to join, and again when that changes. The invite stays out of the event log."""
     endpoint = address.endpoint
+
+    def terms() -> object:
+        return admin_service and admin_service.invite, member.chain.orders.manifest.code_hash
+
     while True:
         member.events.emit(
             "inviting",
@@ -94,10 +102,10 @@ async def _keep_inviting(member: Member, address: PeerAddress, admin_service: Ad
             local=endpoint.is_loopback,
             public=endpoint.is_public,
             access=member.chain.orders.access,
-            code_hash=member.run.body.code_hash,
+            code_hash=member.chain.orders.manifest.code_hash,
         )
-        shown = admin_service and admin_service.invite
-        while shown == (admin_service and admin_service.invite):
+        shown = terms()
+        while shown == terms():
             await member.changes.wait()
 
 
@@ -106,6 +114,9 @@ def _waiting_for(member: Member) -> str:
         return "Ctrl-C: the run is over, and its model is still served"
     if member.control.blocked_on:
         return member.control.blocked_on
+    files = member.chain.orders.manifest.trainer_files if member.admission.decide else ()
+    if not all(blob in member.folder.blobs for blob in files):
+        return "the run's data or reward code, which is lost here. `pulse-swarm amend` puts it back"
     if not member.membership.live("trainer"):
         return "a trainer to join"
     return f"round {member.chain_sync.head.round + 1}"

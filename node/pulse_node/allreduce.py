@@ -20,7 +20,8 @@ from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution, authors, stale_steps_in, steps_in
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Attestation, Contribution, authors, stale_steps_in, steps_in
 from pulse_swarm.protocol.methods import ROUND, RoundPost
 from pulse_swarm.protocol.reports import crediting
 from pulse_swarm.protocol.round_events import (
@@ -74,7 +75,8 @@ class AllReduce:
     def __post_init__(self) -> None:
         self._chain = chain = self.chain_sync.chain
         self._conditions = chain.orders.round_conditions
-        self.machine = Round(self.identity, chain.run, self.chain_sync.head, now(), chain.orders.epoch, self.began)
+        head, orders, self._config = self.chain_sync.head, chain.orders, chain.orders.config
+        self.machine = Round(self.identity, chain.run, head, now(), orders.epoch, self.began, self._config)
         self._has_announced = self._is_idle = False
         self._jobs: list[tuple[str | None, asyncio.Task[object]]] = []  # with the plan that each is for, if any
         self.is_closed = False
@@ -182,13 +184,8 @@ class AllReduce:
 
     async def _reduce(self, action: Reduce) -> None:
         parts = await self._fetch_all([(action.shard, part) for part in action.parts])
-        self.handle(
-            Reduced(
-                action.plan,
-                action.shard,
-                await self.exchange.run(self.state.shared.reduce, action.shard, parts, action.steps),
-            )
-        )
+        total = await self.exchange.run(self.state.shared.reduce, action.shard, parts, action.steps, self._config)
+        self.handle(Reduced(action.plan, action.shard, total))
 
     async def _preview(self, action: AllGather) -> None:
         sums, parts = tuple(blob for _, blob in action.sums), action.contributions
@@ -196,12 +193,14 @@ class AllReduce:
         asking = [self.spawn(self._attestation(part, challenge_of(sums))) for part in attesting]
         self._jobs += [(action.plan, job) for job in asking]
         await self._fetch_all(list(enumerate(action.sums)))
-        outcome = await self.exchange.run(self.state.shared.preview, sums, steps_in(parts), stale_steps_in(parts))
+        outcome = await self.exchange.run(
+            self.state.shared.preview, sums, steps_in(parts), stale_steps_in(parts), self._config
+        )
         attestations = tuple([attestation for job in asking if (attestation := await job)])
         if not action.is_proposer or len(attestations) < len(attesting):
             return
         try:
-            await self.exchange.run(self.state.shared.check_sums, sums, steps_in(parts), attestations)
+            await self.exchange.run(self.state.shared.check_sums, sums, steps_in(parts), attestations, self._config)
         except BadShardError as error:
             if not attestations:
                 raise
@@ -224,7 +223,7 @@ class AllReduce:
     async def _trace(self, shard: int, action: AllGather, attestations: Sequence[Signed[Attestation]]) -> None:
         parts = await self._fetch_all([(shard, (c.author, c.body.shards[shard])) for c in action.contributions])
         if blame := await self.attestations.trace(
-            shard, *action.sums[shard], parts, steps_in(action.contributions), attestations
+            shard, *action.sums[shard], parts, steps_in(action.contributions), attestations, self._config
         ):
             self._bar(*blame)
         else:  # FP32 parts that cancel out, which takes some doing

@@ -10,7 +10,8 @@ from pulse_swarm.errors import PeerError, RefusedError
 from pulse_swarm.loco.shards import BadShardError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Contribution
+from pulse_swarm.protocol.manifest import BlobRef, ConfigRef
+from pulse_swarm.protocol.messages import Attestation, Contribution
 from pulse_swarm.protocol.methods import ATTEST, AttestationReply, AttestationRequest
 from pulse_swarm.protocol.validation import check_attestation
 from pulse_swarm.protocol.wire import Signed, sign
@@ -52,16 +53,17 @@ class Attestations:
         parts: Sequence[BlobRef],
         steps: tuple[int, ...],
         attestations: Sequence[Signed[Attestation]],
+        config: ConfigRef | None,
     ) -> tuple[str, str] | None:
         """Returns who is to blame for a sum that does not match its attestations, and why. The parts are on disk."""
         try:
-            if await self.exchange.run(self.state.shared.reduce, shard, parts, steps) != total:
+            if await self.exchange.run(self.state.shared.reduce, shard, parts, steps, config) != total:
                 return owner, f"a wrong sum of shard {shard}"
         except BadShardError as error:
             return attestations[error.position].author, str(error)
         for part, its_steps, attestation in zip(parts, steps, attestations, strict=True):
             try:
-                await self.exchange.run(self.state.shared.check_part, shard, part, its_steps, attestation.body)
+                await self.exchange.run(self.state.shared.check_part, shard, part, its_steps, attestation.body, config)
             except PeerError:
                 return attestation.author, f"a false attestation of its part of shard {shard}"
         return None

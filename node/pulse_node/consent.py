@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.swarm.fetching import Fetcher
 
 
 @dataclass(frozen=True)
@@ -20,22 +19,22 @@ class Consent:
     ask: Callable[[str], Awaitable[str]] | None = None
     """None where nobody is there to answer."""
 
-    async def obtain(self, manifest: Manifest, folder: StateFolder, fetcher: Fetcher, events: EventLog) -> None:
-        """Downloads the code to be read, and raises `UserError` without consent. A yes is remembered for that hash."""
+    async def obtain(self, manifest: Manifest, folder: StateFolder, events: EventLog, *, is_amended: bool) -> None:
+        """Lays the code out to be read, and raises `UserError` without consent. A yes is remembered for that hash."""
         if (code := manifest.code_hash) is None:
             return
-        await fetcher.files("the reward code", list(manifest.code_files.values()))
         place = await asyncio.to_thread(folder.code_folder, manifest)
         if code in (*self.trusted, folder.note("consent")):
             return
         functions = ", ".join(map(str, manifest.settings.task.custom_rewards))
         lines = [
-            f"This run has reward code of its own: {functions}. It would run here with all of your user's rights.",
+            f"This run{', as amended,' * is_amended} has reward code of its own: {functions}. "
+            "It would run here with all of your user's rights.",
             *(f"  read it first: {place / name}" for name in manifest.code_files),
             f"  its hash{', which is not the one that --trust-code names' * bool(self.trusted)}: {code}",
         ]
         events.emit("consent", code_hash=code, functions=functions, folder=str(place))
-        if self.ask and not self.trusted:
+        if self.ask and (is_amended or not self.trusted):
             events.waiting("your consent to the reward code")
             if (await self.ask("\n".join([*lines, "Run it? [y/N] "]))).strip().lower() in ("y", "yes"):
                 folder.set_note("consent", code)

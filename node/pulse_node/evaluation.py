@@ -1,7 +1,8 @@
 """A trainer's evaluation of committed rounds on the held-out prompts."""
 
+import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from pulse_node.compute_thread import ComputeThread, StoppingError
@@ -38,17 +39,32 @@ class Evaluator:
     state: TrainerState
     health: RewardHealth
     _last_scored: str | None = None
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def is_due(self, head: CommitHeader) -> bool:
-        """Returns whether this trainer scores a round: all do the first and last, and its proposer any other."""
-        task = self.chain_sync.chain.run.body.settings.task
-        if not task.held_out or self._last_scored == head.id:
+        """Returns whether this trainer scores a round: all do the first and last, and its proposer any other.
+
+        After an amendment that changes what scores mean, the first round under it is scored, and no earlier one.
+        """
+        task = self.state.manifest.settings.task
+        if not task.held_out or self._last_scored == head.id or head.scoring != self.state.manifest.scoring:
             return False
         if head.commit is None or self.chain_sync.finished:
             return True
-        return head.round % task.eval_every == 0 and head.commit.author == self.membership.me
+        is_first = head.parent is not None and head.parent.scoring != head.scoring
+        return (is_first or head.round % task.eval_every == 0) and head.commit.author == self.membership.me
 
     async def evaluate(self, head: CommitHeader) -> None:
+        async with self._turn:
+            await self._evaluate(head)
+
+    async def finish(self) -> None:
+        """Returns when no evaluation is under way."""
+        await asyncio.sleep(0)  # one may have been spawned just now
+        async with self._turn:
+            pass
+
+    async def _evaluate(self, head: CommitHeader) -> None:
         began = now()
         self.events.working(f"scoring round {head.round} on held-out prompts")
         try:

@@ -8,6 +8,7 @@ from statistics import fmean
 from pulse_node.allreduce import AllReduce
 from pulse_node.compute_thread import ComputeThread
 from pulse_node.evaluation import Evaluator
+from pulse_node.group_reporter import GroupReporter
 from pulse_node.rollout_scheduler import RolloutScheduler, samples_by_peer
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import Condition, now
@@ -35,10 +36,10 @@ class InnerLoop:
     state: TrainerState
     scheduler: RolloutScheduler
     evaluator: Evaluator
+    reporter: GroupReporter
 
     def __post_init__(self) -> None:
-        self._settings = self.chain_sync.chain.run.body.settings
-        self._rules = self._settings.swarm
+        self._rules = self.state.manifest.settings.swarm
         self._overlap = OverlapPolicy(self._rules.overlap_above)
         self._task: asyncio.Task[None] | None = None
         self._is_stepping = self._is_stopping = False
@@ -83,7 +84,8 @@ class InnerLoop:
                 self._overlap.announced(now(), worked_seconds)
             all_reduce.announce(contribution)
             expected, self._steps_overlapped = self._steps_overlapped, 0
-            if self._overlap.pays and head.round + 1 < self._settings.rounds and all_reduce.machine.has_quorum:
+            is_last = head.round + 1 >= state.manifest.settings.rounds
+            if self._overlap.pays and not is_last and all_reduce.machine.has_quorum:
                 await self.compute.run(state.go_ahead, contribution)
                 while not self._is_stopping and state.pending.steps < self._rules.most_steps:
                     await self._step(head.round + 2, max(1, expected - self._steps_overlapped))
@@ -140,6 +142,7 @@ class InnerLoop:
         self.report_resets()
         skipped_steps = self.membership.own.skipped_steps + 1 if result.is_skipped else 0
         self.membership.update(pace_seconds=self.state.pace_seconds, skipped_steps=skipped_steps)
+        self.reporter.note(number, batch.rollouts[0], self.state.parts.environment)
         samplers = samples_by_peer(batch.rollouts)
         self.events.emit(
             "step",

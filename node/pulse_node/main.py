@@ -19,7 +19,7 @@ from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.service import start_monitoring
 from pulse_swarm.net.address import Listener, NetworkConfig
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.client import fetch_shape
 from pulse_swarm.swarm.member import join

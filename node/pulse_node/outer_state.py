@@ -8,16 +8,8 @@ from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.outer_optimizer import OuterOptimizer, Shift
 from pulse_swarm.loco.shards import blaming
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import (
-    Attestation,
-    BlobRef,
-    Commit,
-    Manifest,
-    Outcome,
-    Snapshot,
-    stale_steps_in,
-    steps_in,
-)
+from pulse_swarm.protocol.manifest import BlobRef, ConfigRef, Manifest
+from pulse_swarm.protocol.messages import Attestation, Commit, Outcome, Snapshot, config_of, stale_steps_in, steps_in
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.store.blobs import Blobs
 
@@ -36,34 +28,44 @@ class OuterState:
         self.commit, self._weights_hash = run.id, run.body.weights_hash
         self._run, self._blobs, self._outer, self._self_check = run, blobs, outer, self_check
         self._lock = threading.RLock()
-        self._previewed: dict[tuple[str, Sums, Steps, int], Outcome] = {}
+        self._previewed: dict[tuple[str, Sums, Steps, int, ConfigRef | None], Outcome] = {}
         self._checked: object = None  # the last sums that passed
 
-    def reduce(self, shard: int, parts: Sequence[BlobRef], steps: Steps) -> BlobRef:
+    def rate_of(self, config: ConfigRef | None) -> float:
+        """Returns the learning rate that shards under a config are read with."""
+        return config.learning_rate if config else self._run.body.settings.grpo.learning_rate
+
+    def reduce(self, shard: int, parts: Sequence[BlobRef], steps: Steps, config: ConfigRef | None = None) -> BlobRef:
         """Sums the trainers' parts of a shard, and stores the sum."""
         with self._lock, self._self_check.before_blaming():
-            return self._blobs.put(self._outer.reduce(shard, map(self._blobs.read, parts), steps))
+            return self._blobs.put(self._outer.reduce(shard, map(self._blobs.read, parts), steps, self.rate_of(config)))
 
-    def preview(self, sums: Sums, steps: Steps, stale_steps: int = 0) -> Outcome:
+    def preview(self, sums: Sums, steps: Steps, stale_steps: int = 0, config: ConfigRef | None = None) -> Outcome:
         """Returns where these sums lead, and stores the patch, so that a trainer serves it without a download."""
         with self._lock, self._self_check.before_blaming():
-            if (key := (self.commit, sums, steps, stale_steps)) not in self._previewed:
-                preview = self._outer.preview(map(self._blobs.read, sums), steps, self._weights_hash, stale_steps)
+            if (key := (self.commit, sums, steps, stale_steps, config)) not in self._previewed:
+                totals, rate = map(self._blobs.read, sums), self.rate_of(config)
+                preview = self._outer.preview(totals, steps, self._weights_hash, stale_steps, rate)
                 hashes = {"weights_hash": preview.weights_hash, "state_hash": preview.state_hash}
                 outcome = Outcome(**hashes, patch=self._blobs.put(preview.patch), changed=preview.changed)
                 self._previewed = {key: outcome}
             return self._previewed[key]
 
-    def check_part(self, shard: int, part: BlobRef, steps: int, attestation: Attestation) -> None:
+    def check_part(
+        self, shard: int, part: BlobRef, steps: int, attestation: Attestation, config: ConfigRef | None = None
+    ) -> None:
         with self._lock, self._self_check.before_blaming():
-            self._outer.check_sum(shard, self._blobs.read(part), [steps], [attestation])
+            self._outer.check_sum(shard, self._blobs.read(part), [steps], [attestation], self.rate_of(config))
 
-    def check_sums(self, sums: Sums, steps: Steps, attestations: tuple[Signed[Attestation], ...]) -> None:
+    def check_sums(
+        self, sums: Sums, steps: Steps, attestations: tuple[Signed[Attestation], ...], config: ConfigRef | None = None
+    ) -> None:
         with self._lock, self._self_check.before_blaming():
-            if self._checked != (key := (self.commit, sums, steps, attestations)):
+            if self._checked != (key := (self.commit, sums, steps, attestations, config)):
+                bodies, rate = [each.body for each in attestations], self.rate_of(config)
                 for shard, total in enumerate(sums):
                     with blaming(shard):
-                        self._outer.check_sum(shard, self._blobs.read(total), steps, [a.body for a in attestations])
+                        self._outer.check_sum(shard, self._blobs.read(total), steps, bodies, rate)
                 self._checked = key
 
     def check_own_state(self) -> None:
@@ -73,7 +75,8 @@ class OuterState:
     def verify(self, commit: Commit) -> None:
         """Raises `PeerError` if a commit does not follow from its sums, or `CorruptStateError` if this node errs."""
         with self._lock:
-            self.check_sums(commit.sums, steps_in(commit.contributions), commit.attestations)
+            parts = commit.contributions
+            self.check_sums(commit.sums, steps_in(parts), commit.attestations, config_of(parts))
             if self._problem_with(commit):
                 self._self_check.check_shared()
                 self._previewed = {}  # a bit may have flipped in scratch memory
@@ -87,7 +90,7 @@ class OuterState:
             if self._self_check.failure:
                 raise self._self_check.failure
             parts = commit.body.contributions
-            self._outer.apply(sums, steps_in(parts), shift, stale_steps_in(parts))
+            self._outer.apply(sums, steps_in(parts), shift, stale_steps_in(parts), self.rate_of(config_of(parts)))
             self.commit, self._weights_hash = commit.id, commit.body.outcome.weights_hash
             self._self_check.expect(commit.body.outcome.state_hash)
 
@@ -123,7 +126,10 @@ class OuterState:
 
     def _problem_with(self, commit: Commit) -> str | None:
         parts = commit.contributions
-        ours, theirs = self.preview(commit.sums, steps_in(parts), stale_steps_in(parts)), commit.outcome
+        ours, theirs = (
+            self.preview(commit.sums, steps_in(parts), stale_steps_in(parts), config_of(parts)),
+            commit.outcome,
+        )
         if (ours.weights_hash, ours.state_hash) != (theirs.weights_hash, theirs.state_hash):
             return "its hashes differ from those that this trainer computed"
         if ours.patch != theirs.patch:  # rollout nodes would be left behind for good

@@ -29,7 +29,7 @@ from pulse_swarm.model.batch_limits import BatchLimits
 from pulse_swarm.model.devices import DtypeChoice, computes_in_bf16, release_cached_memory
 from pulse_swarm.model.loading import read_config
 from pulse_swarm.model.policy import Policy
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.store.checkpoint import CheckpointFile
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.ownership import CODE_FOLDER
@@ -112,9 +112,7 @@ class Loader:
 
     def load_trainer(self, manifest: Manifest, folder: StateFolder, model: Path) -> TrainerParts:
         """Loads a trainer's parts. It starts the run's reward code, so the volunteer must have consented to that."""
-        settings, code = manifest.settings, folder.path / CODE_FOLDER if manifest.code_hash else None
-        rewards = RewardProcess(settings.task, code, folder.rewards_log, self.raise_if_cancelled, self.reward_variables)
-        rewards.start()
+        settings, rewards = manifest.settings, self._start_rewards(manifest, folder)
         plan = self._plan(folder, self.needs(manifest, _shape_of(manifest, model), "trainer"))
         base = BaseWeights(folder, manifest)
         outer = PulseLoco(base, settings, "cpu" if plan.placement.outer_on_host else self.device)
@@ -125,9 +123,14 @@ class Loader:
         else:
             engine = self._builtin_engine(policy := self._load_policy(base, model, plan, trainable=True), settings)
             backend = DeviceBackend(policy, outer.layout, settings.grpo, plan.placement, self.raise_if_cancelled)
-        rows = parse_rows(folder.blobs.read(manifest.data))
-        environment = SingleTurnEnvironment(model, rows, settings, engine.stop_tokens, rewards)
+        environment = _environment(manifest, folder, model, engine, rewards)
         return TrainerParts(environment, engine, backend, outer, CheckpointFile(folder.checkpoint_file), plan)
+
+    def load_environment(
+        self, manifest: Manifest, folder: StateFolder, model: Path, engine: InferenceEngine
+    ) -> Environment:
+        """Loads an amendment's data and reward code, which the volunteer must have consented to."""
+        return _environment(manifest, folder, model, engine, self._start_rewards(manifest, folder))
 
     def load_rollout(self, manifest: Manifest, folder: StateFolder, model: Path) -> RolloutParts:
         """Loads the engine that --engine calls for. With `auto`, the built-in one stands in if vLLM fails to start."""
@@ -149,6 +152,12 @@ class Loader:
         policy = self._load_policy(base, model, plan, trainable=False)
         builtin = self._builtin_engine(policy, manifest.settings)
         return RolloutParts(builtin, BuiltinWeights(policy.weights, base), "builtin", reason)
+
+    def _start_rewards(self, manifest: Manifest, folder: StateFolder) -> RewardProcess:
+        task, code = manifest.settings.task, folder.path / CODE_FOLDER if manifest.code_hash else None
+        rewards = RewardProcess(task, code, folder.rewards_log, self.raise_if_cancelled, self.reward_variables)
+        rewards.start()
+        return rewards
 
     def _builtin_engine(self, policy: Policy, settings: Settings) -> BuiltinEngine:
         engine = BuiltinEngine(policy, self.raise_if_cancelled)
@@ -198,6 +207,13 @@ class Loader:
         backend.start_from(outer.origin)
         _pass_self_test(backend.call(backend.rank.self_test))
         return FsdpEngine(backend), backend
+
+
+def _environment(
+    manifest: Manifest, folder: StateFolder, model: Path, engine: InferenceEngine, rewards: RewardProcess
+) -> Environment:
+    rows = parse_rows(folder.blobs.read(manifest.data))
+    return SingleTurnEnvironment(model, rows, manifest.settings, engine.stop_tokens, rewards, manifest.has_own_held_out)
 
 
 def _shape_of(manifest: Manifest, model: Path) -> ModelShape:

@@ -7,7 +7,7 @@ from pulse_swarm.config.traffic import TrafficEstimate
 from pulse_swarm.errors import UserError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import size
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.swarm.membership import Profile
 

@@ -10,13 +10,15 @@ from pulse_node.parts import Loader
 from pulse_swarm.errors import CorruptStateError, NotFiniteError, PatchError, PeerError, UnavailableError
 from pulse_swarm.inference.engine import InferenceEngine, RolloutWeights
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Commit, Snapshot
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples
 from pulse_swarm.protocol.sampling import Completion, PackedCompletion
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.swarm.member import Member
 
 MAX_OPEN_GROUPS = 512
+AMENDMENT_SECONDS = 10.0  # for one that a trainer names to arrive here
 CATCH_UP_SECONDS = 120.0  # besides the time that running groups take to finish
 
 
@@ -24,7 +26,7 @@ async def serve_rollouts(member: Member, compute: ComputeThread, loader: Loader)
     """Runs the rollout role until the run is over."""
     model = await member.fetch_model()
     member.events.working("loading the model")
-    parts = await compute.run(loader.load_rollout, member.run.body, member.folder, model)
+    parts = await compute.run(loader.load_rollout, member.chain.orders.manifest, member.folder, model)
     member.events.emit("engine", name=parts.name, reason=parts.reason)
     node = RolloutNode(member, compute, parts.engine, parts.weights)
     member.spawn(node.engine_loop.run())
@@ -89,6 +91,9 @@ class RolloutNode:
 
     async def on_request(self, peer: str, request: SampleRequest) -> Samples:
         """Samples one group. It is cancelled if the trainer hangs up."""
+        member = self._member
+        if not await member.changes.until(lambda: request.config in member.chain.orders.manifests, AMENDMENT_SECONDS):
+            raise UnavailableError("it has not heard of that amendment")
         self._check(request)
         if self._open_groups.total() >= MAX_OPEN_GROUPS:
             raise UnavailableError("too busy")
@@ -131,7 +136,7 @@ class RolloutNode:
             raise UnavailableError("stopping") from None
 
     def _check(self, request: SampleRequest) -> None:
-        job, limits = request.job, self._member.settings.grpo
+        job, limits = request.job, self._member.chain.orders.manifests[request.config].settings.grpo
         if request.run != self._member.run.id:
             raise PeerError("a sampling request of another run")
         if (

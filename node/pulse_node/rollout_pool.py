@@ -69,7 +69,6 @@ class RolloutPool:
         self._early: list[Rollout] = []  # from weights that the trainer has yet to reach
         self._open: dict[Rollout, asyncio.Task[None]] = {}
         self._chain = self.chain_sync.chain
-        self._settings = self._chain.run.body.settings
         self._resting: dict[str, float] = {}
         self._faults = FIFOCache[str, str](MAX_PEERS)
 
@@ -108,7 +107,9 @@ class RolloutPool:
             is_gone = status is None or status.head is None  # or started afresh
             if is_gone or self._is_shut_out(each.sampler) or each.round > head.round:  # the last: after going back
                 self._open.pop(each).cancel()
-            elif head.round > each.round + self._settings.swarm.max_staleness + 1:  # it may have queued for a round
+            elif (
+                head.round > each.round + self._chain.run.body.settings.swarm.max_staleness + 1
+            ):  # it may have queued for a round
                 self._open.pop(each).cancel()
                 self.balancer.abandoned(each.sampler, each.sent, now())
                 self.audit_policy.failed(each.sampler, now())
@@ -125,6 +126,14 @@ class RolloutPool:
             elif not self._is_recent(each.commit, self.state.parts.outer.rounds_kept):  # it could not be audited
                 self.delivered.remove(each)
                 self._credit(each, "stale", STALE)
+
+    def clear(self) -> None:
+        """Drops every request and group, after an amendment."""
+        for request in self._open.values():
+            request.cancel()
+        for each in (*self._early, *self.delivered):
+            self._credit(each, "stale", "the run was amended before its turn came")
+        self._open, self._early, self.delivered = {}, [], []
 
     def put(self, rollouts: Iterable[Rollout]) -> None:
         self.delivered = sorted([*self.delivered, *rollouts], key=lambda each: each.sent)
@@ -159,7 +168,8 @@ class RolloutPool:
 
     def _with_room(self, nodes: dict[str, int]) -> dict[str, int]:
         """Returns the nodes that may have one more group. Only a few newcomers have any, and each a step's at most."""
-        is_proven, most = self.audit_policy.is_proven, max(PROBATION_GROUPS, self._settings.grpo.prompts_per_step)
+        is_proven = self.audit_policy.is_proven
+        most = max(PROBATION_GROUPS, self.state.manifest.settings.grpo.prompts_per_step)
         on_trial = Counter(
             each.sampler for each in (*self._open, *self._early, *self.delivered) if not is_proven(each.sampler)
         )
@@ -193,7 +203,7 @@ class RolloutPool:
         return rollout
 
     async def _ask(self, rollout: Rollout) -> None:
-        request = SampleRequest(run=self._chain.run.id, round=rollout.round, job=rollout.job)
+        request = SampleRequest(run=self._chain.run.id, round=rollout.round, job=rollout.job, config=self.state.config)
         try:
             samples = await self.transport.call(rollout.sampler, sampling_of(rollout.job), request)
             if samples.commit in self._chain and self._chain[samples.commit].round < rollout.round:

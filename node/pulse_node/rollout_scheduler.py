@@ -14,6 +14,7 @@ from pulse_node.reward_health import RewardHealth
 from pulse_node.rollout_pool import Rollout, RolloutPool
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import Condition, now
+from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.environment import Share
 from pulse_swarm.envs.groups import Group, rewards_in
@@ -72,9 +73,7 @@ class RolloutScheduler:
     def __post_init__(self) -> None:
         self.is_sampling = False
         """Whether the trainer is sampling for itself just now."""
-        self._chain, self._environment = self.chain_sync.chain, self.state.parts.environment
-        self._settings = self._chain.run.body.settings
-        self._size = self._settings.grpo.prompts_per_step
+        self._chain = self.chain_sync.chain
         self._audit_policy = AuditPolicy(self._settings.swarm.audit_tolerance, self.random)
         self._balancer = LoadBalancer(self._settings.swarm.grace_seconds, self.random)
         self._prompts = self._draw_prompts()
@@ -86,6 +85,20 @@ class RolloutScheduler:
         self._has_waited = self._is_retrying = False
         self._rewarding = asyncio.Lock()
         self._rewarding_ahead: asyncio.Task[None] | None = None
+
+    @property
+    def _settings(self) -> Settings:
+        return self.state.manifest.settings
+
+    @property
+    def _size(self) -> int:
+        return self._settings.grpo.prompts_per_step
+
+    async def drain(self) -> None:
+        """Drops all groups, which an amendment has outdated, and waits for the reward functions to return."""
+        self._pool.clear()
+        if self._rewarding_ahead:
+            await self._rewarding_ahead
 
     def request_ahead(self, steps_left: int) -> None:
         """Drops what is of no more use, and requests groups for the round's `steps_left` and beyond."""
@@ -146,6 +159,8 @@ class RolloutScheduler:
 
     def _request_and_reward(self) -> None:
         """Keeps the rollout nodes and the reward functions at work, also while the trainer computes."""
+        if self.state.config != self._chain.orders.config:
+            return
         rules, head = self._settings.swarm, self.chain_sync.head
         later_rounds = min(rules.max_staleness, self._settings.rounds - head.round - 1)
         self._pool.fill(min(self._steps_ahead, self._steps_left + later_rounds * rules.inner_steps) * self._size)
@@ -211,7 +226,7 @@ class RolloutScheduler:
                 rows, job = [each.row for each in new], joined([each.job for each in new])
                 completions, step = [c for each in new for c in each.completions], self.state.parts.backend.steps
                 try:
-                    groups = await asyncio.to_thread(self._environment.reward, rows, job, completions, step)
+                    groups = await asyncio.to_thread(self.state.parts.environment.reward, rows, job, completions, step)
                 except StoppingError:
                     return False
                 for each, group in zip(new, groups, strict=True):
@@ -230,6 +245,9 @@ class RolloutScheduler:
             trainers = sorted([me, *self.membership.live("trainer")])
             # Keeping pace with the round number stops a restarted trainer from beginning at the first prompts again.
             drawn = max(drawn, self.chain_sync.head.round * self._settings.swarm.inner_steps) + 1
-            rows = self._environment.draw(Share(trainers.index(me), len(trainers)), drawn - 1)
-            job = self._environment.training_job(rows, seed=self.random.getrandbits(63))
-            yield from zip(rows, job.split(), strict=True)
+            environment, config = self.state.parts.environment, self.state.config
+            rows = environment.draw(Share(trainers.index(me), len(trainers)), drawn - 1)
+            job = environment.training_job(rows, seed=self.random.getrandbits(63))
+            for pair in zip(rows, job.split(), strict=True):
+                if config == self.state.config:
+                    yield pair

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 from cachetools import FIFOCache
@@ -10,17 +10,20 @@ from cachetools import FIFOCache
 from pulse_node.allreduce import AllReduce
 from pulse_node.attestations import Attestations
 from pulse_node.compute_thread import ComputeThread
+from pulse_node.configuration import Amender, fetch_config
 from pulse_node.consent import NO_CONSENT, Consent
 from pulse_node.evaluation import Evaluator
+from pulse_node.group_reporter import GroupReporter
 from pulse_node.inner_loop import InnerLoop
 from pulse_node.parts import Loader
 from pulse_node.reward_health import RewardHealth
 from pulse_node.rollout_scheduler import RolloutScheduler
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import now, run_uncancelled
-from pulse_swarm.errors import DamageError, DiskLimitError, PeerError
+from pulse_swarm.errors import DamageError, DiskLimitError, PeerError, UserError
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Commit, Evaluation, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Commit, Evaluation, Snapshot
 from pulse_swarm.protocol.methods import ROUND, Nothing, RoundPost
 from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.protocol.validation import check_round_message
@@ -42,16 +45,17 @@ async def train(
 
     Inner steps run on the `compute` thread, and the all-reduce's arithmetic on the `exchange` thread.
     """
-    await consent.obtain(member.run.body, member.folder, member.fetcher, member.events)
+    config, manifest = await fetch_config(member, consent)
     model = await member.fetch_model()
-    await member.fetcher.files("the prompts", [member.run.body.data])
     member.events.working("loading the model")
-    parts = await compute.run(loader.load_trainer, member.run.body, member.folder, model)
+    parts = await compute.run(loader.load_trainer, manifest, member.folder, model)
     if plan := parts.plan:
         member.events.emit("memory", **loader.describe(plan))
-    state = TrainerState(member.profile.identity, member.run, member.folder, parts, asyncio.get_running_loop().time)
-    with closing(parts.environment):
-        trainer = Trainer(member, compute, exchange, state)
+    clock = asyncio.get_running_loop().time
+    state = TrainerState(member.profile.identity, member.run, member.folder, parts, clock, config, manifest)
+    with ExitStack() as stack:
+        stack.callback(lambda: state.parts.environment.close())  # an amendment replaces it
+        trainer = Trainer(member, compute, exchange, state, Amender(member, compute, loader, consent, model))
         start = await trainer.restore()
         try:
             await trainer.run(start)
@@ -64,20 +68,24 @@ async def train(
 class Trainer:
     """The trainer's loop. It is also the `ChainReplica` through which `ChainSync` moves its state along the chain."""
 
-    def __init__(self, member: Member, compute: ComputeThread, exchange: ComputeThread, state: TrainerState) -> None:
+    def __init__(
+        self, member: Member, compute: ComputeThread, exchange: ComputeThread, state: TrainerState, amender: Amender
+    ) -> None:
+        self._amender = amender
         self._member, self._compute, self._exchange, self._state = member, compute, exchange, state
         self._chain_sync, self._membership, self._events = member.chain_sync, member.membership, member.events
         sync, membership, events = member.chain_sync, member.membership, member.events
         identity, transport, changes, spawn = member.profile.identity, member.transport, member.changes, member.spawn
         health, grace = RewardHealth(events, membership), member.settings.swarm.grace_seconds
-        scheduler = RolloutScheduler(
+        self._scheduler = RolloutScheduler(
             sync, membership, transport, events, changes, spawn, member.random, compute, state, health
         )
         self._evaluator = Evaluator(
             sync, membership, member.examples, member.folder, events, changes, compute, state, health
         )
+        reporter = GroupReporter(member.samples, membership, spawn)
         self._inner_loop = InnerLoop(
-            sync, membership, events, changes, spawn, compute, state, scheduler, self._evaluator
+            sync, membership, events, changes, spawn, compute, state, self._scheduler, self._evaluator, reporter
         )
         self._attestations = Attestations(identity, transport, member.folder.blobs, exchange, state, grace)
         self._new_all_reduce = partial(
@@ -112,6 +120,8 @@ class Trainer:
                 continue
             if failure := self._state.self_check.failure:
                 await chain_sync.resync(self, failure)
+            elif self._is_amended():
+                await self._amend()
             elif chain_sync.finished:
                 if await self._finish():
                     return
@@ -174,6 +184,18 @@ class Trainer:
             return not unknown
 
         await member.changes.until(is_ready, member.settings.swarm.grace_seconds)
+
+    def _is_amended(self) -> bool:
+        return self._state.config != self._member.chain.orders.config
+
+    async def _amend(self) -> None:
+        await self._scheduler.drain()
+        await self._evaluator.finish()
+        try:
+            await self._amender.apply(self._state)
+        except UserError:  # no consent, or code that does not load here
+            await self.save()
+            raise
 
     async def _run_round(self) -> None:
         # Nothing is awaited between arriving at a head and this, so peers that hear of it find the round open.

@@ -12,13 +12,15 @@ from pulse_node.outer_state import OuterState
 from pulse_node.parts import TrainerParts
 from pulse_node.self_check import SelfCheck
 from pulse_swarm.config.learning_rate import scheduled_share
+from pulse_swarm.envs.environment import Environment
 from pulse_swarm.envs.groups import Group, metrics_of, rewards_in
 from pulse_swarm.errors import CorruptStateError, DamageError, PeerError
 from pulse_swarm.inference.engine import generate
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Manifest, Snapshot
+from pulse_swarm.protocol.manifest import ConfigRef, Manifest
+from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Snapshot
 from pulse_swarm.protocol.reports import Credit, Report, merged_credits
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.protocol.sent_log import SentLog
@@ -42,8 +44,11 @@ class TrainerState:
         folder: StateFolder,
         parts: TrainerParts,
         clock: Callable[[], float],
+        config: ConfigRef | None = None,
+        manifest: Manifest | None = None,
     ) -> None:
-        self.parts = parts
+        """`config` and `manifest` are those that the parts were loaded for, by default the run's first."""
+        self.parts, self.config, self.manifest = parts, config, manifest or run.body
         self.self_check = SelfCheck(parts.outer, parts.backend)
         self.shared = OuterState(run, folder.blobs, parts.outer, self.self_check)
         self._backend, self._outer = parts.backend, parts.outer
@@ -68,6 +73,12 @@ class TrainerState:
         self._round, self._is_ahead = 1, False  # what the next step is for, and whether the round before is in flight
         self._training_seconds = 0.0  # of the latest step that had any signal
 
+    def configure(self, config: ConfigRef | None, manifest: Manifest, environment: Environment) -> None:
+        """Goes on under an amendment. The steps so far keep their effect. `open_round` must come before the next."""
+        self._accumulate()
+        self._backend.configure(manifest.settings.grpo)
+        self.parts, self.config, self.manifest = replace(self.parts, environment=environment), config, manifest
+
     def open_round(self, chain: Chain, needs_theta: bool = False) -> None:
         """Brings the sent log and the error buffer in line with the chain, and makes the backend ready to step.
 
@@ -81,12 +92,13 @@ class TrainerState:
             self.sent_log, self.pending = self.sent_log.begin(chain.orders.epoch), PendingSteps()
             self._folder.set_record("ledger", self.sent_log)
         head = chain[self.shared.commit]
-        waiting = self.sent_log.open_at(head)
-        cannot_serve = waiting is not None and not all(shard in self._blobs for shard in waiting.body.shards)
-        sent_log, moved = self.sent_log.reconcile(chain, head, withdraw=cannot_serve)
+        waiting = (sent := self.sent_log.open_at(head)) and sent.body
+        is_usable = not waiting or (waiting.config == self.config and all(s in self._blobs for s in waiting.shards))
+        sent_log, moved = self.sent_log.reconcile(chain, head, withdraw=not is_usable)
         for entry in moved:
             with suppress(DamageError):  # nobody else has the local copies, so that work is lost
-                self._outer.add_back(list(map(self._blobs.read, entry.local_copies)), 1 if entry.returned else -1)
+                rate = self.shared.rate_of(entry.contribution.body.config)
+                self._outer.add_back(list(map(self._blobs.read, entry.local_copies)), 1 if entry.returned else -1, rate)
                 if entry.returned:
                     self.pending = self.pending.plus_returned(entry.contribution.body, self._full_steps)
         self.sent_log, self.pending = sent_log, self.pending.carried_over(head.round)
@@ -110,7 +122,7 @@ class TrainerState:
         ready = self._clock()
         self._note_unsaved(True)
         # Extra steps stay at the end of their round's part of the schedule.
-        settings, number = self._run.body.settings, min(self._backend.steps + 1, self._round * self._full_steps)
+        settings, number = self.manifest.settings, min(self._backend.steps + 1, self._round * self._full_steps)
         outer, share = self._outer, scheduled_share(settings, number)
         result = train_step(
             self._backend, groups, plan, outer.weights_at, self._clock, schedule=share, reference=outer.base_weights
@@ -146,13 +158,13 @@ class TrainerState:
     def contribute(self, evaluation: Evaluation | None) -> Signed[Contribution]:
         """Compresses the pseudo-gradient into a signed contribution, which is logged before it is announced."""
         self.self_check.check_all()
-        pending = self.pending
+        pending, rate = self.pending, self.shared.rate_of(self.config)
         self._has_progress, steps = False, min(pending.steps, self._most_steps)
-        shards, local_copies = zip(*self._outer.compress(self._backend.master, steps), strict=True)
+        shards, local_copies = zip(*self._outer.compress(self._backend.master, steps, rate), strict=True)
         try:
             stored, kept = (tuple(map(self._blobs.put, blobs)) for blobs in (shards, local_copies))
         except OSError:  # a full disk, say: what cannot be sent stays in the error buffer
-            self._outer.add_back(local_copies, 1)
+            self._outer.add_back(local_copies, 1, rate)
             raise
         report = pending.report
         while self.extra_reports:
@@ -168,6 +180,7 @@ class TrainerState:
             mean_reward=pending.reward_sum / pending.samples,
             evaluation=evaluation,
             report=report,
+            config=self.config,
         )
         contribution = sign(self._identity, body)
         self.sent_log, self.pending = self.sent_log.record(contribution, kept), PendingSteps()
@@ -179,7 +192,7 @@ class TrainerState:
         self._accumulate()
         (entry,) = (entry for entry in self.sent_log.entries if entry.contribution == contribution)
         with suppress(DamageError):  # without its local copies, it starts from `theta`
-            self._outer.set_in_flight(list(map(self._blobs.read, entry.local_copies)))
+            self._outer.set_in_flight(list(map(self._blobs.read, entry.local_copies)), self.shared.rate_of(self.config))
         self._round, self._is_ahead = self._round + 1, True
         self._backend.start_from(self._outer.origin, (self._round - 1) * self._full_steps)
 
@@ -219,7 +232,8 @@ class TrainerState:
         latest = self._folder.record("ledger", SentLog)
         if latest and latest.recorded > self.sent_log.recorded:
             # What is visible of the saved error buffer went out with a later contribution: compress it, and drop that.
-            self._outer.compress(self._outer.origin, self._most_steps)
+            rate = self.shared.rate_of(latest.entries[-1].contribution.body.config if latest.entries else self.config)
+            self._outer.compress(self._outer.origin, self._most_steps, rate)
             self.sent_log, self.pending = latest, PendingSteps()
         return commit
 

@@ -39,7 +39,7 @@ StateDir = Annotated[
 @app.command()
 def admit(peer: Peer, state_dir: StateDir = None) -> None:
     """Let a peer train, or join a private run. This also lifts a ban."""
-    peer, admin = _peer_id(peer), _AdminClient(state_dir)
+    peer, admin = _peer_id(peer), AdminClient(state_dir)
     if peer in admin.chain.orders.admitted and not admin.folder.is_restored:
         print(f"{peer} is admitted already.")
         return
@@ -50,7 +50,7 @@ def admit(peer: Peer, state_dir: StateDir = None) -> None:
 @app.command()
 def ban(peer: Peer, state_dir: StateDir = None) -> None:
     """Shut a peer out. What it has contributed so far stays, unless you roll back."""
-    peer, admin = _peer_id(peer), _AdminClient(state_dir)
+    peer, admin = _peer_id(peer), AdminClient(state_dir)
     orders = admin.chain.orders
     if peer == admin.folder.key().peer_id:
         raise UserError(f"{peer} is this run's own bootstrap. Give the id of the node to ban.")
@@ -92,7 +92,7 @@ def stop(state_dir: StateDir = None) -> None:
 @app.command()
 def rollback(round_number: Annotated[int, typer.Argument(metavar="ROUND", min=0)], state_dir: StateDir = None) -> None:
     """Undo the rounds after ROUND, and go on from there."""
-    admin = _AdminClient(state_dir)
+    admin = AdminClient(state_dir)
     head = admin.head
     admin.send(admin.organiser.roll_back(admin.chain, head, round_number))
     admin.report(f"The run goes back from round {head.round} to round {round_number}.")
@@ -103,7 +103,7 @@ def backup(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")], state_dir: StateDir = None
 ) -> None:
     """Copy all that the run needs, its keys included. The bootstrap may be running."""
-    admin = _AdminClient(state_dir)
+    admin = AdminClient(state_dir)
     require_vacant(out, "Pass another --out.")
     with cleaning_up_on_stop():
         copy = back_up(admin.folder, out)
@@ -115,7 +115,7 @@ def backup(
 @app.command()
 def recover(state_dir: StateDir = None) -> None:
     """Go on from a backup although the run's trainers are gone. Later rounds are undone, and the invite changes."""
-    admin = _AdminClient(state_dir)
+    admin = AdminClient(state_dir)
     if not admin.folder.is_restored:
         print("There is nothing to recover: the bootstrap is not waiting to catch up with the run's trainers.")
         return
@@ -126,7 +126,7 @@ def recover(state_dir: StateDir = None) -> None:
     )
 
 
-class _AdminClient:
+class AdminClient:
     """Gives orders to the organiser's bootstrap through its state folder, and reads back what they led to."""
 
     def __init__(self, state_dir: Path | None) -> None:
@@ -173,7 +173,7 @@ class _AdminClient:
 
 
 def _set_state(state_dir: Path | None, action: Action, state: State, done: str) -> None:
-    admin = _AdminClient(state_dir)
+    admin = AdminClient(state_dir)
     if admin.chain.orders.state == state and not admin.folder.is_restored:
         print(f"The run is {state} already.")
         return

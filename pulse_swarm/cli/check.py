@@ -82,6 +82,13 @@ def print_report(report: dict[str, Any]) -> None:
     if report["unscored"]:
         say(f"without any reward: {report['unscored']:.0%}")
 
+    rates = (f"{rate:.2g} with {counted(int(n), 'trainer')}" for n, rate in report["effective_learning_rate"].items())
+    say(
+        "",
+        f"learning rate: {report['learning_rate']:g}",
+        f"effective rate, as plain AdamW's: up to {', '.join(rates)}",
+    )
+
     say("", "What it takes, by estimate", style="bold")
     roles = report["roles"]
     console.print(

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from pulse_swarm.atomic import require_vacant
-from pulse_swarm.cli import admin, check, doctor, init, patch, status
+from pulse_swarm.cli import admin, amend, check, doctor, init, patch, samples, status
 from pulse_swarm.cli.console import showing
+from pulse_swarm.cli.credentials import credentials_for, read_source
 from pulse_swarm.cli.demo import DemoSwarm, run_demo
-from pulse_swarm.cli.options import RewardEnv, Rounds, Tiny, new_app, prefer_command_line
+from pulse_swarm.cli.options import ReaderInvite, RewardEnv, Rounds, Tiny, new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop, run_interruptibly
 from pulse_swarm.envs.reward_workers.variables import check_variables
 from pulse_swarm.errors import UserError
@@ -20,7 +21,7 @@ from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.store.folder import StateFolder
 
 app = new_app("Post-train a language model with reinforcement learning across volunteers' machines.")
-for module in (init, check, doctor, status, admin):
+for module in (init, check, doctor, status, samples, amend, admin):
     app.add_typer(module.app)
 app.add_typer(patch.app, name="patch")
 
@@ -49,26 +50,35 @@ def export(
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Of any node or bootstrap, running or not.")
     ] = None,
-    bootstrap: Annotated[str | None, typer.Option(metavar="MADDR", help="Or fetch the model from the run.")] = None,
+    bootstrap: Annotated[
+        str | None,
+        typer.Option(metavar="MADDR", help="Or fetch it from the run. If that is private, as the node in --state-dir."),
+    ] = None,
+    invite: ReaderInvite = None,
     best: Annotated[bool, typer.Option("--best", help="The round with the best held-out score.")] = False,
+    round_number: Annotated[
+        int | None, typer.Option("--round", min=0, metavar="N", help="That round, if it is kept.")
+    ] = None,
     unconfirmed: Annotated[bool, typer.Option("--unconfirmed", help="Count rounds that are not final too.")] = False,
 ) -> None:
-    """Write the latest or best final round's model as a folder for `from_pretrained`."""
-    state_dir, bootstrap = prefer_command_line(context, state_dir=state_dir, bootstrap=bootstrap)
-    if (state_dir is None) == (bootstrap is None):
+    """Write a final round's model, by default the latest, as a folder for `from_pretrained`."""
+    state_dir, address = read_source(context, state_dir, bootstrap)
+    if not (source := address or (state_dir and StateFolder(state_dir))):
         raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
+    if best and round_number is not None:
+        raise UserError("Give either --best or --round.")
     require_vacant(out, "Pass another --out.")
-    source = StateFolder(state_dir) if state_dir else PeerAddress.parse(bootstrap or "")
-    from pulse_swarm.store.export import Wanted, export
+    from pulse_swarm.store.export import Wanted, export, write_model
     from pulse_swarm.swarm.client import copy_weights
 
-    events, wanted = EventLog(None), Wanted(best, unconfirmed)
+    events, wanted = EventLog(None), Wanted(best, unconfirmed, round_number)
     with cleaning_up_on_stop(), tempfile.TemporaryDirectory(prefix="pulse-") as scratch, showing(events):
         progress = partial(events.working, "applying patches")
         if isinstance(source, PeerAddress):
             with StateFolder.claim(Path(scratch)) as copy:
-                choice = run_interruptibly(copy_weights(source, copy, events, wanted))
-            export(copy, out, Wanted(), progress)
+                credentials = credentials_for(source, state_dir, invite)
+                choice, patches, card = run_interruptibly(copy_weights(source, credentials, copy, events, wanted))
+            write_model(copy, choice.header, patches, card, out, progress)
         else:
             choice = export(source, out, wanted, progress)
     if isinstance(source, StateFolder) and source.is_restored:

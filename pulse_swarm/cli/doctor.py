@@ -22,8 +22,9 @@ from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import counted, parameters, size
 from pulse_swarm.net.address import NetworkConfig, PeerAddress
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
+from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.store.blobs import Blobs
 
 if TYPE_CHECKING:
@@ -132,7 +133,8 @@ def _check_disk(machine: Machine, folder: Path) -> Diagnosis:
 async def _fetch_manifest(network: "Network", address: PeerAddress) -> Manifest | None:
     """Returns the run's manifest, or None if the run is private."""
     try:
-        return (await network.call(address.peer_id, DESCRIBE, Nothing())).run.body
+        found = await network.call(address.peer_id, DESCRIBE, Nothing())
+        return OrderLog(found.run).merged(filter(None, [found.amendment])).manifest
     except UnavailableError as error:
         if str(error) != PRIVATE_RUN:
             raise

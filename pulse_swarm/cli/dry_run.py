@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm.config.draft import Draft
+from pulse_swarm.config.learning_rate import effective_rate, rate_warning
 from pulse_swarm.config.model_shape import CONFIG_FILE, ModelShape
 from pulse_swarm.config.resources import MemoryEstimate
 from pulse_swarm.config.staging import stage_model, staged_reward_process
@@ -25,15 +26,14 @@ from pulse_swarm.envs.groups import Group, failures_in, parts_in, rewards_in
 from pulse_swarm.envs.reward_workers.process import RewardError
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.model.policy import Policy
-from pulse_swarm.protocol.messages import WEIGHTS_FILE
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE
 
 Json = dict[str, Any]
 
 EXAMPLE_PROMPTS = 3
 MAX_WITHOUT_SIGNAL = 0.75
 MAX_TRUNCATED = 0.5
-# Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
-MAX_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+TRAINERS_SHOWN = 1, 2, 8
 
 
 def try_run(
@@ -45,7 +45,9 @@ def try_run(
     with staged_reward_process(draft, scratch / "code", variables) as reward_process:
         stage_model(draft, folder, say)
         policy = Policy(folder, device, trainable=False)
-        environment = SingleTurnEnvironment(folder, draft.rows, settings, policy.stop_tokens, reward_process)
+        environment = SingleTurnEnvironment(
+            folder, draft.rows, settings, policy.stop_tokens, reward_process, draft.file.has_own_held_out
+        )
         rows = random.Random(settings.seed).sample(environment.training, min(prompts, len(environment.training)))
         job, positions = environment.training_job(rows, settings.seed), count()
         total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.limits.samples)
@@ -78,6 +80,8 @@ def try_run(
         "truncated": fmean(map(environment.is_truncated, completions)),
         "completion_tokens": fmean(len(completion.tokens) for completion in completions),
         "examples": [_example(environment, row, group) for row, group in signal_first[:EXAMPLE_PROMPTS]],
+        "learning_rate": settings.grpo.learning_rate,
+        "effective_learning_rate": {str(trainers): effective_rate(settings, trainers) for trainers in TRAINERS_SHOWN},
         "roles": {
             "trainer": _costs(trainer, download + draft.rows.size_bytes, traffic.trainer, traffic.trainer),
             "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),
@@ -129,7 +133,7 @@ def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[s
         )
     if len(report["rewards"]) < len(task.reward_funcs):
         yield "A reward function returned None for every completion, and is missing above."
-    if grpo.learning_rate > MAX_LEARNING_RATE and report["parameters"] > PRETRAINED_PARAMETERS:
-        yield f"A learning rate of {grpo.learning_rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
+    if warning := rate_warning(draft.file, report["parameters"]):
+        yield warning
     if not task.held_out:
         yield "No prompts are held out, so nothing will show whether the model improves."

@@ -46,6 +46,9 @@ Invite = Annotated[
     str | None,
     typer.Option(metavar="TOKEN", help="From the organiser. It saves waiting for approval, and is kept out of `ps`."),
 ]
+ReaderInvite = Annotated[
+    str | None, typer.Option(metavar="TOKEN", help="With --bootstrap, it stands in for an admitted node's key.")
+]
 MaxDisk = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Delete old rounds sooner, to keep the state folder under, say, 20GB."),

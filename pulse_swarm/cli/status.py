@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,8 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from pulse_swarm.cli.options import new_app
+from pulse_swarm.cli.credentials import credentials_for
+from pulse_swarm.cli.options import ReaderInvite, new_app
 from pulse_swarm.cli.process import printable, run_interruptibly, run_until_stopped
 from pulse_swarm.monitor.format import CHANNEL_NAMES, saving
 from pulse_swarm.net.address import PeerAddress
@@ -33,16 +35,21 @@ def status(
     bootstrap: Annotated[str, typer.Option(metavar="MADDR", help="The address that pulse-bootstrap prints.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print what /api/v1/state serves.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C or the run's end.")] = False,
+    state_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Of an admitted node, for a private run. Default: your own.")
+    ] = None,
+    invite: ReaderInvite = None,
 ) -> None:
     """Show a run's health, round, score and peers."""
     address, console = PeerAddress.parse(bootstrap), Console(highlight=False, markup=False, emoji=False)
+    credentials = credentials_for(address, state_dir, invite)
     from pulse_swarm.swarm.client import read_state, watch_state
 
     if watch:
         with Live(console=console, auto_refresh=False) as live:
-            run_until_stopped(watch_state(address, TREND_ROUNDS, _StatusPrinter(live, as_json).show))
+            run_until_stopped(watch_state(address, credentials, TREND_ROUNDS, _StatusPrinter(live, as_json).show))
     else:
-        state = json.loads(run_interruptibly(read_state(address)))
+        state = json.loads(run_interruptibly(read_state(address, credentials)))
         print(json.dumps(state, indent=2)) if as_json else console.print(_report(state))
 
 
@@ -95,8 +102,10 @@ def _facts(state: Json) -> list[str]:
     if rewards := [entry["reward"] for entry in state["history"][-TREND_ROUNDS:]]:
         lines.append(f"training reward: {rewards[-1]:.2f} {_trend(rewards)}")
     if scores := state["evaluations"]:
+        scores = [score for score in scores if score["scoring"] == scores[-1]["scoring"]]
         points = [f"{score['score']:.2f} at round {score['round']}" for score in (scores[0], *scores[1:][-1:])]
         lines.append(f"held-out score: {', '.join(points)} ({scores[-1]['prompts']} prompts)")
+    lines += [f"amended from round {each['round']}: {', '.join(each['changes'])}" for each in state["amendments"][-1:]]
     lines += [f"{CHANNEL_NAMES[name]}: {saving(size['sent'], size['dense'])}" for name, size in state["bytes"].items()]
     return lines + [f"awaits admission: {each['name']}, {each['peer_id']}" for each in state["applicants"]]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Self
 
 from pulse_swarm.config.run_file import RunFile
-from pulse_swarm.envs.datasets.load import load_table, locate
+from pulse_swarm.envs.datasets.load import is_hub_id, load_table, locate
 from pulse_swarm.envs.datasets.review import LOST_BACKSLASH, review
-from pulse_swarm.envs.datasets.rows import Rows, check_held_out
+from pulse_swarm.envs.datasets.rows import Rows, check_held_out, with_held_out_last
 from pulse_swarm.envs.datasets.table import OnProgress, no_progress, read_bytes
 from pulse_swarm.errors import UserError
-from pulse_swarm.protocol.messages import CODE_FILE_PATTERN, MAX_CODE_BYTES
+from pulse_swarm.protocol.manifest import CODE_FILE_PATTERN, MAX_CODE_BYTES
 from pulse_swarm.rewards import NEED_ANSWERS
 
 
@@ -37,18 +37,32 @@ class Draft:
         """Reads the data and the code that a run file names."""
         _check_backslashes(file, path)
         code = read_code(file, path.parent)
-        table = load_table(
-            file.data, path.parent, file.columns.names, file.dataset_config, file.dataset_train_split, progress
-        )
-        builder = file.columns.resolve(table)
-        rows = builder.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
-        check_held_out(rows, file.task.held_out)
-        notes = [issue.text for issue in review(builder, rows, file.task.reward_funcs, progress)]
-        return cls(path, file, rows, code, notes)
+        rows, notes = _read_rows(file, path, file.data, file.dataset_train_split, progress)
+        if not file.has_own_held_out:
+            check_held_out(rows, file.task.held_out)
+            return cls(path, file, rows, code, notes)
+        if not (file.eval_data or is_hub_id(file.data, path.parent) or locate(file.data, path.parent).is_dir()):
+            raise UserError(f"{path}: {file.data} is one file, with no dataset_test_split. Name another as eval_data.")
+        source, split = file.eval_data or file.data, file.dataset_test_split or "test"
+        held_out, more = _read_rows(file, path, source, split, progress)
+        joined = with_held_out_last(rows, held_out)
+        if shared := len(rows) + len(held_out) - len(joined):
+            more.append(f"Left out of training, since their prompts are held out: {shared:,} of the data's rows.")
+        file = file.model_copy(update={"task": file.task.model_copy(update={"held_out": len(held_out)})})
+        return cls(path, file, joined, code, list(dict.fromkeys(notes + more)))
 
     @property
     def model_name(self) -> str:
         return model_name(self.file, self.path)
+
+
+def _read_rows(file: RunFile, path: Path, source: str, split: str, progress: OnProgress) -> tuple[Rows, list[str]]:
+    """Returns the rows of a file or a data set's split, and what the organiser should know of them."""
+    builder = file.columns.resolve(
+        load_table(source, path.parent, file.columns.names, file.dataset_config, split, progress)
+    )
+    rows = builder.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
+    return rows, [issue.text for issue in review(builder, rows, file.task.reward_funcs, progress)]
 
 
 def model_source(file: RunFile, path: Path) -> str:

@@ -4,6 +4,9 @@ import math
 
 from pulse_swarm.config.settings import Settings, SwarmSettings
 
+# Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
+MAX_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+
 
 def scheduled_share(settings: Settings, step: int) -> float:
     """Returns the share of `learning_rate` that the run's inner step with this number gets, counting from 1."""
@@ -26,3 +29,9 @@ def effective_rate(settings: Settings, trainers: int) -> float:
     rules = settings.swarm
     added_up = trainers / (1 + (trainers - 1) / rules.critical_trainers)
     return settings.grpo.learning_rate * momentum_gain(rules) * added_up
+
+
+def rate_warning(settings: Settings, parameters: int) -> str | None:
+    if (rate := settings.grpo.learning_rate) > MAX_LEARNING_RATE and parameters > PRETRAINED_PARAMETERS:
+        return f"A learning rate of {rate:g} is likely to wreck a pretrained model. The paper's is 1e-6."
+    return None

@@ -102,6 +102,7 @@ def copy_run(draft: Draft, folder: Path, *, rounds: int | None, min_trainers: in
     table: dict[str, Any] = file.model_dump() | {
         "model": _rebased(file.model, home, folder),
         "data": _rebased(file.data, home, folder),
+        "eval_data": file.eval_data and _rebased(file.eval_data, home, folder),
     }
     table["rounds"], table["swarm"]["min_trainers"] = rounds or file.rounds, min_trainers
     table["task"]["reward_funcs"] = _rebased_rewards(file, home, folder)

@@ -61,6 +61,8 @@ class RunFile(Settings):
     data: str = Field(min_length=1, description="JSON Lines, JSON, CSV, TSV, Parquet, or a Hugging Face id")
     dataset_config: str | None = None
     dataset_train_split: str = "train"
+    dataset_test_split: str | None = Field(default=None, min_length=1)
+    eval_data: str | None = Field(default=None, min_length=1)
     prompt_column: str | None = Field(default=None, description="holds text, or a list of messages")
     prompt_template: str | None = Field(default=None, description="each {column} is filled in")
     answer_column: str | None = Field(default=None, description="reward functions get it as `answer`")
@@ -83,6 +85,10 @@ class RunFile(Settings):
             return cls.model_validate(table)
         except ValidationError as error:
             raise UserError(f"{source}: {_explain(error)}") from None
+
+    @property
+    def has_own_held_out(self) -> bool:
+        return bool(self.eval_data or self.dataset_test_split)
 
     @property
     def columns(self) -> Columns:

@@ -1,5 +1,6 @@
 """The settings of a run. Names follow TRL's where it has one, and most defaults the PULSE paper."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,9 @@ PromptForm = Literal["auto", "standard", "conversational"]
 Names = Annotated[Many[str], Strict(False), Field(max_length=32)]
 
 CISPO_CAP = 5.0  # there `epsilon_high` is the ratio's cap itself, and not its distance from 1
+
+SNAPSHOT_ROUNDS = 20
+SAVED_ROUNDS = 10  # at most, unless `save_every` says otherwise
 
 _RENAMED = {"reward": "reward_funcs", "eval_samples": "num_generations_eval"}
 
@@ -154,6 +158,7 @@ class SwarmSettings(Section):
     grace_seconds: float = Field(default=30.0, gt=0)
     exchange_timeout_seconds: float = Field(default=600.0, gt=0)
     audit_tolerance: float = Field(default=1.0, gt=0)
+    save_every: int | None = Field(default=None, ge=0, lt=2**32)
 
     @property
     def most_steps(self) -> int:
@@ -173,13 +178,19 @@ class Settings(Section):
     """Everything that the nodes of a run must agree on. The manifest pins it."""
 
     name: str = Field(default="pulse", min_length=1, max_length=80, description="shown to volunteers")
-    rounds: int = Field(default=100, ge=1, description="the run ends after this many")
+    rounds: int = Field(default=100, ge=1, lt=2**63, description="the run ends after this many")
     open: bool = Field(default=False, description="anyone who has the address may train, and so spoil the model")
     private: bool = Field(default=False, description="nobody may even sample or download without your approval")
     seed: int = Field(default=0, ge=0, lt=2**63)
     task: TaskSettings = TaskSettings()
     grpo: GrpoSettings = GrpoSettings()
     swarm: SwarmSettings = SwarmSettings()
+
+    @property
+    def save_interval(self) -> int:
+        """Every round that is a multiple of this is kept for good. By default, each has a snapshot. 0 keeps none."""
+        usual = SNAPSHOT_ROUNDS * math.ceil(self.rounds / (SNAPSHOT_ROUNDS * SAVED_ROUNDS))
+        return usual if self.swarm.save_every is None else self.swarm.save_every
 
     @model_validator(mode="after")
     def _not_both(self) -> Self:

@@ -11,12 +11,14 @@ from pulse_swarm.envs.datasets.table import OnProgress, tracked
 from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.model.base_model import problem_with_tokens, write_base_model
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE
 
 
 def stage_model(draft: Draft, folder: Path, progress: OnProgress) -> None:
-    """Writes the base model, and checks that it can read every prompt."""
+    """Writes the base model, unless the folder has it already, and checks that it can read every prompt."""
     progress(f"loading {draft.model_name}")
-    write_base_model(model_source(draft.file, draft.path), draft.file.revision, folder)
+    if not (folder / WEIGHTS_FILE).exists():
+        write_base_model(model_source(draft.file, draft.path), draft.file.revision, folder)
     config, new_tokens = AutoConfig.from_pretrained(folder).get_text_config(), draft.file.grpo.max_completion_length
     Prompter(folder, draft.file.task).check(
         tracked(draft.rows, "tokenizing the prompts", len(draft.rows), progress),

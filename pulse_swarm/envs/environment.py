@@ -64,10 +64,11 @@ class SingleTurnEnvironment:
         settings: Settings,
         stops: frozenset[int],
         reward_process: RewardProcess | None = None,
+        has_own_held_out: bool = False,
     ) -> None:
         self.prompter = Prompter(model_folder, settings.task, stops)
         self.reward_process = reward_process or RewardProcess(settings.task)
-        self.training, self.held_out = split_rows(rows, settings.task.held_out, settings.seed)
+        self.training, self.held_out = split_rows(rows, settings.task.held_out, settings.seed, has_own_held_out)
         self._settings = settings
         self._stops = stops
         self._shuffle: tuple[tuple[int, Share], list[int]] | None = None

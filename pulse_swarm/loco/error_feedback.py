@@ -11,7 +11,7 @@ from pulse_kernels import Gate, Sparse
 from pulse_kernels.optimizer import accumulate
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.loco.rules import gate_rule
+from pulse_swarm.loco.rules import at_rate, gate_rule
 from pulse_swarm.sync.spans import Spans, split_span
 
 # No weight or update comes near this. One whose top exponent bit has flipped is far beyond it.
@@ -29,9 +29,9 @@ class ErrorFeedback:
         self._shards = layout.shards
         self._rounding_keys = count()
 
-    def compress(self, theta: Tensor, master: Spans, steps: int = 0) -> Iterator[Sparse]:
+    def compress(self, theta: Tensor, master: Spans, steps: int = 0, rate: float | None = None) -> Iterator[Sparse]:
         """Adds the pseudo-gradient of so many steps to the buffer, and yields each shard's entries that are visible."""
-        rule = gate_rule(self._settings, steps)
+        rule = gate_rule(at_rate(self._settings, rate), steps)
         return (self._gate(theta, master, shard, rule) for shard in self._shards)
 
     def accumulate(self, origin: Spans, master: Spans) -> None:
@@ -40,9 +40,9 @@ class ErrorFeedback:
             start = origin[span].to(self.values.device)
             self.values[span] += start - self._outer_step(start, master, span)
 
-    def add_back(self, shards: Iterable[Sparse], sign: int) -> None:
+    def add_back(self, shards: Iterable[Sparse], sign: int, rate: float | None = None) -> None:
         """Adds back (+1) a contribution that no commit included, or takes it out again (-1)."""
-        unit = sign * (gate_rule(self._settings).quantum or 1.0)
+        unit = sign * (gate_rule(at_rate(self._settings, rate)).quantum or 1.0)
         for span, entries in zip(self._shards, shards, strict=True):
             indices, values = entries.to(self.values.device)
             self.values[span][indices] += values.float() * unit

@@ -24,7 +24,8 @@ class OuterOptimizer(Protocol):
 
     It knows nothing of models. A pseudo-gradient is `origin` less the master weights. Where a method takes `steps`,
     those are the inner steps of each contribution, and `stale_steps` counts those of all that came before the last
-    commit. What only reads `theta` may run beside anything else that does.
+    commit. `rate` is the learning rate of the config that the shards are under, by default the optimizer's own.
+    What only reads `theta` may run beside anything else that does.
     """
 
     @property
@@ -42,19 +43,19 @@ class OuterOptimizer(Protocol):
     def weights_at(self, rounds_ago: int) -> Spans:
         """Returns a recent round's BF16 weights, flat. They are valid until `theta` changes."""
 
-    def set_in_flight(self, local_copies: Sequence[bytes]) -> None:
+    def set_in_flight(self, local_copies: Sequence[bytes], rate: float | None = None) -> None:
         """Moves `origin` to where this contribution alone leads, or back to `theta`. A change to `theta` ends that."""
 
     def accumulate(self, master: Spans) -> None:
         """Adds the pseudo-gradient to the error buffer."""
 
-    def compress(self, master: Spans, steps: int) -> list[CompressedShard]:
+    def compress(self, master: Spans, steps: int, rate: float | None = None) -> list[CompressedShard]:
         """Adds the pseudo-gradient to the error buffer, and takes out the entries that are visible in BF16.
 
         No contribution may be in flight.
         """
 
-    def add_back(self, local_copies: Iterable[bytes], sign: int) -> None:
+    def add_back(self, local_copies: Iterable[bytes], sign: int, rate: float | None = None) -> None:
         """Adds a contribution that no commit included back to the error buffer (+1), or takes it out again (-1)."""
 
     def discard_unsent(self) -> None:
@@ -63,17 +64,36 @@ class OuterOptimizer(Protocol):
     def sketches(self, local_copies: Iterable[bytes], challenge: str) -> tuple[LinearSketch, ...]:
         """Returns the linear sketch of each shard of a contribution. It touches no state."""
 
-    def reduce(self, shard: int, parts: Iterable[bytes], steps: Sequence[int]) -> bytes:
+    def reduce(self, shard: int, parts: Iterable[bytes], steps: Sequence[int], rate: float | None = None) -> bytes:
         """Sums the trainers' parts of a shard. Raises `BadShardError` for one that no honest trainer could send."""
 
-    def check_sum(self, shard: int, total: bytes, steps: Sequence[int], attestations: Sequence[Attestation]) -> None:
+    def check_sum(
+        self,
+        shard: int,
+        total: bytes,
+        steps: Sequence[int],
+        attestations: Sequence[Attestation],
+        rate: float | None = None,
+    ) -> None:
         """Raises `PeerError` if a sum is beyond what its contributors can send, or differs from what they attest."""
 
-    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str, stale_steps: int = 0) -> StepPreview:
+    def preview(
+        self,
+        sums: Iterable[bytes],
+        steps: Sequence[int],
+        base_hash: str,
+        stale_steps: int = 0,
+        rate: float | None = None,
+    ) -> StepPreview:
         """Returns where the outer step would lead, and changes nothing. `base_hash` is the present weights hash."""
 
     def apply(
-        self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None, stale_steps: int = 0
+        self,
+        sums: Iterable[bytes],
+        steps: Sequence[int],
+        shift: Shift | None = None,
+        stale_steps: int = 0,
+        rate: float | None = None,
     ) -> None:
         """Takes the outer step. With `shift`, it rebases the master weights: they move as far as `origin` does."""
 

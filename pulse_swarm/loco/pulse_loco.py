@@ -17,7 +17,7 @@ from pulse_swarm.loco.error_feedback import ErrorFeedback
 from pulse_swarm.loco.layout import overlaps
 from pulse_swarm.loco.local_copies import decode_local_copy, encode_local_copy
 from pulse_swarm.loco.outer_optimizer import CompressedShard, Shift
-from pulse_swarm.loco.rules import gate_rule
+from pulse_swarm.loco.rules import at_rate, gate_rule
 from pulse_swarm.loco.shard_cache import ShardCache
 from pulse_swarm.loco.shards import blaming, decode_shard, encode_shard
 from pulse_swarm.loco.shared_state import Rebase, SharedState, StepPreview
@@ -48,22 +48,22 @@ class PulseLoco:
     def weights_at(self, rounds_ago: int) -> Spans:
         return self.shared.weights_at(rounds_ago)
 
-    def set_in_flight(self, local_copies: Sequence[bytes]) -> None:
-        self.origin = self._theta_less(local_copies) if local_copies else self.theta
+    def set_in_flight(self, local_copies: Sequence[bytes], rate: float | None = None) -> None:
+        self.origin = self._theta_less(local_copies, rate) if local_copies else self.theta
 
     def accumulate(self, master: Spans) -> None:
         self.feedback.accumulate(self.origin, master)
 
-    def compress(self, master: Spans, steps: int) -> list[CompressedShard]:
+    def compress(self, master: Spans, steps: int, rate: float | None = None) -> list[CompressedShard]:
         assert self.origin is self.theta
         compressed = []
-        for shard, entries in enumerate(self.feedback.compress(self.theta, master, steps)):
+        for shard, entries in enumerate(self.feedback.compress(self.theta, master, steps, rate)):
             data, elements = self._encode(shard, entries), len(self._thetas[shard])
             compressed.append(CompressedShard(data, encode_local_copy(entries, data, elements, self._mode)))
         return compressed
 
-    def add_back(self, local_copies: Iterable[bytes], sign: int) -> None:
-        self.feedback.add_back(self._own_entries(local_copies), sign)
+    def add_back(self, local_copies: Iterable[bytes], sign: int, rate: float | None = None) -> None:
+        self.feedback.add_back(self._own_entries(local_copies), sign, rate)
 
     def discard_unsent(self) -> None:
         self.feedback.values.zero_()
@@ -72,16 +72,23 @@ class PulseLoco:
     def sketches(self, local_copies: Iterable[bytes], challenge: str) -> tuple[LinearSketch, ...]:
         return tuple(sketch_of(entries, challenge) for entries in self._own_entries(local_copies))
 
-    def reduce(self, shard: int, parts: Iterable[bytes], steps: Sequence[int]) -> bytes:
+    def reduce(self, shard: int, parts: Iterable[bytes], steps: Sequence[int], rate: float | None = None) -> bytes:
         theta, decoded = self._thetas[shard], list[Sparse]()
         for position, (data, its_steps) in enumerate(zip(parts, steps, strict=True)):
             with blaming(position):
                 decoded.append(self._decode(shard, data, keeps=len(steps) == 1))
-                check_part(decoded[-1], theta, gate_rule(self._settings, its_steps))
+                check_part(decoded[-1], theta, gate_rule(at_rate(self._settings, rate), its_steps))
         return data if len(steps) == 1 else self._encode(shard, pulse_kernels.sparse_sum(decoded, len(theta)))
 
-    def check_sum(self, shard: int, total: bytes, steps: Sequence[int], attestations: Sequence[Attestation]) -> None:
-        entries, rule = self._decode(shard, total), gate_rule(self._settings, max(steps))
+    def check_sum(
+        self,
+        shard: int,
+        total: bytes,
+        steps: Sequence[int],
+        attestations: Sequence[Attestation],
+        rate: float | None = None,
+    ) -> None:
+        entries, rule = self._decode(shard, total), gate_rule(at_rate(self._settings, rate), max(steps))
         if len(steps) == 1:
             check_part(entries, self._thetas[shard], rule)
         else:
@@ -89,14 +96,26 @@ class PulseLoco:
         if attestations:
             check_sketches(entries, attestations[0].challenge, [each.sketches[shard] for each in attestations])
 
-    def preview(self, sums: Iterable[bytes], steps: Sequence[int], base_hash: str, stale_steps: int = 0) -> StepPreview:
-        return self.shared.preview(self._entries_of(sums), steps, base_hash, stale_steps)
+    def preview(
+        self,
+        sums: Iterable[bytes],
+        steps: Sequence[int],
+        base_hash: str,
+        stale_steps: int = 0,
+        rate: float | None = None,
+    ) -> StepPreview:
+        return self.shared.preview(self._entries_of(sums), steps, base_hash, stale_steps, rate)
 
     def apply(
-        self, sums: Iterable[bytes], steps: Sequence[int], shift: Shift | None = None, stale_steps: int = 0
+        self,
+        sums: Iterable[bytes],
+        steps: Sequence[int],
+        shift: Shift | None = None,
+        stale_steps: int = 0,
+        rate: float | None = None,
     ) -> None:
         origin = self._theta_less(()) if self.origin is self.theta else self.origin
-        self.shared.apply(self._entries_of(sums), steps, Rebase(origin, shift) if shift else None, stale_steps)
+        self.shared.apply(self._entries_of(sums), steps, Rebase(origin, shift) if shift else None, stale_steps, rate)
         self._theta_changed()
 
     def weights_hash(self) -> str:
@@ -157,9 +176,9 @@ class PulseLoco:
         for theta, data in zip(self._thetas, local_copies, strict=True):
             yield decode_local_copy(data, len(theta), self._mode)
 
-    def _theta_less(self, local_copies: Sequence[bytes]) -> Spans:
+    def _theta_less(self, local_copies: Sequence[bytes], rate: float | None = None) -> Spans:
         """Returns `theta` less a contribution, if one is given. Each span that is read is a copy."""
-        unit = np.float32(gate_rule(self._settings).quantum or 1)
+        unit = np.float32(gate_rule(at_rate(self._settings, rate)).quantum or 1)
 
         @lru_cache(1)
         def sent_in(shard: int) -> Sparse:

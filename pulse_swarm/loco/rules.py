@@ -14,6 +14,13 @@ ADAM_REACH = 1.2
 STALE_CAUTION = 3
 
 
+def at_rate(settings: Settings, rate: float | None) -> Settings:
+    """Returns the settings with the learning rate that some work was done at. None stands for their own."""
+    if rate is None:
+        return settings
+    return settings.model_copy(update={"grpo": settings.grpo.model_copy(update={"learning_rate": rate})})
+
+
 def gate_rule(settings: Settings, steps: int = 0) -> Gate:
     """Returns the gate for a contribution of so many inner steps. One of fewer than a round's has a round's reach."""
     return Gate(

@@ -18,7 +18,7 @@ from pulse_kernels.threads import parallel_map, parallel_stream
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.loco.changes import Changes, rounded
 from pulse_swarm.loco.layout import Layout
-from pulse_swarm.loco.rules import outer_rule
+from pulse_swarm.loco.rules import at_rate, outer_rule
 from pulse_swarm.sync.hashing import digest, hash_chunks
 from pulse_swarm.sync.publisher import write_patch
 from pulse_swarm.sync.spans import Spans, copy_spans, split_span
@@ -90,10 +90,16 @@ class SharedState:
         return _state_hash(parallel_map(digest, [t[shard] for shard in self.layout.shards for t in self._hashed]))
 
     def preview(
-        self, sums: Iterable[Sparse], steps: Sequence[int], base_hash: str, stale_steps: int = 0
+        self,
+        sums: Iterable[Sparse],
+        steps: Sequence[int],
+        base_hash: str,
+        stale_steps: int = 0,
+        rate: float | None = None,
     ) -> StepPreview:
         """Computes the step block by block, on copies. `base_hash` is the present weights hash."""
-        rule, changes, digests = outer_rule(self._settings, steps, stale_steps), list[Changes](), list[bytes]()
+        rule = outer_rule(at_rate(self._settings, rate), steps, stale_steps)
+        changes, digests = list[Changes](), list[bytes]()
         for shard, total in zip(self.layout.shards, sums, strict=True):
             hashes = [blake3() for _ in self._hashed]
 
@@ -109,10 +115,15 @@ class SharedState:
         return StepPreview(result_hash, _state_hash(digests), patch.getvalue(), sum(each.changed for each in changes))
 
     def apply(
-        self, sums: Iterable[Sparse], steps: Sequence[int], rebase: Rebase | None = None, stale_steps: int = 0
+        self,
+        sums: Iterable[Sparse],
+        steps: Sequence[int],
+        rebase: Rebase | None = None,
+        stale_steps: int = 0,
+        rate: float | None = None,
     ) -> None:
         """Takes the outer step. With `rebase`, it reports how far each span of `theta` has moved from `origin`."""
-        rule, undo = outer_rule(self._settings, steps, stale_steps), list[Changes]()
+        rule, undo = outer_rule(at_rate(self._settings, rate), steps, stale_steps), list[Changes]()
 
         def step(shard: slice, total: Sparse, block: slice) -> Changes:
             return _step([tensor[block] for tensor in self._hashed], block.start - shard.start, total, rule)[0]

@@ -20,7 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pulse_swarm.errors import PatchError, UserError
 from pulse_swarm.model.base_model import check_self_contained, is_multimodal, quiet_transformers
-from pulse_swarm.protocol.messages import WEIGHTS_FILE
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE
 from pulse_swarm.sync.binding import Binding, bind
 from pulse_swarm.sync.live import LiveWeights
 from pulse_swarm.sync.on_disk import OnDisk

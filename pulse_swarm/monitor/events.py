@@ -25,8 +25,10 @@ REMEMBERED_OFFENDERS = 4096
 class EventLog:
     """Appends events to a file, if it has one, and passes them to listeners. Use it from the event loop's thread."""
 
-    def __init__(self, path: Path | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._path, self._clock = path, clock
+    def __init__(
+        self, path: Path | None, clock: Callable[[], float] = time.monotonic, max_bytes: int | None = None
+    ) -> None:
+        self._path, self._clock, self._max_bytes = path, clock, max_bytes
         self._listeners: list[Callable[[Event], None]] = []
         self._last_progress = 0.0
         self._rates = Rates()
@@ -49,7 +51,7 @@ class EventLog:
         if self._path:
             with self._path.open("a") as file:
                 file.write(_as_json(record) + "\n")
-                if file.tell() > MAX_LOG_BYTES:
+                if file.tell() > (self._max_bytes or MAX_LOG_BYTES):
                     self._path.replace(_older(self._path))
         for listener in self._listeners:
             listener(record | (secrets or {}))

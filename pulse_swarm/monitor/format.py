@@ -30,6 +30,7 @@ _ORDERS = {
     "resume": "resumed the run",
     "stop": "stopped the run",
     "rollback": "rolled the run back",
+    "amend": "amended the run",
     "recover": "restored the run from a backup",
 }
 
@@ -96,6 +97,10 @@ def describe(event: Event) -> str | None:
         case {"event": "applied", "peer_id": peer, "name": name, "role": role}:
             command = shlex.join(["pulse-swarm", "admit", peer, "--state-dir", event["state_dir"]])
             return f"{name!r} asks to join as a {role}. To approve: {command}"
+        case {"event": "order", "action": "amend", "round": int(number)}:
+            return f"the organiser has amended the run, from round {number + 1} on"
+        case {"event": "amended", "changes": changes}:
+            return f"training under the amendment, which changes {', '.join(changes) or 'nothing here'}"
         case {"event": "order", "action": action}:
             return f"the organiser has {_ORDERS[action].format_map(event)}"
         case {"event": "saved", "round": number}:

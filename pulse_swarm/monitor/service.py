@@ -23,12 +23,20 @@ async def start_monitoring(
     poller = PeerTablePoller(member.chain, membership, member.transport)
     address = str(join_address) if join_address else None
     collector = Collector(
-        member.chain_sync, membership, poller, member.admission, member.examples, folder, events, address
+        member.chain_sync,
+        membership,
+        poller,
+        member.admission,
+        member.examples,
+        member.samples.log,
+        folder,
+        events,
+        address,
     )
 
     async def on_state(peer: str, request: StateRequest) -> Bytes:
         view = await collector.collect()
-        view = view if member.chain.orders.may_train(peer) else view.redacted()
+        view = view if member.access.is_insider(peer) else view.redacted()
         return Bytes(data=json.dumps(swarm_state(view, request.last)).encode())
 
     member.spawn(poller.keep_polling())

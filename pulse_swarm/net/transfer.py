@@ -10,7 +10,7 @@ from typing import Any
 from pulse_swarm.condition import Condition, now
 from pulse_swarm.errors import CutOffError, RefusedError, UnavailableError
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.messages import BlobRef
+from pulse_swarm.protocol.manifest import BlobRef
 from pulse_swarm.protocol.methods import BLOB_CHUNK, BLOB_INDEX, Bytes, ChunkRequest, IndexRequest
 from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.store.blobs import CHUNK_BYTES, Arrival, Blobs, chunks_in, is_chunk, is_index, reference_to

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import Commit, Contribution, Finality, Manifest
+from pulse_swarm.protocol.manifest import Manifest
+from pulse_swarm.protocol.messages import Commit, Contribution, Finality
 from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.protocol.validation import check_commit
 from pulse_swarm.protocol.wire import Signed
@@ -160,6 +161,8 @@ class Chain:
 
     def _validate(self, header: CommitHeader, *, is_vouched: bool = False) -> None:
         is_exempt = is_vouched or self.lacks_anchor
-        is_against_orders = not is_exempt and self.orders.voids(header.epoch, header.contributors)
+        is_against_orders = (
+            header.parent and not is_exempt and self.orders.voids(header.epoch, header.contributors, header.config)
+        )
         if is_against_orders or header.id in self._refused or (header.parent and header.parent.id in self._void):
             self._void.add(header.id)

@@ -7,7 +7,17 @@ from sys import intern
 from typing import NamedTuple, Self
 
 from pulse_swarm.config.settings import TaskSettings
-from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Position, Timing, authors, steps_in
+from pulse_swarm.protocol.manifest import ConfigRef, Manifest
+from pulse_swarm.protocol.messages import (
+    Commit,
+    Contribution,
+    Evaluation,
+    Position,
+    Timing,
+    authors,
+    config_of,
+    steps_in,
+)
 from pulse_swarm.protocol.reports import Report, mean_metrics
 from pulse_swarm.protocol.wire import Signed
 
@@ -101,7 +111,19 @@ class RoundStats:
 class CommitHeader:
     """A node of the commit tree, compared by identity. The root is round 0: the base model, with the run's id."""
 
-    __slots__ = ("_commit", "_load", "epoch", "id", "parent", "round", "scoreboard", "stats", "weights_hash", "work")
+    __slots__ = (
+        "_commit",
+        "_load",
+        "config",
+        "epoch",
+        "id",
+        "parent",
+        "round",
+        "scoreboard",
+        "stats",
+        "weights_hash",
+        "work",
+    )
 
     def __init__(
         self, id: str, weights_hash: str, parent: "CommitHeader | None" = None, commit: Signed[Commit] | None = None
@@ -114,7 +136,11 @@ class CommitHeader:
         self.stats = RoundStats.of(commit.body) if commit else RoundStats()
         self.work: int = parent.work + self.stats.steps if parent else 0
         """Inner steps contributed since the root."""
-        self.scoreboard: Scoreboard = parent._scoreboard_after(self.stats.evaluations) if parent else Scoreboard()
+        config = config_of(commit.body.contributions) if commit else None
+        self.config: ConfigRef | None = parent.config if parent and parent.config == config else config  # one object
+        self.scoreboard = Scoreboard(latest_round=self.round - 1)
+        if parent and parent.scoring == self.scoring:
+            self.scoreboard = parent._scoreboard_after(self.stats.evaluations)
         self._commit = commit
         self._load: Callable[[str], Signed[Commit]] | None = None
 
@@ -134,12 +160,23 @@ class CommitHeader:
         return self.stats.contributors
 
     @property
+    def scoring(self) -> int:
+        """The `scoring` of its config. A round is scored only under that."""
+        return self.config.scoring if self.config else 0
+
+    @property
     def position(self) -> Position:
         return Position(round=self.round, commit=self.id, weights_hash=self.weights_hash)
 
     @property
     def is_in_memory(self) -> bool:
         return self._commit is not None
+
+    def end_reason(self, manifest: Manifest) -> str | None:
+        """Returns why a run under this config is over at this commit, or None."""
+        if self.round >= manifest.settings.rounds:
+            return "its rounds are done"
+        return self.scoreboard.reason_to_stop(manifest.settings.task) if self.scoring == manifest.scoring else None
 
     def release(self, load: Callable[[str], Signed[Commit]]) -> None:
         """Frees the commit, which takes about 10 kB for each contributor. `load` gets it back by its id."""

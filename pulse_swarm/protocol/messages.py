@@ -1,14 +1,12 @@
 """The messages that peers sign."""
 
-import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from blake3 import blake3
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from pulse_swarm.config.settings import Settings
 from pulse_swarm.protocol.identity import PeerId
+from pulse_swarm.protocol.manifest import BlobRef, ConfigRef, Manifest
 from pulse_swarm.protocol.reports import Metrics, Report
 from pulse_swarm.protocol.wire import Signable, Signed
 from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds, stored_as
@@ -16,76 +14,16 @@ from pulse_swarm.schema import Count, Figure, Frozen, Hash, Label, Many, Seconds
 MAX_CONTRIBUTORS = 255
 MAX_ADDRESSES = 4
 MAX_ATTEMPT = 2**32
-WEIGHTS_FILE = "model.safetensors"
-CODE_FILE_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
-MAX_CODE_BYTES = 16 << 20
-# A manifest names every setting that its release has. These stand for how runs went before they were settings.
-_FORMAT_1_SETTINGS: dict[str, dict[str, float]] = {
-    "grpo": {"anneal_below": 0.0},
-    "swarm": {"max_steps_factor": 1, "overlap_above": 1.0, "critical_trainers": 1.0},
-}
+MAX_WANTED_ROUNDS = 256
 
 Role = Literal["bootstrap", "trainer", "rollout"]
-# A plain name with a data format's suffix: it can neither leave its folder nor be code.
-ModelFileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|jinja|model)$")]
 # Where a peer listens, as TCP multiaddrs. Others may or may not be able to get there.
 Addresses = Annotated[Many[Label], Field(max_length=MAX_ADDRESSES)]
 LinearSketch = tuple[Figure, Figure, Figure, Figure]
 """A random projection of a shard under a challenge. The sketch of a sum is the sum of its parts' sketches."""
 
 
-class BlobRef(Frozen):
-    """The name of a blob: its hash and its size in bytes."""
-
-    hash: Hash
-    size: Count
-
-
-class Manifest(Signable):
-    """The definition of a run. The organiser signs it, and its id is the run's id."""
-
-    TAG = "Manifest"
-    settings: Settings
-    model_name: Label
-    model_files: dict[ModelFileName, BlobRef]
-    parameters: Count
-    weights_hash: Hash
-    data: BlobRef
-    code_files: dict[Annotated[str, Field(pattern=CODE_FILE_PATTERN)], BlobRef] = Field(default_factory=dict)
-
-    @property
-    def trainer_files(self) -> list[BlobRef]:
-        """The blobs that only peers that may train can fetch."""
-        return [self.data, *self.code_files.values()]
-
-    @property
-    def code_hash(self) -> str | None:
-        """The hash that a volunteer consents to. It covers the reward functions' names and all of their files."""
-        if not (functions := self.settings.task.custom_rewards):
-            return None
-        covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
-        return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
-
-    @field_validator("settings", mode="before")
-    @classmethod
-    def _keep_its_rule(cls, settings: Any) -> Any:
-        for name, implied in _FORMAT_1_SETTINGS.items():
-            if isinstance(settings, dict) and isinstance(section := settings.get(name), dict):
-                settings = settings | {name: implied | section}
-        return settings
-
-    @model_validator(mode="after")
-    def _has_its_files(self) -> Self:
-        if set(self.settings.task.code_files) != set(self.code_files):
-            raise ValueError("its reward files are not those that its settings name")
-        if any(blob.size > MAX_CODE_BYTES for blob in self.code_files.values()):
-            raise ValueError("a reward file is too large")
-        if WEIGHTS_FILE not in self.model_files:
-            raise ValueError(f"a run needs {WEIGHTS_FILE}")
-        return self
-
-
-Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback", "recover"]
+Action = Literal["admit", "ban", "pause", "resume", "stop", "rollback", "recover", "amend"]
 
 
 class Order(Signable):
@@ -97,12 +35,15 @@ class Order(Signable):
     action: Action
     peer: PeerId | None = None
     anchor: Hash | None = None
+    manifest: Manifest | None = None
+    """An amendment's config. It holds for the rounds after the anchor."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        needed = self.action in ("admit", "ban"), self.action in ("ban", "rollback", "recover")
-        if (bool(self.peer), bool(self.anchor)) != needed:
-            raise ValueError("its peer and anchor do not fit its action")
+        action = self.action
+        needed = action in ("admit", "ban"), action in ("ban", "rollback", "recover", "amend"), action == "amend"
+        if (bool(self.peer), bool(self.anchor), bool(self.manifest)) != needed:
+            raise ValueError("its peer, anchor and manifest do not fit its action")
         return self
 
 
@@ -162,6 +103,8 @@ class Contribution(Signable):
     evaluation: Evaluation | None = None
     """The trainer's latest evaluation, if no contribution has carried it yet. This is how scores enter the chain."""
     report: Report = Report()
+    config: ConfigRef | None = None
+    """All contributions of a plan or a commit name the same."""
 
 
 Contributions = Annotated[Many[Signed[Contribution]], Field(min_length=1, max_length=MAX_CONTRIBUTORS)]
@@ -247,6 +190,8 @@ class Finality(Signable):
     bootstrap: PeerId
     halt: Count = 0
     """The number of the pause or stop that takes effect at this commit, if one does."""
+    wanted_rounds: Annotated[Many[Count], Field(max_length=MAX_WANTED_ROUNDS)] = ()
+    """The saved rounds that the bootstrap lacks, and that trainers therefore keep."""
 
     @property
     def rank(self) -> tuple[int, int, int, str]:
@@ -308,6 +253,13 @@ class Status(Signable):
         return self.stored or self.head
 
 
+class Voucher(Signable):
+    """A peer's word that a short-lived identity is its own user's, and may read what the peer may."""
+
+    TAG = "Voucher"
+    reader: PeerId
+
+
 RoundMessage = Signed[Contribution | Plan | ShardSum]
 
 
@@ -317,6 +269,10 @@ def steps_in(contributions: Sequence[Signed[Contribution]]) -> tuple[int, ...]:
 
 def stale_steps_in(contributions: Sequence[Signed[Contribution]]) -> int:
     return sum(contribution.body.stale_steps for contribution in contributions)
+
+
+def config_of(contributions: Sequence[Signed[Contribution]]) -> ConfigRef | None:
+    return contributions[0].body.config
 
 
 def authors(contributions: Sequence[Signed[Contribution]]) -> tuple[str, ...]:

@@ -1,21 +1,23 @@
 """The RPC methods that one peer can call on another: their requests, replies and limits."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field
 
-from pulse_swarm.protocol.identity import PeerId
+from pulse_swarm.protocol.group_records import MAX_GROUPS_READ, GroupFilter, GroupRecord
+from pulse_swarm.protocol.identity import Identity, PeerId
+from pulse_swarm.protocol.manifest import BlobRef, ConfigRef, Manifest
 from pulse_swarm.protocol.messages import (
     Addresses,
     Attestation,
     BestRound,
-    BlobRef,
     Commit,
     Contribution,
+    Evaluation,
     Finality,
     HeldOutExamples,
-    Manifest,
     Order,
     Plan,
     Role,
@@ -23,6 +25,7 @@ from pulse_swarm.protocol.messages import (
     ShardSum,
     Snapshots,
     Status,
+    Voucher,
 )
 from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.protocol.rate_limits import MAX_STREAMS
@@ -33,12 +36,15 @@ from pulse_swarm.schema import Count, Frozen, Hash, Label, Many, Seconds
 
 # Of the requests below, and of what nodes must compute alike, such as the built-in rewards. Signed messages are
 # stored, and so have a version of their own.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
 MAX_APPLICANTS = 32
+MAX_VOUCHERS = 8
+MAX_SCORES_DESCRIBED = 8
 PRIVATE_RUN = "the run is private"  # why `describe` is refused
+NOT_ADMITTED = "only the organiser and admitted peers may read that"
 CATCHING_UP = "it has just started, and is catching up with the run's peers"
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -82,6 +88,23 @@ class Description(Frozen):
     finality: Signed[Finality] | None = None
     is_restored: bool = False
     """Whether this is a bootstrap that was restored from a backup, and has not caught up yet."""
+    amendment: Signed[Order] | None = None
+    """The latest, so that a volunteer is told of the run as it now is."""
+    scores: Annotated[Many[Evaluation], Field(max_length=MAX_SCORES_DESCRIBED)] = ()
+    """The latest of those that may be in no commit."""
+
+
+class PatchesRequest(Frozen):
+    """A request for the names of the patches that lead from the base model to a commit."""
+
+    commit: Hash
+
+
+class Patches(Frozen):
+    """Those patches. If the peer lacks one, it says instead which rounds it has kept."""
+
+    patches: Annotated[tuple[BlobRef, ...], Field(fail_fast=True)] | None
+    kept: Label = ""
 
 
 class Heartbeat(Frozen):
@@ -195,8 +218,8 @@ class RoundPost(Frozen):
 
     @classmethod
     def of(cls, message: RoundMessage) -> Self:
-        field = {Contribution: "contribution", Plan: "plan", ShardSum: "sum"}[type(message.body)]
-        return cls.model_validate({field: message})
+        name = {Contribution: "contribution", Plan: "plan", ShardSum: "sum"}[type(message.body)]
+        return cls.model_validate({name: message})
 
     def messages(self) -> list[RoundMessage]:
         return [message for message in (self.contribution, self.plan, self.sum) if message]
@@ -208,6 +231,8 @@ class SampleRequest(Frozen):
     run: Hash
     round: Count
     job: SamplingJob
+    config: ConfigRef | None = None
+    """The config whose limits the job keeps to."""
 
 
 class Samples(Frozen):
@@ -258,18 +283,43 @@ class Verdict(Frozen):
     standing: Literal["admitted", "banned", "waiting", "wrong invite"]
 
 
+@dataclass(frozen=True)
+class Credentials:
+    """The keys, or the invite, with which a command shows that its user is admitted. Neither is ever sent."""
+
+    keys: Sequence[Identity] = ()
+    invite: str | None = field(default=None, repr=False)
+
+
+class ReaderRequest(Frozen):
+    """A request to read the run as an admitted peer may, on such a peer's voucher or with proof of the invite."""
+
+    vouchers: Annotated[Many[Signed[Voucher]], Field(max_length=MAX_VOUCHERS)] = ()
+    proof: Hash | None = None
+
+
+class Groups(Frozen):
+    """Training groups, the latest first."""
+
+    groups: Annotated[Many[GroupRecord], Field(max_length=MAX_GROUPS_READ)]
+
+
 _BULK: dict[str, Any] = {"timeout_seconds": 120}
 
 APPLY = Method("apply", Application, Verdict, 20, "anyone", timeout_seconds=20)
 DESCRIBE = Method("describe", Nothing, Description, 5, "anyone", max_reply_bytes=_MIB)
 HEARTBEAT = Method("greet", Heartbeat, Heartbeat, 200, "anyone")  # older nodes call this, and are told to upgrade
-ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=256 * _KIB)
+ORDERS = Method("orders", OrdersRequest, OrdersPage, 20, "anyone", max_reply_bytes=_MIB)
+PATCHES = Method("patches", PatchesRequest, Patches, 2, max_reply_bytes=_MIB)
 PEER_LIST = Method("peer-list", PeerListRequest, PeerList, 4, max_reply_bytes=16 * _MIB)
 COMMITS = Method("commits", CommitsRequest, Commits, 10, max_reply_bytes=16 * _MIB, stall_seconds=10, **_BULK)
 BLOB_INDEX = Method("blob-index", IndexRequest, Bytes, 1000, max_reply_bytes=16 * _MIB, **_BULK)
 BLOB_CHUNK = Method("blob-chunk", ChunkRequest, Bytes, 2000, max_reply_bytes=2 * _MIB, stall_seconds=15, **_BULK)
 JOIN_TREE = Method("join-tree", TreeRequest, TreeParents, 50, max_reply_bytes=64 * _KIB, timeout_seconds=5)
 STATE = Method("state", StateRequest, Bytes, 1, max_reply_bytes=64 * _MIB, timeout_seconds=30)
+READ_AS = Method("read-as", ReaderRequest, Nothing, 2, "anyone")
+POST_GROUP = Method("post-group", GroupRecord, Nothing, 20, "trainers", max_request_bytes=256 * _KIB, at_once=2)
+READ_GROUPS = Method("read-groups", GroupFilter, Groups, 2, "anyone", max_reply_bytes=9 * _MIB, timeout_seconds=30)
 ROUND = Method("round", RoundPost, Nothing, 1000, "trainers", max_request_bytes=8 * _MIB)
 ATTEST = Method("attest", AttestationRequest, AttestationReply, 20, "trainers", timeout_seconds=600)
 _LONG: dict[str, Any] = {"timeout_seconds": 600, "is_open_ended": True, "at_once": MAX_STREAMS // 2}

@@ -6,7 +6,9 @@ from typing import Literal
 from blake3 import blake3
 
 from pulse_swarm.errors import PeerError
-from pulse_swarm.protocol.messages import Manifest, Order, Role
+from pulse_swarm.protocol.amendments import changes_between
+from pulse_swarm.protocol.manifest import ConfigRef, Manifest
+from pulse_swarm.protocol.messages import Order, Role
 from pulse_swarm.protocol.wire import Signed
 
 MAX_ORDERS = 16384
@@ -36,16 +38,29 @@ class OrderLog:
         self.epoch = 0
         """The number of the latest rollback."""
         self.anchor: str | None = None
-        """The commit named by the latest ban or rollback. It and all that leads to it stay valid."""
+        """The commit named by the latest ban, rollback or amendment. It and all that leads to it stay valid."""
+        self.config: ConfigRef | None = None
+        """The config that new rounds are made under: the latest amendment's."""
+        self.manifests: dict[ConfigRef | None, Manifest] = {None: run.body}
         self.digest: str | None = None
         """The digest of the whole log, or None if it is empty."""
         self.digests: list[str | None] = [None]
         """The digest of each prefix of the log, by its length."""
         for order in self.log:
             self._apply(order.body)
+            if order.body.manifest:
+                self._amend(order.id, order.body.manifest)
             self.digest = blake3(f"{self.digest or run.id}:{order.id}".encode()).hexdigest()
             self.digests.append(self.digest)
         self._lengths = {digest: length for length, digest in enumerate(self.digests)}
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.manifests[self.config]
+
+    @property
+    def latest_amendment(self) -> Signed[Order] | None:
+        return next((order for order in reversed(self.log) if order.body.manifest), None)
 
     @property
     def access(self) -> Literal["open", "private", "approval"]:
@@ -54,7 +69,7 @@ class OrderLog:
     @property
     def round_conditions(self) -> object:
         """The state that a round under way depends on."""
-        return self.state, self.epoch, self.banned
+        return self.state, self.epoch, self.banned, self.config
 
     def merged(self, more: Iterable[Signed[Order]]) -> "OrderLog":
         new = set(more).difference(self.log)
@@ -63,6 +78,10 @@ class OrderLog:
                 raise PeerError("an order that the organiser did not sign")
             if order.body.run != self._run.id:
                 raise PeerError("an order of another run")
+            if (later := order.body.manifest) and any(
+                each.why_fixed for each in changes_between(self._run.body, later)
+            ):
+                raise PeerError("an amendment of what cannot change")
         return OrderLog(self._run, [*self.log, *new]) if new else self
 
     def length_of(self, digest: str | None) -> int | None:
@@ -79,9 +98,15 @@ class OrderLog:
             return "an outsider in a private run"
         return None if role != "trainer" or self.may_train(peer) else "a trainer that the organiser has not admitted"
 
-    def voids(self, epoch: int, contributors: Iterable[str]) -> bool:
+    def voids(self, epoch: int, contributors: Iterable[str], config: ConfigRef | None) -> bool:
         """Returns whether the orders rule out such a commit, unless it leads to the anchor."""
-        return epoch < self.epoch or not self.banned.isdisjoint(contributors)
+        is_superseded = config != self.config and config in self.manifests
+        return epoch < self.epoch or is_superseded or not self.banned.isdisjoint(contributors)
+
+    def _amend(self, order_id: str, manifest: Manifest) -> None:
+        rate, every = manifest.settings.grpo.learning_rate, manifest.settings.save_interval
+        self.config = ConfigRef(order=order_id, learning_rate=rate, scoring=manifest.scoring, save_every=every)
+        self.manifests[self.config] = manifest
 
     def _apply(self, order: Order) -> None:
         self.anchor = order.anchor or self.anchor

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Role, Snapshot
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 
 # How far back a peer that is catching up can hold the history, so that one that never finishes cannot fill the disk.
@@ -19,6 +20,7 @@ class RetentionPlan:
     blobs: set[str]
     snapshots: list[Snapshot]
     bytes: int
+    drops_saved: bool = False
 
 
 def plan_retention(
@@ -31,11 +33,13 @@ def plan_retention(
     pinned: Iterable[str],
     being_read: Collection[str],
     room: float,
+    saved: Sequence[Collection[str]] = (),
 ) -> RetentionPlan:
     """Returns what to keep of the blobs on disk, which `sizes` lists. `snapshots` lead to `head`, the newest first.
 
     Always kept: what is pinned or being read, the newest snapshot, and the rounds since. Kept while there is `room`:
-    earlier rounds, back to the snapshot before or to where a peer is reading, and last that snapshot itself.
+    the blobs of each `saved` round, then earlier rounds, back to the snapshot before or to where a peer is reading,
+    and last that snapshot itself.
     """
 
     def hashes(blobs: Iterable[BlobRef]) -> set[str]:
@@ -65,10 +69,13 @@ def plan_retention(
 
     used = sum(sizes[name] for name in kept)
     spare = [round_blobs(role, header) for header in earlier if header.round > floor]
-    for blobs in (*spare, *(snapshot_blobs(role, snapshot) for snapshot in snapshots[1:2])):
-        more = hashes(blobs) - kept
-        if used + (size := sum(sizes[name] for name in more)) > room:
+    spare += [snapshot_blobs(role, snapshot) for snapshot in snapshots[1:2]]
+    for names in (*saved, *map(hashes, spare)):
+        more = {name for name in names if name in sizes and name not in kept}
+        if (size := sum(sizes[name] for name in more)) and used + size > room:
             break
-        kept, used = kept | more, used + size
+        kept |= more
+        used += size
+    drops_saved = any(name in sizes and name not in kept for names in saved for name in names)
     whole = [snapshot for snapshot in snapshots[1:] if all(b.hash in kept for b in snapshot_blobs(role, snapshot))]
-    return RetentionPlan(kept, [*snapshots[:1], *whole], used)
+    return RetentionPlan(kept, [*snapshots[:1], *whole], used, drops_saved)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Commit, Contribution, Outcome, RoundMessage
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Attestation, Commit, Contribution, Outcome, RoundMessage
 from pulse_swarm.protocol.wire import Signed
 
 Source = tuple[str, BlobRef]

@@ -15,17 +15,18 @@ from blake3 import blake3
 
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.manifest import ConfigRef, Manifest
 from pulse_swarm.protocol.messages import (
     MAX_ATTEMPT,
     MAX_CONTRIBUTORS,
     Commit,
     Contribution,
-    Manifest,
     Plan,
     RoundMessage,
     ShardSum,
     Timing,
     authors,
+    config_of,
     steps_in,
 )
 from pulse_swarm.protocol.round_events import (
@@ -71,9 +72,10 @@ class Round:
         now: float,
         epoch: int = 0,
         began: float | None = None,
+        config: ConfigRef | None = None,
     ) -> None:
         """Opens the round `now`. It `began` when its parent commit arrived, which only its timing goes by."""
-        self.parent = parent
+        self.parent, self.config = parent, config
         self._epoch = max(epoch, parent.epoch)
         self._identity = identity
         self._me = identity.peer_id
@@ -149,6 +151,10 @@ class Round:
 
     def _on_message(self, message: RoundMessage, now: float) -> list[Action]:
         match message.body:
+            case Contribution(config=config) if config != self.config:  # one of the two has yet to hear of an amendment
+                pass
+            case Plan(contributions=parts) if config_of(parts) != self.config:
+                pass
             case Contribution(shards=shards):
                 is_new = message.author not in self._announced
                 self._announced[message.author] = cast(Signed[Contribution], message)

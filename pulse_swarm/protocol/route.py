@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from pulse_swarm.config.settings import SNAPSHOT_ROUNDS
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Role, Snapshot
-
-SNAPSHOT_ROUNDS = 20
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Role, Snapshot
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Contribution
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Contribution
 from pulse_swarm.protocol.wire import Signable, Signed
 from pulse_swarm.schema import Count, Frozen, stored_as
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from blake3 import blake3
 
 from pulse_swarm.errors import PeerError
+from pulse_swarm.protocol.manifest import BlobRef, Manifest
 from pulse_swarm.protocol.messages import (
     Attestation,
-    BlobRef,
     Commit,
     Contribution,
     Finality,
-    Manifest,
     Plan,
     RoundMessage,
     ShardSum,
     Snapshot,
     authors,
+    config_of,
 )
 from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.protocol.wire import Signed
@@ -49,7 +49,6 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
     body, settings = commit.body, run.body.settings
     _require(body.run == run.id, "a commit of another run")
     _require(body.epoch >= parent_epoch and body.round == parent_round + 1, "a commit that does not follow its parent")
-    _require(body.round <= settings.rounds, "a commit after the run's last round")
     _require(len(body.sums) == settings.swarm.shards, "a commit with the wrong number of shards")
     _check_shards(run.body, body.sums)
     _require(_fits(body.outcome.patch, PATCH_BYTES * run.body.parameters), "a patch larger than any honest one")
@@ -64,9 +63,11 @@ def check_commit(run: Signed[Manifest], commit: Signed[Commit], parent_epoch: in
 
 
 def check_authorised(run: Signed[Manifest], orders: OrderLog, commit: Signed[Commit]) -> None:
-    """Checks a commit's epoch and signers against the orders, where no anchor or finality vouches for it."""
+    """Checks a commit's epoch, config and signers against the orders, where no anchor or finality vouches for it."""
     _require(commit.body.run == run.id, "a commit of another run")
     _require(commit.body.epoch == orders.epoch, "a commit that a rollback has undone, or of an epoch that never began")
+    _require(config_of(commit.body.contributions) == orders.config, "a commit under a config that does not hold")
+    _require(commit.body.round <= orders.manifest.settings.rounds, "a commit after the run's last round")
     for trainer in (commit.author, *authors(commit.body.contributions)):
         if reason := orders.deny_reason(trainer, "trainer"):
             raise PeerError(f"a commit signed by {reason}")
@@ -107,6 +108,7 @@ def _check_contributions(run: Signed[Manifest], proposer: str, body: Plan | Comm
     for contribution in body.contributions:
         check_round_message(run, contribution)
         _require(contribution.body.parent == body.parent, "a contribution to another round")
+        _require(contribution.body.config == config_of(body.contributions), "contributions under different configs")
 
 
 def _check_shards(manifest: Manifest, shards: Sequence[BlobRef]) -> None:

@@ -14,7 +14,7 @@ MAX_PASSES = 10
 _CONTENTS = "orders", "commits", "blobs"
 # The records that name what pruning removes. If one changes during a pass, the copy may lack what it named.
 _PRUNED = "snapshots", "best", "best-final"
-_LEFT_OUT = "lock", "events.*", f"{PARTIAL_PREFIX}*"
+_LEFT_OUT = "lock", "events.*", "samples.*", f"{PARTIAL_PREFIX}*"
 
 
 def back_up(folder: StateFolder, out: Path) -> StateFolder:

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from pulse_swarm.atomic import PARTIAL_PREFIX, sync_and_rename, write_file
 from pulse_swarm.errors import DamageError, DiskLimitError
-from pulse_swarm.protocol.messages import BlobRef
+from pulse_swarm.protocol.manifest import BlobRef
 
 CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
@@ -119,7 +119,10 @@ class Blobs:
 
     def put_file(self, source: Path) -> BlobRef:
         with source.open("rb") as content:
-            return self.put_written(lambda file: shutil.copyfileobj(content, file))
+            return self.put_stream(content)
+
+    def put_stream(self, content: IO[bytes]) -> BlobRef:
+        return self.put_written(lambda file: shutil.copyfileobj(content, file))
 
     def put_written(self, write: Callable[[IO[bytes]], object]) -> BlobRef:
         """Stores what `write` writes to a file, for a blob that is too large to hold in memory."""

@@ -16,7 +16,7 @@ import psutil
 from pulse_swarm.atomic import remove_partials, staged_folder, write_file
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.store.blobs import Blobs
 from pulse_swarm.store.ownership import CODE_FOLDER, MODEL_FOLDER, locked, require_format
 
@@ -33,6 +33,7 @@ class FolderFiles:
         """The files that were found damaged and have not been reported yet. Any thread may add to it."""
         self.blobs = Blobs(path / "blobs", self.damage.append, self._room)
         self.events_file = path / "events.jsonl"
+        self.samples_file = path / "samples.jsonl"
         self.rewards_log = path / "rewards.log"
         self.vllm_log = path / "vllm.log"
         self.checkpoint_file = path / "trainer.safetensors"
@@ -89,6 +90,14 @@ class FolderFiles:
 
     def set_note(self, name: str, text: str) -> None:
         self._store(name, f"{text}\n".encode())
+
+    @property
+    def run_file(self) -> Path:
+        """The run file that the organiser's bootstrap was last started with. It is noted relative to the folder."""
+        return Path(os.path.relpath(self.path.resolve() / (self.note("run-file") or "../run.toml")))
+
+    def note_run_file(self, path: Path) -> None:
+        self.set_note("run-file", os.path.relpath(path.absolute(), self.path.resolve()))
 
     def last_port(self, note: str) -> list[int]:
         """Returns the port that a note names, if it names one."""

@@ -10,7 +10,8 @@ from pulse_swarm.errors import DamageError, PeerError, UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Commit, Finality, Manifest, Order
+from pulse_swarm.protocol.manifest import Manifest
+from pulse_swarm.protocol.messages import Commit, Finality, Order
 from pulse_swarm.protocol.wire import Kind, Signable, Signed, sign, verify
 from pulse_swarm.store.files import FolderFiles
 

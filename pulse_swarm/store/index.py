@@ -1,11 +1,13 @@
 """A state folder's index: its records of snapshots and best rounds, and the blobs that lead from those to a round."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import groupby
 from math import inf
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BestRound, BlobRef, Evaluation, Role, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import BestRound, Evaluation, Role, Snapshot
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.store.folder import StateFolder
@@ -18,6 +20,18 @@ class SnapshotList(Signable):
 
     TAG = "SnapshotList"
     snapshots: tuple[Snapshot, ...]
+
+
+class SavedScores(Signable):
+    """The record `scores` of a state folder: those that no final commit carried when it was written."""
+
+    TAG = "SavedScores"
+    scores: tuple[Evaluation, ...]
+
+
+def load_scores(folder: StateFolder) -> tuple[Evaluation, ...]:
+    record = folder.record("scores", SavedScores)
+    return record.scores if record else ()
 
 
 def load_snapshots(folder: StateFolder) -> list[Snapshot]:
@@ -64,10 +78,29 @@ def patches_to(
     return (*([starts[header.id]] if header.parent else []), *reversed(patches))
 
 
+def stored_patches(folder: StateFolder, header: CommitHeader, bests: Iterable[BestRound]) -> tuple[BlobRef, ...] | None:
+    """Returns patches from the base model to `header` that the folder holds, or None."""
+    ways = [best.patches for best in bests if best.evaluation.commit == header.id]
+    ways.append(patches_to(header, load_snapshots(folder), folder.blobs.__contains__))
+    return next((way for way in ways if way is not None and all(blob in folder.blobs for blob in way)), None)
+
+
+def kept_rounds(folder: StateFolder, chain: Chain, head: CommitHeader, role: Role) -> str:
+    """Lists the rounds that the folder could bring a node of this role to, as in "0, 20, 40 to 47"."""
+    starts, kept = {snapshot.commit: snapshot for snapshot in load_snapshots(folder)}, [0]
+    for header in chain.between(chain.root, head):
+        ways = [snapshot_blobs(role, starts[header.id])] if header.id in starts else []
+        ways += [round_blobs(role, header)] if kept[-1] == header.round - 1 else []
+        kept += [header.round] * any(all(blob in folder.blobs for blob in blobs) for blobs in ways)
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(kept), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
 def best_score(chain: Chain, head: CommitHeader, scores: Iterable[Evaluation]) -> Evaluation | None:
-    """Returns the best score on the history of `head`, of these and its commits'. The earlier round wins a tie."""
+    """Returns the best score that compares with one of `head`, of these and its history's. The earlier wins a tie."""
     ranked = sorted(filter(None, (head.scoreboard.best, *scores)), key=lambda score: (-score.score, score.round))
-    return next((s for s in ranked if chain.leads_to(s.commit, head) and chain[s.commit].round == s.round), None)
+    of_history = (s for s in ranked if chain.leads_to(s.commit, head) and chain[s.commit].round == s.round)
+    return next((score for score in of_history if chain[score.commit].scoring == head.scoring), None)
 
 
 def find_best(

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pulse_swarm.errors import UserError
-from pulse_swarm.protocol.messages import WEIGHTS_FILE, Manifest
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE, Manifest
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.sync.hashing import hash_chunks, weights_hash
 from pulse_swarm.sync.on_disk import OnDisk

@@ -1,6 +1,6 @@
 """A run's access policy: which peers may call which methods, according to the organiser's orders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cachetools import FIFOCache
 
@@ -13,6 +13,7 @@ from pulse_swarm.protocol.methods import Callers
 from pulse_swarm.protocol.validation import check_finality, check_snapshot
 
 MAX_PEERS_TO_ASK = 1024
+MAX_READERS = 256
 
 
 class RunAccessPolicy(AccessPolicy):
@@ -24,15 +25,20 @@ class RunAccessPolicy(AccessPolicy):
         self.to_ask_changed = Condition()
         self.exhausted = FIFOCache[str, str | None](MAX_PEERS_TO_ASK)
         """The digest that each peer had named when it was last asked for all of its orders."""
+        self.readers = FIFOCache[str, Callable[[], bool]](MAX_READERS)
+        """The commands that read the run for admitted peers, each with a check that its credentials still hold."""
         self._chain = chain
         self._entry_points = frozenset(entry_points)
 
     def deny_reason(self, peer: str, callers: Callers) -> str | None:
-        return (
-            None
-            if callers == "anyone"
-            else self._deny_reason_for_role(peer, "trainer" if callers == "trainers" else "rollout")
-        )
+        if callers == "anyone" or (callers == "members" and peer in self.readers and self.is_insider(peer)):
+            return None
+        return self._deny_reason_for_role(peer, "trainer" if callers == "trainers" else "rollout")
+
+    def is_insider(self, peer: str) -> bool:
+        """Returns whether the organiser has admitted a peer, or it reads the run for such a one."""
+        orders = self._chain.orders
+        return peer in orders.admitted or (peer in self.readers and peer not in orders.banned and self.readers[peer]())
 
     def knows(self, peer: str) -> bool:
         return peer in self._chain.orders.admitted or self._is_entry_point(peer)

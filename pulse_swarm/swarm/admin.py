@@ -8,13 +8,15 @@ from blake3 import blake3
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.messages import Action, Finality, Order
 from pulse_swarm.protocol.orders import MAX_ORDERS, OrderLog
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.index import blobs_to, leading_to, load_snapshots
+from pulse_swarm.store.index import blobs_to, kept_rounds, load_snapshots
 
 TOKEN_BYTES = 16
+MAX_AMENDMENT_BYTES = 256 << 10
 
 
 class Organiser:
@@ -32,33 +34,53 @@ class Organiser:
         self._key = folder.key("organiser")
 
     def post(
-        self, orders: OrderLog, action: Action, peer: str | None = None, anchor: CommitHeader | None = None
+        self,
+        orders: OrderLog,
+        action: Action,
+        peer: str | None = None,
+        anchor: CommitHeader | None = None,
+        manifest: Manifest | None = None,
     ) -> Signed[Order]:
         """Puts an order in the outbox. Its number is provisional until the bootstrap issues it."""
-        order = self._sign(orders, action, peer, anchor.id if anchor else None)
+        order = self._sign(orders, action, peer, anchor.id if anchor else None, manifest)
+        if len(order.raw) > MAX_AMENDMENT_BYTES:
+            raise UserError(f"The settings take over {MAX_AMENDMENT_BYTES >> 10} KiB. Move long text into the data.")
         self._folder.post(order)
         return order
 
     def issue(
-        self, orders: OrderLog, action: Action, peer: str | None = None, anchor: str | None = None
+        self,
+        orders: OrderLog,
+        action: Action,
+        peer: str | None = None,
+        anchor: str | None = None,
+        manifest: Manifest | None = None,
     ) -> Signed[Order]:
         """Gives an order its final number, and stores it."""
-        order = self._sign(orders, action, peer, anchor)
+        order = self._sign(orders, action, peer, anchor, manifest)
         self._folder.save_orders(order)
         return order
 
-    def finalise(self, orders: OrderLog, header: CommitHeader, halt: int) -> Signed[Finality]:
+    def finalise(
+        self, orders: OrderLog, header: CommitHeader, halt: int, wanted_rounds: tuple[int, ...] = ()
+    ) -> Signed[Finality]:
         bootstrap = self._folder.key().peer_id
-        body = Finality(run=self.run.id, epoch=orders.epoch, position=header.position, bootstrap=bootstrap, halt=halt)
+        body = Finality(
+            run=self.run.id,
+            epoch=orders.epoch,
+            position=header.position,
+            bootstrap=bootstrap,
+            halt=halt,
+            wanted_rounds=wanted_rounds,
+        )
         return sign(self._key, body)
 
     def roll_back(self, chain: Chain, head: CommitHeader, round_number: int) -> Signed[Order]:
         if round_number > head.round:
             raise UserError(f"There is no round {round_number} yet: the run is at round {head.round}.")
         if not self._keeps(anchor := chain.ancestor_at(head, round_number)):
-            starts = [chain[s.commit] for s in leading_to(head, chain, load_snapshots(self._folder))[-1:]]
-            later = "".join(f", as are those from {start.round} on" for start in starts if self._keeps(start))
-            raise UserError(f"Round {round_number} has been pruned. Round 0 is kept{later}.")
+            kept = kept_rounds(self._folder, chain, head, "trainer")
+            raise UserError(f"Round {round_number} has been pruned. These rounds are kept: {kept}.")
         return self.post(chain.orders, "rollback", anchor=anchor)
 
     def invite(self, orders: OrderLog) -> str:
@@ -70,13 +92,16 @@ class Organiser:
     def is_invited(self, orders: OrderLog, peer: str, proof: str) -> bool:
         return hmac.compare_digest(proof, proof_of(self.invite(orders), peer))
 
-    def _sign(self, orders: OrderLog, action: Action, peer: str | None, anchor: str | None) -> Signed[Order]:
+    def _sign(
+        self, orders: OrderLog, action: Action, peer: str | None, anchor: str | None, manifest: Manifest | None
+    ) -> Signed[Order]:
         if len(orders.log) >= MAX_ORDERS:
             raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
         # Peers may have orders whose files are damaged here, or that came after a backup. This one must follow them.
         number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders()) + 1
         number += MAX_ORDERS if action == "recover" else 0
-        return sign(self._key, Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor))
+        body = Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor, manifest=manifest)
+        return sign(self._key, body)
 
     def _keeps(self, header: CommitHeader) -> bool:
         """Returns whether this folder alone could bring a new trainer to a commit."""

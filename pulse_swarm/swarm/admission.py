@@ -11,22 +11,30 @@ from pulse_swarm.condition import Condition, now
 from pulse_swarm.errors import BannedError, RefusedError, UnavailableError, UserError, WrongPeerError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
+from pulse_swarm.protocol.messages import Order
 from pulse_swarm.protocol.methods import (
     APPLY,
     CATCHING_UP,
     DESCRIBE,
     MAX_APPLICANTS,
+    MAX_SCORES_DESCRIBED,
+    NOT_ADMITTED,
+    PATCHES,
     PEER_LIST,
     PRIVATE_RUN,
+    READ_AS,
     Applicant,
     Application,
     Description,
     ListedPeer,
     Method,
     Nothing,
+    Patches,
+    PatchesRequest,
     PeerList,
     PeerListRequest,
+    ReaderRequest,
     Reply,
     Request,
     Verdict,
@@ -35,7 +43,9 @@ from pulse_swarm.protocol.orders import OrderLog
 from pulse_swarm.protocol.peer_table import LIVE_SECONDS, MAX_PEERS
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.retry import retry
+from pulse_swarm.schema import MAX_LABEL
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.index import kept_rounds, stored_patches
 from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.admin import proof_of
 from pulse_swarm.swarm.best_rounds import BestRounds
@@ -45,6 +55,8 @@ from pulse_swarm.swarm.membership import Membership, Profile
 ORDER_SECONDS = 5.0  # for an admission's order to arrive from the bootstrap that granted it
 
 OnRun = Callable[[Manifest, Transport], Awaitable[None]]
+IsInvited = Callable[[OrderLog, str, str], bool]
+"""Checks a peer's proof of the invite."""
 
 
 @dataclass(eq=False)
@@ -57,6 +69,7 @@ class Handshake:
     folder: StateFolder
     events: EventLog
     _standing: str | None = None
+    _amendments: Sequence[Signed[Order]] = ()
 
     async def complete(self, on_run: OnRun | None) -> Signed[Manifest]:
         """Returns the run once this node may join it. If the folder shows that already, no entry point is asked.
@@ -65,7 +78,7 @@ class Handshake:
         """
         run = self.folder.run() or await retry(self._fetch_run)
         if on_run:
-            await on_run(run.body, self.transport)
+            await on_run(OrderLog(run, self.folder.orders(run)).merged(self._amendments).manifest, self.transport)
         if self._standing != "admitted" and self._needs_approval(run):
             await retry(self._apply)
         return run
@@ -88,6 +101,7 @@ class Handshake:
                 self.events.waiting(f"the bootstrap: {error}")
             raise
         self.folder.pin(description.run)
+        self._amendments = [description.amendment] if description.amendment else []
         return description.run
 
     def _needs_approval(self, run: Signed[Manifest]) -> bool:
@@ -142,7 +156,7 @@ class Handshake:
 
 @dataclass(eq=False)
 class AdmissionServer:
-    """Answers handshakes and peer list requests. Without a handler of its own, it forwards applications."""
+    """Answers handshakes, and questions about the run and its peers. It forwards applications, or has a handler."""
 
     folder: StateFolder
     transport: Transport
@@ -154,6 +168,7 @@ class AdmissionServer:
 
     def __post_init__(self) -> None:
         self.decide: Callable[[Application], Verdict] | None = None
+        self._is_invited: IsInvited = lambda *_: False
         self._applied = FIFOCache[str, tuple[Applicant, float]](MAX_APPLICANTS)
 
     @property
@@ -163,12 +178,14 @@ class AdmissionServer:
         recent = (applicant for applicant, when in self._applied.values() if now() - when < LIVE_SECONDS)
         return tuple(each for each in recent if each.peer not in orders.admitted and each.peer not in orders.banned)
 
-    def decide_with(self, handler: Callable[[Application], Verdict]) -> None:
+    def decide_with(self, handler: Callable[[Application], Verdict], is_invited: IsInvited) -> None:
         """Answers applications with `handler` from now on. Only the organiser's bootstrap has one."""
-        self.decide = handler
+        self.decide, self._is_invited = handler, is_invited
 
     async def serve(self) -> None:
         await self.transport.serve(DESCRIBE, self._on_describe)
+        await self.transport.serve(PATCHES, self._on_patches)
+        await self.transport.serve(READ_AS, self._on_reader)
         await self.transport.serve(APPLY, self._on_application)
         await self.transport.serve(PEER_LIST, self._on_peer_list)
 
@@ -195,7 +212,31 @@ class AdmissionServer:
             best=self.best.rounds,
             finality=self.chain_sync.chain.finality,
             is_restored=self.folder.is_restored,
+            amendment=orders.latest_amendment,
+            scores=tuple(self.membership.scores.uncommitted()[-MAX_SCORES_DESCRIBED:]),
         )
+
+    async def _on_patches(self, _peer: str, request: PatchesRequest) -> Patches:
+        chain = self.chain_sync.chain
+        if request.commit not in chain:
+            raise RefusedError("that commit is not here")
+        if (patches := stored_patches(self.folder, chain[request.commit], self.best.rounds)) is not None:
+            return Patches(patches=patches)
+        return Patches(
+            patches=None, kept=kept_rounds(self.folder, chain, self.chain_sync.stored, "rollout")[:MAX_LABEL]
+        )
+
+    async def _on_reader(self, peer: str, request: ReaderRequest) -> Nothing:
+        sponsors = {voucher.author for voucher in request.vouchers if voucher.body.reader == peer}
+
+        def holds() -> bool:
+            orders, proof = self.chain_sync.chain.orders, request.proof
+            return not sponsors.isdisjoint(orders.admitted) or bool(proof and self._is_invited(orders, peer, proof))
+
+        if self.folder.is_restored or not holds():  # a backup may lack a ban
+            raise RefusedError(NOT_ADMITTED)
+        self.access.readers[peer] = holds
+        return Nothing()
 
     async def _on_application(self, caller: str, application: Application) -> Verdict:
         orders = self.chain_sync.chain.orders

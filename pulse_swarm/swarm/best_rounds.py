@@ -8,7 +8,8 @@ from pulse_swarm.errors import PeerError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BestRound, BlobRef, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import BestRound, Snapshot
 from pulse_swarm.protocol.methods import DESCRIBE, Nothing
 from pulse_swarm.protocol.validation import check_snapshot
 from pulse_swarm.store.folder import StateFolder

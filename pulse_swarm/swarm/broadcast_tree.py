@@ -10,7 +10,8 @@ from cachetools import FIFOCache
 
 from pulse_swarm.errors import UnavailableError
 from pulse_swarm.net.transport import Transport
-from pulse_swarm.protocol.messages import BlobRef, Commit
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Commit
 from pulse_swarm.protocol.methods import JOIN_TREE, TreeParent, TreeParents, TreeRequest
 from pulse_swarm.protocol.peer_table import MAX_PEERS
 from pulse_swarm.protocol.wire import Signed

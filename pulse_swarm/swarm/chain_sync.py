@@ -12,7 +12,8 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Commit, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Commit, Snapshot
 from pulse_swarm.protocol.route import Route, is_snapshot_round
 from pulse_swarm.protocol.votes import outvoted
 from pulse_swarm.protocol.wire import Signed
@@ -65,7 +66,6 @@ class ChainSync:
     def __post_init__(self) -> None:
         self.head = self.chain.root
         self.credits = Credits(self.chain)
-        self._settings = self.chain.run.body.settings
         self._role = self.membership.own.role
         self._routes = RouteFetcher(self.chain, self._role, self.fetcher, self.collector, self.events)
         self._stuck: tuple[float, int] | None = None  # since when, and the bytes fetched by then
@@ -82,9 +82,7 @@ class ChainSync:
         """The reason why the run is over, or None."""
         if self.chain.orders.state == "stopped":
             return "the organiser has stopped it" if self.chain.is_stopped and self.head is self.chain.final else None
-        if self.head.round >= self._settings.rounds:
-            return "its rounds are done"
-        return self.head.scoreboard.reason_to_stop(self._settings.task)
+        return self.head.end_reason(self.chain.orders.manifest)
 
     def target(self) -> CommitHeader:
         heads = (head.commit for head in self.header_sync.heads().values())
@@ -177,7 +175,7 @@ class ChainSync:
 
     async def _pause(self, target: CommitHeader) -> None:
         """Waits after a failed fetch. If nothing has arrived for long, it sets aside a commit that is not final."""
-        patience = STUCK_GRACE_PERIODS * self._settings.swarm.grace_seconds
+        patience = STUCK_GRACE_PERIODS * self.chain.run.body.settings.swarm.grace_seconds
         if self._stuck is None or self._stuck[1] != self.fetcher.total_bytes:
             self._stuck = now(), self.fetcher.total_bytes
         if now() - self._stuck[0] < patience or target is not self.target():

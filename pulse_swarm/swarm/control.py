@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 
 from pulse_swarm.condition import Condition
 from pulse_swarm.errors import BannedError, PeerError, RefusedError, UnavailableError
@@ -12,7 +13,7 @@ from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Order
 from pulse_swarm.protocol.methods import MAX_ORDERS_PER_REPLY, ORDERS, OrdersPage, OrdersRequest
-from pulse_swarm.protocol.orders import MAX_ORDERS
+from pulse_swarm.protocol.orders import MAX_ORDERS, OrderLog
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.folder import StateFolder
@@ -115,12 +116,8 @@ class ControlSync:
         self.membership.announce(orders=None if self.chain.lacks_anchor else self.chain.orders.digest)
 
     async def _pull(self, peer: str) -> None:
-        chain, pulled, after = self.chain, self.chain.orders, self.chain.orders.digest
-        for _ in range(MAX_ORDERS // MAX_ORDERS_PER_REPLY + 1):
-            page = await self.transport.call(peer, ORDERS, OrdersRequest(after=after))
-            pulled = pulled.merged(page.orders)
-            if (after := page.more_after) is None:
-                break
+        chain = self.chain
+        pulled = await fetch_orders(self.transport, peer, chain.orders)
         if self.membership.me in pulled.merged(chain.orders.log).banned:
             raise BannedError
         if pulled.digest == self.membership.own.orders:
@@ -133,11 +130,24 @@ class ControlSync:
         self.apply(pulled.log)
 
     async def _on_request(self, peer: str, request: OrdersRequest) -> OrdersPage:
-        """Serves a page of orders. A banned peer gets it too, which is how it learns of its ban."""
+        """Serves a page of orders. A banned peer gets it too, to learn of its ban, but without amendments."""
         orders = self.chain.orders
         if peer not in orders.banned and (reason := self.access.deny_reason(peer, "members")):
             raise RefusedError(reason)
         start = orders.length_of(request.after) or 0
-        end = start + MAX_ORDERS_PER_REPLY
+        sizes = accumulate(len(order.raw) for order in orders.log[start : start + MAX_ORDERS_PER_REPLY])
+        end = start + max(1, sum(size <= ORDERS.max_reply_bytes // 2 for size in sizes))
         more_after = orders.digests[end] if end < len(orders.log) else None
-        return OrdersPage(orders=tuple(orders.log[start:end]), more_after=more_after)
+        page = (order for order in orders.log[start:end] if peer not in orders.banned or not order.body.manifest)
+        return OrdersPage(orders=tuple(page), more_after=more_after)
+
+
+async def fetch_orders(transport: Transport, peer: str, orders: OrderLog) -> OrderLog:
+    """Returns the orders, with those of a peer added."""
+    after = orders.digest
+    for _ in range(MAX_ORDERS // MAX_ORDERS_PER_REPLY + 1):
+        page = await transport.call(peer, ORDERS, OrdersRequest(after=after))
+        orders = orders.merged(page.orders)
+        if (after := page.more_after) is None:
+            break
+    return orders

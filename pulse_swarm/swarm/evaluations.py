@@ -9,16 +9,10 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import Evaluation, HeldOutExamples
 from pulse_swarm.protocol.wire import Signable
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.index import SavedScores, load_scores
 
 MAX_SCORES = 256
 MAX_COMMITS_WITH_EXAMPLES = 4
-
-
-class SavedScores(Signable):
-    """The record `scores` of a state folder."""
-
-    TAG = "SavedScores"
-    scores: tuple[Evaluation, ...]
 
 
 class ScoreStore:
@@ -28,8 +22,7 @@ class ScoreStore:
         self._chain = chain
         self._folder = folder
         self._by_commit = FIFOCache[str, Evaluation](MAX_SCORES)
-        saved = folder.record("scores", SavedScores)
-        self._by_commit.update({score.commit: score for score in (saved.scores if saved else ())})
+        self._by_commit.update({score.commit: score for score in load_scores(folder)})
         self._seen = FIFOCache[str, None](MAX_SCORES)  # so that a score that was dropped is not stored again
         self._saved = self.uncommitted()
 

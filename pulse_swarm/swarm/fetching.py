@@ -14,8 +14,10 @@ from pulse_swarm.loco.layout import shard_spans
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transfer import BlobServer, Download, all_or_first_failure
 from pulse_swarm.net.transport import AccessPolicy, Transport
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Manifest, Snapshot, Status
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Snapshot, Status
 from pulse_swarm.protocol.route import snapshot_blobs
 from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.blobs import Blobs
@@ -34,7 +36,7 @@ Channel = Literal["updates", "patches"]
 class Fetcher:
     """Fetches and serves blobs. A fetch skips what is stored, and raises `UnavailableError` if no peer serves it."""
 
-    manifest: Manifest
+    chain: Chain
     blobs: Blobs
     transport: Transport
     access: AccessPolicy
@@ -49,8 +51,8 @@ class Fetcher:
         self.dense: Counter[Channel] = Counter()
         """What the same fetches would have taken as FP32 shards and whole BF16 checkpoints."""
         self.total_bytes = 0
-        public = {blob.hash for blob in self.manifest.model_files.values()}
-        self._restricted = {blob.hash for blob in self.manifest.trainer_files} - public
+        self.manifest = self.chain.run.body
+        self._public = {blob.hash for blob in self.manifest.model_files.values()}
         self._spans = shard_spans(self.manifest.parameters, self.manifest.settings.swarm.shards)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -87,12 +89,12 @@ class Fetcher:
         if sources:
             self.events.emit("fetched", what="snapshot", round=round_number, sources=dict(sources))
 
-    async def files(self, what: str, blobs: Sequence[BlobRef]) -> None:
-        """Fetches some of the run's files, and retries until a peer serves them."""
+    async def files(self, what: str, blobs: Sequence[BlobRef], unless: Callable[[], bool] = lambda: False) -> None:
+        """Fetches some of the run's files, and retries until a peer serves them, `unless` they are no longer needed."""
         sources = Counter[str]()
         advance = self.events.counter(f"downloading {what}", sum(b.size for b in blobs if b not in self.blobs))
         for blob in blobs:
-            while blob not in self.blobs:
+            while blob not in self.blobs and not unless():
                 try:
                     await self._fetch(blob, self._pick_peers(_may_hold_files), advance, sources)
                 except UnavailableError:
@@ -122,7 +124,9 @@ class Fetcher:
         return [p for index, (p, s) in enumerate(found) if index < MAX_HOLDERS or s.role == "bootstrap" or p == trainer]
 
     def _check_access(self, peer: str, blob: BlobRef) -> None:
-        if blob.hash in self._restricted and (reason := self.access.deny_reason(peer, "trainers")):
+        files = (file for manifest in self.chain.orders.manifests.values() for file in manifest.trainer_files)
+        is_restricted = blob.hash not in self._public and any(file.hash == blob.hash for file in files)
+        if is_restricted and (reason := self.access.deny_reason(peer, "trainers")):
             raise PeerError(f"a request for the run's data from {reason}")
 
     def _count(self, channel: Channel, blob: BlobRef, dense_bytes: int) -> None:

@@ -1,6 +1,6 @@
 """Garbage collection of blobs. A node keeps a snapshot and the rounds since, which lead to its head.
 
-It also keeps the blobs that lead to the final commit, and to the round with the best held-out score.
+It also keeps the blobs that lead to the final commit, to the best-scored round and to the saved rounds.
 """
 
 import asyncio
@@ -12,11 +12,13 @@ from math import inf
 
 from rich.filesize import decimal
 
+from pulse_swarm.config.settings import SNAPSHOT_ROUNDS
 from pulse_swarm.errors import RefusedError, UnavailableError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.header import CommitHeader
-from pulse_swarm.protocol.messages import BlobRef, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Snapshot
 from pulse_swarm.protocol.retention import MAX_HELD_ROUNDS, RetentionPlan, plan_retention
 from pulse_swarm.protocol.route import round_blobs, snapshot_blobs
 from pulse_swarm.store.folder import StateFolder
@@ -24,6 +26,7 @@ from pulse_swarm.store.index import blobs_to, leading_to, load_snapshots, save_s
 from pulse_swarm.swarm.best_rounds import BestRounds
 from pulse_swarm.swarm.fetching import TREE_ROUNDS, Fetcher
 from pulse_swarm.swarm.membership import Membership
+from pulse_swarm.swarm.saved_rounds import SavedRounds
 
 OFFERED_SNAPSHOTS = 4
 REPAIR_SECONDS = 5.0
@@ -47,7 +50,8 @@ class GarbageCollector:
     def __post_init__(self) -> None:
         self._role = self.membership.own.role
         self._model_files = tuple(self.chain.run.body.model_files.values())
-        self._run_files = (*self._model_files, *self.chain.run.body.trainer_files)
+        self._saved = SavedRounds(self.chain, self.folder.blobs, self._role)
+        self._has_dropped_saved = False
         self._head: CommitHeader | None = None  # at the last collection
         self._seen: set[str] = set()
         self._incoming: tuple[BlobRef, ...] = ()  # of a snapshot that may take many rounds to arrive
@@ -58,6 +62,14 @@ class GarbageCollector:
         self._snapshots = load_snapshots(self.folder)
         self._offer()
 
+    @property
+    def _run_files(self) -> tuple[BlobRef, ...]:
+        return *self._model_files, *self.chain.orders.manifest.trainer_files
+
+    def lacking_saved(self, head: CommitHeader) -> list[CommitHeader]:
+        """Returns the saved rounds up to `head` that this node lacks, and has room for."""
+        return [] if self._has_dropped_saved else self._saved.lacking(head, self._snapshots)
+
     def known_snapshots(self) -> list[Snapshot]:
         """Returns this node's snapshots, and those that peers offer."""
         offered = (s for status in self.membership.live("trainer", "bootstrap").values() for s in status.snapshots)
@@ -66,7 +78,8 @@ class GarbageCollector:
     def add(self, snapshot: Snapshot) -> None:
         """Records a snapshot whose blobs are stored already."""
         held = snapshot.model_copy(update={"state": None}) if self._role == "rollout" else snapshot
-        self._record([held, *(other for other in self._snapshots if other.commit != held.commit)])
+        known = [held, *(other for other in self._snapshots if other.commit != held.commit)]
+        self._record(sorted(known, key=lambda each: -self.chain[each.commit].round if each.commit in self.chain else 0))
 
     def reject_snapshot(self, snapshot: Snapshot) -> list[str]:
         """Rules out a snapshot that proved wrong. Returns the peers that offer it."""
@@ -104,6 +117,7 @@ class GarbageCollector:
                 *(sizes.keys() - self._seen),
                 *snapshots_read,
             ],
+            saved=[[blob.hash for blob in route] for route in self._saved.to_keep(head, own)],
             being_read=read_by_laggards,
             room=room,
         )
@@ -112,6 +126,9 @@ class GarbageCollector:
             self.folder.blobs.delete(name)
         self._seen, self._head = kept.blobs, head
         self._release_commits(head, kept)
+        if kept.drops_saved and self._role == "bootstrap" and not self._has_dropped_saved:
+            self._has_dropped_saved = True
+            self.events.warn("--max-disk leaves no room for all the rounds that save_every keeps, so the oldest go")
         self._times_over_limit = self._times_over_limit + 1 if kept.bytes > room else 0
         if self.max_disk and self._times_over_limit == COLLECTIONS_BEFORE_WARNING and not self._has_warned:
             self._has_warned = True
@@ -131,7 +148,21 @@ class GarbageCollector:
                     with suppress(UnavailableError):
                         for blob in self._blobs_to_final(self._head):
                             await self.fetcher.file(blob)
+                    await self._fetch_saved(self._head)
             await asyncio.sleep(REPAIR_SECONDS)
+
+    async def _fetch_saved(self, head: CommitHeader) -> None:
+        """Fetches the saved rounds that this bootstrap has missed, as far as peers offer a snapshot near each."""
+        for header in self.lacking_saved(head):
+            snapshots = leading_to(header, self.chain, (each for each in self.known_snapshots() if each.state))[:1]
+            start = self.chain[snapshots[0].commit] if snapshots else self.chain.root
+            if header.round - start.round < SNAPSHOT_ROUNDS:
+                self._incoming = tuple(blobs_to(header, snapshots, self._role))
+                with suppress(UnavailableError):
+                    await self._repair(next(iter(snapshots), None), self.chain.between(start, header))
+                    for snapshot in snapshots:
+                        self.add(snapshot)
+                self._incoming = ()
 
     def _is_short_of_final(self, head: CommitHeader) -> bool:
         """Returns whether the folder held final rounds beyond `head`. A damaged commit below them hides their blobs."""
@@ -165,8 +196,8 @@ class GarbageCollector:
 
     def _release_commits(self, head: CommitHeader, kept: RetentionPlan) -> None:
         """Frees the commits of pruned rounds from memory, which keeps only their headers."""
-        oldest = self.chain[kept.snapshots[-1].commit].round if kept.snapshots else 0
-        oldest = max(oldest, head.round - MAX_HELD_ROUNDS)  # the final commit's snapshot may be far older
+        oldest = self.chain[kept.snapshots[:2][-1].commit].round if kept.snapshots else 0
+        oldest = max(oldest, head.round - MAX_HELD_ROUNDS)  # a saved round's snapshot may be far older
         headers = takewhile(lambda header: header.is_in_memory, self.chain.ancestry(head))
         old = (header for header in headers if header.round <= min(oldest, head.round - COMMITS_IN_MEMORY))
         for header in dropwhile(lambda header: round_blobs(self._role, header)[0].hash in kept.blobs, old):
@@ -212,7 +243,9 @@ class GarbageCollector:
             self._offer()
 
     def _offer(self) -> None:
-        self.membership.update(snapshots=tuple(self._snapshots[:OFFERED_SNAPSHOTS]))
+        """Offers the newest snapshots, for joiners, and the oldest, which the organiser's bootstrap may lack."""
+        half = OFFERED_SNAPSHOTS // 2
+        self.membership.update(snapshots=(*self._snapshots[:half], *self._snapshots[half:][-half:]))
 
 
 def _size(blobs: Iterable[BlobRef]) -> int:

@@ -130,8 +130,6 @@ async def fetch_history(
                 break
             if commit.id != wanted or (missing and commit.body.round != missing[-1].body.round - 1):
                 raise PeerError("commits that do not form a chain")
-            if commit.body.round > chain.run.body.settings.rounds:
-                raise PeerError("a commit after the run's last round")
             if check:
                 check(commit)
             missing.append(commit)

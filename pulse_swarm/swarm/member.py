@@ -9,15 +9,17 @@ from random import Random, SystemRandom
 from typing import Any
 
 from pulse_swarm.condition import Condition
+from pulse_swarm.config.settings import Settings
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.address import NetworkConfig, PeerAddress, endpoints_in, first_free
 from pulse_swarm.net.network import open_network
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import Manifest
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.wire import Signed
 from pulse_swarm.retry import RETRY_SECONDS
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.sample_log import SampleLog
 from pulse_swarm.swarm.access import RunAccessPolicy
 from pulse_swarm.swarm.admission import AdmissionServer, Handshake, OnRun
 from pulse_swarm.swarm.best_rounds import BestRounds
@@ -31,6 +33,7 @@ from pulse_swarm.swarm.finality import FinalityTracker
 from pulse_swarm.swarm.gc import GarbageCollector
 from pulse_swarm.swarm.header_sync import HeaderSync
 from pulse_swarm.swarm.membership import Membership, Profile
+from pulse_swarm.swarm.samples import SampleSharing
 
 Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 """Starts a task that ends when the member leaves at the latest."""
@@ -50,11 +53,10 @@ class Member:
 
     def __post_init__(self) -> None:
         run, transport, folder, events, random = self.run, self.transport, self.folder, self.events, self.random
-        self.settings = run.body.settings
         self.changes = changes = Condition()
         self.chain = chain = Chain(run)
         stored = folder.salvage_head(chain)  # and the orders and the finality
-        access = RunAccessPolicy(chain, self.entry_points)
+        self.access = access = RunAccessPolicy(chain, self.entry_points)
         transport.enforce(access)
         self.examples = ExampleStore(folder)
         scores = ScoreStore(chain, folder)
@@ -64,7 +66,7 @@ class Member:
         self.discovery = Discovery(membership, transport, folder, changes, random)
         self.header_sync = header_sync = HeaderSync(chain, transport, access, membership, changes)
         self._tree = BroadcastTree(transport, membership)
-        self.fetcher = Fetcher(run.body, folder.blobs, transport, access, membership, self._tree, events, random)
+        self.fetcher = Fetcher(chain, folder.blobs, transport, access, membership, self._tree, events, random)
         self._best = best = BestRounds(chain, folder, transport, membership, self.fetcher, random)
         self.collector = GarbageCollector(chain, folder, membership, self.fetcher, best, events, self.profile.max_disk)
         self.chain_sync = chain_sync = ChainSync(
@@ -73,8 +75,14 @@ class Member:
         self.control = ControlSync(chain, folder, transport, access, membership, chain_sync, events, changes)
         self.finality = FinalityTracker(chain, folder, membership, chain_sync, events, changes)
         self.admission = AdmissionServer(folder, transport, access, membership, chain_sync, best, changes)
+        self.samples = SampleSharing(SampleLog(folder.samples_file), chain, transport, access, membership)
         self._group = asyncio.TaskGroup()
         self._tasks: dict[asyncio.Task[Any], None] = {}
+
+    @property
+    def settings(self) -> Settings:
+        """The run's settings, as last amended."""
+        return self.chain.orders.manifest.settings
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[Any]:
         """Runs `work` until the member leaves at the latest. If it fails, the process does."""
@@ -90,7 +98,7 @@ class Member:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.fetcher.server.serve(self.transport)
-        for part in (self.header_sync, self.control, self._tree, self.membership, self.admission):
+        for part in (self.header_sync, self.control, self._tree, self.membership, self.admission, self.samples):
             await part.serve()
         async with self._group:
             self.spawn(self.membership.keep_running())

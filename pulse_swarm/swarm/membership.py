@@ -15,7 +15,8 @@ from pulse_swarm.monitor.events import Event, EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.gossip import GossipSchedule
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Manifest, Role, Status
+from pulse_swarm.protocol.manifest import Manifest
+from pulse_swarm.protocol.messages import Role, Status
 from pulse_swarm.protocol.methods import HEARTBEAT, Heartbeat
 from pulse_swarm.protocol.peer_table import DuplicateDetector, PeerTable, Standing, proves_duplicate, silence_allowed
 from pulse_swarm.protocol.reports import MAX_PEERS_NAMED, Vitals

@@ -26,8 +26,14 @@ def start(tmp_path, tiny_model):
 
 def test_a_file_that_names_no_rule_or_reward_keeps_those_of_its_run(start):
     assert start() == start("[task]\nheld_out = 0\n")
-    with pytest.raises(UserError, match="cannot change"):
-        start(OLD_DEFAULTS.replace("false", "true"))
+    _, (warning,) = start(OLD_DEFAULTS.replace("false", "true"))
+    assert "a run cannot change: swarm.local_momentum: false -> true" in warning
+
+
+def test_a_run_does_not_go_on_in_public_once_its_file_says_private(start):
+    start()
+    with pytest.raises(UserError, match="lets fewer people in"):
+        start(f"private = true\n{OLD_DEFAULTS}")
 
 
 def test_a_run_resumes_once_a_removed_alias_is_renamed(start):
@@ -38,11 +44,15 @@ def test_a_run_resumes_once_a_removed_alias_is_renamed(start):
     assert start(settings) == begun
 
 
-@pytest.mark.parametrize(("rows", "cause"), [("1;3142\n", "other rows"), ("1;3.141\n", "line 2 has 3.141")])
-def test_other_rows_stop_a_run_unless_another_release_read_its_data(start, tmp_path, rows, cause):
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        ({"rows": "1;3142\n"}, "differ in data. To apply that: pulse-swarm amend --state-dir"),
+        ({"rows": "1;3.141\n"}, "line 2 has 3.141"),
+        ({"settings": f"rounds = 7\n{OLD_DEFAULTS}"}, "differ in rounds: 100 -> 7. To apply"),
+    ],
+)
+def test_with_edited_files_a_run_goes_on_as_it_was_and_says_what_differs(start, edit, said):
     run, _ = start()
-    with pytest.raises(UserError, match=r"cannot change|line 2"):
-        start(rows=rows)
-    (tmp_path / "bootstrap" / "data-reader").unlink()
-    resumed, (warning,) = start(rows=rows)
-    assert (resumed, "goes on with the rows that it began with" in warning, cause in warning) == (run, True, True)
+    resumed, (warning,) = start(**edit)
+    assert resumed == run and "the run goes on" in warning and said in warning

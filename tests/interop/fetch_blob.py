@@ -28,7 +28,7 @@ async def read_exactly(stream, length):
 
 
 async def call(host, peer, method, request):
-    stream, message = await host.new_stream(peer, [f"/pulse-swarm/4/{method}"]), msgpack.packb(request)
+    stream, message = await host.new_stream(peer, [f"/pulse-swarm/5/{method}"]), msgpack.packb(request)
     await stream.write(len(message).to_bytes(4, "big") + message)
     reply = await read_exactly(stream, int.from_bytes(await read_exactly(stream, 4), "big"))
     await stream.close()

@@ -41,8 +41,8 @@ def test_a_restarted_node_shows_the_stored_credit_and_leaves_its_own_state_alone
 
         async def collect():
             poller = PeerTablePoller(node.chain, node.membership, node.transport)
-            parts = node.chain_sync, node.membership, poller, node.admission, node.examples, node.folder, node.events
-            collector, status = Collector(*parts, None), node.membership.own
+            parts = node.chain_sync, node.membership, poller, node.admission, node.examples, node.samples.log
+            collector, status = Collector(*parts, node.folder, node.events, None), node.membership.own
             collector.update_series()
             assert node.membership.own is status
             return swarm_state(await collector.collect())

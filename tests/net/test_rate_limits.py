@@ -17,7 +17,8 @@ from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.net.dialer import AddressBook
 from pulse_swarm.protocol import peer_table, rate_limits
-from pulse_swarm.protocol.messages import BlobRef, Snapshot, Status
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Snapshot, Status
 from pulse_swarm.protocol.methods import Nothing
 from pulse_swarm.protocol.validation import check_snapshot
 from pulse_swarm.protocol.wire import decode, sign

@@ -5,7 +5,8 @@ from math import inf
 import pytest
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.messages import BlobRef, Snapshot
+from pulse_swarm.protocol.manifest import BlobRef
+from pulse_swarm.protocol.messages import Snapshot
 from pulse_swarm.protocol.retention import plan_retention
 from pulse_swarm.protocol.route import plan_route, round_blobs, snapshot_blobs
 from support.runs import blob, commit, digest, identity, manifest

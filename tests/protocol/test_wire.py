@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import BlobRef, Commit, Manifest, Plan, Status
+from pulse_swarm.protocol.manifest import BlobRef, Manifest
+from pulse_swarm.protocol.messages import Commit, Plan, Status
 from pulse_swarm.protocol.methods import Commits, RoundPost
 from pulse_swarm.protocol.peer_table import LIVE_SECONDS, PeerTable
 from pulse_swarm.protocol.wire import Signed, decode, encode, sign, verify

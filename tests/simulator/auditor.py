@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.messages import stale_steps_in, steps_in
 from pulse_swarm.protocol.sent_log import KEPT_CONTRIBUTIONS
-from simulator.toys import added, hash_of, next_momentum
+from simulator.toys import added, hash_of, next_momentum, scaled
 
 
 class InvariantError(AssertionError):
@@ -97,6 +97,15 @@ class Auditor:
         if not chain.leads_to(header.id, final) and (chain.is_stopped or not chain.leads_to(final.id, header)):
             raise InvariantError(f"finality: {name} is at a round {header.round} that leaves the final {final.round}")
 
+    def check_config(self, name, chain, commit):
+        """A node moves to a round under an outdated config only if the organiser has named it, or a later one."""
+        header, orders = chain[commit], chain.orders
+        is_vouched = chain.lacks_anchor or any(
+            chain.leads_to(commit, chain[c]) for c in (chain.final.id, orders.anchor) if c
+        )
+        if header.config != orders.config and header.config in orders.manifests and not is_vouched:
+            raise InvariantError(f"amendment: {name} is at a round {header.round} under an outdated config")
+
     def check_books(self, name, trainer, commit, holdings):
         """Each step's work is in the chain or with its trainer, once: what was left out has come back."""
         for coin in self._minted[trainer]:
@@ -110,7 +119,9 @@ class Auditor:
         return sum(theta[coin] for coin in self._minted[trainer]) / len(self._minted[trainer])
 
     def _coins_in(self, contribution):
-        return added(*(self.blobs[shard.hash] for shard in contribution.body.shards))
+        config = contribution.body.config
+        units = added(*(self.blobs[shard.hash] for shard in contribution.body.shards))
+        return scaled(units, config and config.learning_rate, -1)
 
     def _is_excused(self, coin, head):
         """Returns whether a coin may be miscounted: after damage, or a fork that is older than the sent log."""

@@ -14,6 +14,7 @@ class MemoryFolder(StateFolder):
     """A state folder in `files`, which outlives the process. `on_write` comes before each change, and may kill it."""
 
     path = Path("memory")
+    samples_file = None
     checkpoint_file = Path("/nowhere/checkpoint")
 
     def __init__(self, files, identity, on_write):

@@ -7,6 +7,7 @@ from pulse_swarm.protocol.messages import Finality
 from pulse_swarm.protocol.methods import CATCHING_UP
 from pulse_swarm.protocol.wire import verify
 from simulator.auditor import InvariantError
+from simulator.toys import FIRST_RATE
 from simulator.world import World
 
 STORM_SECONDS = 100
@@ -20,7 +21,8 @@ RESTART_SECONDS = 10
 def weather(seed):
     """Returns the world afterwards. Raises if an invariant broke."""
     access, overlap_above = {"open": seed % 3 == 0, "private": seed % 3 == 1}, (0.0, 0.1, 0.0, 1.0)[seed % 4]
-    with World(seed, exchange_timeout_seconds=30.0, overlap_above=overlap_above, **access) as world:
+    rules = {"overlap_above": overlap_above, "save_every": (0, 3, 4, 8, 0)[seed % 5]}
+    with World(seed, exchange_timeout_seconds=30.0, **rules, **access) as world:
         world.hands_out_invites = True
         try:
             _Storm(world).blow()
@@ -33,7 +35,7 @@ def weather(seed):
 class _Storm:
     def __init__(self, world):
         self._world, self._random = world, world.random
-        self._is_over = False
+        self._is_over = self._was_restored = False
         self._damaged = set()  # the names of files, on any host
 
     def blow(self):
@@ -46,6 +48,7 @@ class _Storm:
                 world.add(role, slowness=random.choice([1, 1, 1, 1, 2, 5]), max_disk=random.choice([None, None, 1]))
         faults = [self._kill, self._kill_in_a_write, self._kill_after_a_message, self._freeze, self._stop]
         faults += [self._damage, self._partition, self._partition, self._blackout, self._newcomer]
+        faults += [self._amend] * 2
         faults += [lambda: random.choice([self._pause, self._halt, self._ban, self._roll_back])()] * 2
         faults += [lambda: random.choice([self._flip_a_bit, self._flip_a_bit, self._back_up])()]
         for _ in range(random.randint(*FAULTS)):
@@ -80,6 +83,12 @@ class _Storm:
         goal = max(world.rounds())
         if not world.run_until(lambda: self._final_round() >= goal, HEALING_SECONDS):
             raise InvariantError(f"no progress: seed {world.seed} has only round {self._final_round()} final")
+        if not world.run_until(self._is_under_latest_config, HEALING_SECONDS):
+            raise InvariantError(f"amendment: seed {world.seed} does not train under the latest config")
+
+    def _is_under_latest_config(self):
+        member = self._world.bootstrap.process and self._world.bootstrap.process.member
+        return member and member.chain.final.config == member.chain.orders.config
 
     def _final_round(self):
         member = self._world.bootstrap.process and self._world.bootstrap.process.member
@@ -89,6 +98,8 @@ class _Storm:
         """A node may yet hear of a ban or a stop, and exit, before it hears that it is lifted."""
         for host in self._world.hosts:
             self._world.start(host)
+        if self._was_restored:  # from a backup that may lack an amendment's data, which `amend` puts back
+            self._world.bootstrap.files |= {f"blobs/{blob.hash}": data for blob, data in self._world.data_files.items()}
         self._world.after(RESTART_SECONDS, self._keep_starting)
 
     def _agree_beyond(self, goal):
@@ -167,7 +178,7 @@ class _Storm:
         """Never the run's own files, which the organiser's bootstrap would make again from their source."""
         host, run = self._victim(), self._world.run.body
         self._kill(host)
-        spared = {"manifest", *(f"blobs/{blob.hash}" for blob in (run.data, *run.model_files.values()))}
+        spared = {"manifest", *(f"blobs/{blob.hash}" for blob in (*self._world.data_files, *run.model_files.values()))}
         names = [name for name in host.files if host.entry_points or name not in spared]
         for name in self._random.sample(names, min(len(names), self._random.choice([1, 5, 30]))):
             self._world.note(host, f"loses {name}")
@@ -211,10 +222,16 @@ class _Storm:
     def _restore(self, files):
         if not self._is_over:
             self._world.restore(files)
+            self._was_restored = True
             self._later(self._world.start, self._world.bootstrap)
 
     def _ban(self):
         self._world.order("ban", self._random.choice(self._world.hosts[1:]))
+
+    def _amend(self):
+        random = self._random
+        data = random.choice([None, f"other prompts {random.random()}".encode()])
+        self._world.amend(data, learning_rate=random.randint(1, 5) * FIRST_RATE, prompts_per_step=random.randint(1, 3))
 
     def _roll_back(self):
         with suppress(UserError):  # it is not kept, or not there yet

@@ -20,6 +20,7 @@ from simulator.clock import PROCESS
 JOB = SamplingJob(prompts=[[1]], samples_per_prompt=1, max_tokens=1, temperature=1, seed=0)
 COMPLETION = Completion(tokens=[1], logprobs=[-1])
 ROW = Row("1", {})
+FIRST_RATE = 1e-6  # an amendment sets a multiple of it
 
 
 def pack(coins):
@@ -36,6 +37,14 @@ def added(*bags):
 
 def negated(coins):
     return {coin: -count for coin, count in coins.items()}
+
+
+def scaled(coins, rate, power):
+    """Turns coins into a shard's units (1) or back (-1). The unit follows the learning rate, as the real one does."""
+    units = round((rate or FIRST_RATE) / FIRST_RATE)
+    return Counter(
+        {coin: n * units if power > 0 else n / units if n % units else n // units for coin, n in coins.items()}
+    )
 
 
 def hash_of(theta, momentum):
@@ -77,6 +86,10 @@ class ToyLoader:
             outer,
             ToyCheckpointFile(folder),
         )
+
+    def load_environment(self, manifest, folder, _model, _engine):
+        folder.blobs.read(manifest.data)
+        return ToyEnvironment(manifest.settings.grpo.prompts_per_step)
 
     def load_rollout(self, *_):
         PROCESS.get().weights = weights = ToyRolloutWeights()
@@ -221,21 +234,22 @@ class ToyOuterOptimizer(ToyWeights):
     def origin(self):
         return added(self.theta, *self._in_flight)
 
-    def set_in_flight(self, local_copies):
-        self._in_flight = local_copies
+    def set_in_flight(self, local_copies, rate=None):
+        self._in_flight = [scaled(added(each), rate, -1) for each in local_copies]
 
     def accumulate(self, master):
         self.buffer = added(self.buffer, master, negated(self.origin))
 
-    def compress(self, master, steps):
+    def compress(self, master, steps, rate=None):
         assert not self._in_flight
         self.accumulate(master)
-        coins, self.buffer, count = self.buffer, Counter(), self._rules.shards
+        coins, self.buffer, count = scaled(self.buffer, rate, 1), Counter(), self._rules.shards
         shards = [pack({c: n for c, n in coins.items() if c % count == k}) for k in range(count)]
         return [CompressedShard(shard, shard) for shard in shards]
 
-    def add_back(self, local_copies, sign):
-        self.buffer = added(self.buffer, {coin: sign * count for coin, count in added(*local_copies).items()})
+    def add_back(self, local_copies, sign, rate=None):
+        coins = scaled(added(*local_copies), rate, -1)
+        self.buffer = added(self.buffer, {coin: sign * count for coin, count in coins.items()})
 
     def discard_unsent(self):
         self.buffer = Counter()
@@ -244,21 +258,21 @@ class ToyOuterOptimizer(ToyWeights):
     def sketches(self, local_copies, challenge):
         return tuple(sketch_of(added(local_copy), challenge) for local_copy in local_copies)
 
-    def reduce(self, shard, parts, steps):
+    def reduce(self, shard, parts, steps, rate=None):
         return pack(added(*parts))
 
-    def check_sum(self, shard, total, steps, attestations):
+    def check_sum(self, shard, total, steps, attestations, rate=None):
         attested = sum(each.sketches[shard][0] for each in attestations)
         if attestations and sketch_of(added(total), attestations[0].challenge)[0] != attested:
             raise PeerError("a sum that is not the sum of its parts")
 
-    def preview(self, sums, steps, base_hash, stale_steps=0):
-        after = flip(hash_of(*self._stepped(sums, [*steps, stale_steps])), self.flipped)
+    def preview(self, sums, steps, base_hash, stale_steps=0, rate=None):
+        after = flip(hash_of(*self._stepped(sums, [*steps, stale_steps], rate)), self.flipped)
         return StepPreview(after, after, patch_between(base_hash, after), 0)
 
-    def apply(self, sums, steps, shift=None, stale_steps=0):
+    def apply(self, sums, steps, shift=None, stale_steps=0, rate=None):
         before = self.origin
-        (self.theta, self.momentum), self._in_flight = self._stepped(sums, [*steps, stale_steps]), ()
+        (self.theta, self.momentum), self._in_flight = self._stepped(sums, [*steps, stale_steps], rate), ()
         if shift:
             shift(0, 0, added(self.theta, negated(before)))
         self.rounds_kept = min(self.rounds_kept + 1, self._rules.max_staleness)
@@ -282,8 +296,8 @@ class ToyOuterOptimizer(ToyWeights):
     def load_state_dict(self, saved):
         self.theta, self.momentum, self.buffer = saved["theta"], saved["momentum"], saved["residual"]
 
-    def _stepped(self, sums, steps):
-        total = added(*sums)
+    def _stepped(self, sums, steps, rate):
+        total = scaled(added(*sums), rate, -1)
         return added(self.theta, total), next_momentum(self.momentum, total, steps)
 
 

@@ -27,7 +27,7 @@ from simulator.clock import PROCESS, SimulatedLoop
 from simulator.machine import MemoryFolder, SimulatedComputeThread
 from simulator.network import Internet, Port
 from simulator.toys import BASE_HASH, ToyLoader, added
-from support.runs import identity, manifest
+from support.runs import identity, manifest, settings_with
 
 SETTINGS = {
     "rounds": 100_000,
@@ -37,6 +37,7 @@ SETTINGS = {
     "prompts_per_step": 2,
     "grace_seconds": 10.0,
     "open": True,
+    "save_every": 0,
 }
 JOB_SECONDS = {
     "step": 2.5,
@@ -51,6 +52,7 @@ OTHER_JOB_SECONDS = 0.02
 # So that a minute holds several snapshots, prunings and checkpoints.
 SHORTENED = {
     "pulse_swarm.protocol.route.SNAPSHOT_ROUNDS": 4,
+    "pulse_swarm.swarm.gc.SNAPSHOT_ROUNDS": 4,
     "pulse_swarm.net.transfer.LEASE_SECONDS": 15.0,
     "pulse_swarm.swarm.gc.COMMITS_IN_MEMORY": 2,
     "pulse_node.trainer.SAVE_SECONDS": 20.0,
@@ -201,6 +203,7 @@ class World:
         self.keeps_story = True
         self.hands_out_invites = False
         self.has_lost_orders = False
+        self.data_files = {reference_to(RUN_FILES["data"]): RUN_FILES["data"]}
         self.suspects = set()  # the peers that may be refused
         self._failure, self._cleanup, self._is_closed = None, ExitStack(), False
         self.bootstrap = Host("bootstrap", identity((seed, "bootstrap")), [])
@@ -327,6 +330,17 @@ class World:
             chain.orders, action, host and host.peer_id, head if action in ("ban", "recover") else None
         )
 
+    def amend(self, data=None, **settings):
+        """Posts an amendment, as `pulse-swarm amend` does. Other data restarts the scores."""
+        organiser, chain, head = self._open_organiser()
+        self.note(None, f"the organiser amends: {settings} {data}")
+        present = chain.orders.manifest
+        changes = {"settings": settings_with(present.settings, **settings)}
+        if data:
+            changes |= {"data": reference_to(data), "scoring": present.scoring + 1}
+            self.bootstrap.files[f"blobs/{reference_to(data).hash}"] = self.data_files[reference_to(data)] = data
+        return organiser.post(chain.orders, "amend", anchor=head, manifest=present.model_copy(update=changes))
+
     def back_up(self):
         """Returns a copy of the bootstrap's files, as `pulse-swarm backup` makes it."""
         return {name: held for name, held in self.bootstrap.files.items() if "outbox/" not in name} | {"restored": b""}
@@ -438,6 +452,8 @@ class World:
         """Checks a new head against the finality, except a process's first: its checkpoint may be on a losing fork."""
         chain, is_start = host.process.member.chain, not host.process.has_arrived
         host.process.has_arrived = True
+        if not is_start:
+            self.auditor.check_config(host.name, chain, commit)
         if chain.finality and not is_start and chain.finality.body.epoch == chain.orders.epoch:
             self.auditor.check_final(host.name, chain, commit)
 

@@ -12,9 +12,9 @@ from pulse_swarm.monitor.dashboard.server import Dashboard
 from pulse_swarm.monitor.dashboard.timeseries import Timeseries
 from pulse_swarm.monitor.dashboard.view import PeerView, SwarmView
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.manifest import BlobRef
 from pulse_swarm.protocol.messages import (
     Attestation,
-    BlobRef,
     Commit,
     Contribution,
     Evaluation,

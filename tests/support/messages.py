@@ -3,6 +3,8 @@
 from pulse_swarm.protocol import messages as m
 from pulse_swarm.protocol import methods as to
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.group_records import CompletionRecord, GroupFilter, GroupRecord
+from pulse_swarm.protocol.manifest import ConfigRef
 from pulse_swarm.protocol.reports import Connection, Credit, Report, Traffic, Vitals
 from pulse_swarm.protocol.sampling import Completion, PackedCompletion
 from pulse_swarm.protocol.validation import challenge_of
@@ -42,8 +44,10 @@ _TRAFFIC = Traffic(
     connections=[Connection(peer=BOB.peer_id, relayed=True, received_per_second=3, sent_per_second=4)],
 )
 _VITALS = Vitals(samples=8, samples_per_second=0.5, traffic=_TRAFFIC, announced=_RUN.id, awaiting=[BOB.peer_id])
+_CONFIG = ConfigRef(order=digest(), learning_rate=1e-5, scoring=1, save_every=20)
 _PARTS = sorted(
-    (contribution(_RUN, who, _ROOT, evaluation=_SCORE, report=_REPORT) for who in (ALICE, BOB)), key=lambda c: c.author
+    (contribution(_RUN, who, _ROOT, evaluation=_SCORE, report=_REPORT, config=_CONFIG) for who in (ALICE, BOB)),
+    key=lambda c: c.author,
 )
 _WITNESSES = [
     sign(
@@ -58,7 +62,10 @@ _COMMIT = commit(_RUN, ALICE, _ROOT, _PARTS, sums=_SUMS, attestations=_WITNESSES
 _PLAN = sign(ALICE, m.Plan(**_OF_ROUND, attempt=0, contributions=_PARTS, owners=[BOB.peer_id] * 3))
 _SUM = sign(BOB, m.ShardSum(**_OF_ROUND, plan=_PLAN.id, shard=1, blob=blob()))
 _SNAPSHOTS = [m.Snapshot(commit=_COMMIT.id, weights=blob(1), state=blob(2))]
-_FINALITY = sign(ORGANISER, m.Finality(run=_RUN.id, epoch=0, position=_ROOT.position, bootstrap=BOB.peer_id, halt=1))
+_FINALITY = sign(
+    ORGANISER,
+    m.Finality(run=_RUN.id, epoch=0, position=_ROOT.position, bootstrap=BOB.peer_id, halt=1, wanted_rounds=[20]),
+)
 _STATUS = sign(
     ALICE,
     m.Status(
@@ -86,7 +93,20 @@ _STATUS = sign(
 _ORDERS = [
     sign(ORGANISER, m.Order(run=_RUN.id, number=1, action="admit", peer=ALICE.peer_id)),
     sign(ORGANISER, m.Order(run=_RUN.id, number=2, action="ban", peer=BOB.peer_id, anchor=_COMMIT.id)),
+    sign(ORGANISER, m.Order(run=_RUN.id, number=3, action="amend", anchor=_COMMIT.id, manifest=_RUN.body)),
 ]
+_GROUP = GroupRecord(
+    round=1,
+    trainer=ALICE.peer_id,
+    trainer_name="alice",
+    sampler=BOB.peer_id,
+    sampler_name="bob",
+    prompt="1+1",
+    answer="2",
+    functions=["f", "g"],
+    completions=[CompletionRecord(text="2", tokens=2, reward=1, rewards=[1, None])],
+    size=2,
+)
 
 EXCHANGES = [
     (
@@ -104,6 +124,8 @@ EXCHANGES = [
             best=[m.BestRound(evaluation=_SCORE, patches=[blob()])],
             finality=_FINALITY,
             is_restored=True,
+            amendment=_ORDERS[-1],
+            scores=[_SCORE],
         ),
     ),
     (to.HEARTBEAT, to.Heartbeat(status=_STATUS, vitals=_VITALS), to.Heartbeat(status=_STATUS, duplicate=_STATUS)),
@@ -124,6 +146,10 @@ EXCHANGES = [
         to.TreeRequest(patch=blob(), addresses=_ADDRESSES),
         to.TreeParents(parents=[to.TreeParent(peer=BOB.peer_id, addresses=_ADDRESSES)]),
     ),
+    (to.PATCHES, to.PatchesRequest(commit=_COMMIT.id), to.Patches(patches=[blob()], kept="0 to 3")),
+    (to.READ_AS, to.ReaderRequest(vouchers=[sign(ALICE, m.Voucher(reader=BOB.peer_id))], proof=digest()), to.Nothing()),
+    (to.POST_GROUP, _GROUP, to.Nothing()),
+    (to.READ_GROUPS, GroupFilter(round=1, min_reward=0, max_reward=1, last=2), to.Groups(groups=[_GROUP])),
     (to.STATE, to.StateRequest(last=1), to.Bytes(data=b"{}")),
     *((to.ROUND, to.RoundPost.of(message), to.Nothing()) for message in (_PARTS[0], _PLAN, _SUM)),
     (
@@ -133,7 +159,7 @@ EXCHANGES = [
     ),
     (
         to.SAMPLE,
-        to.SampleRequest(run=_RUN.id, round=0, job=job()),
+        to.SampleRequest(run=_RUN.id, round=0, job=job(), config=_CONFIG),
         to.Samples(
             commit=_RUN.id, completions=[PackedCompletion.of(Completion(tokens=[1, 2], logprobs=[-0.5, 0]))] * 2
         ),

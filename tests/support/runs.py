@@ -4,7 +4,8 @@ from blake3 import blake3
 
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.messages import Attestation, BlobRef, Commit, Contribution, Manifest, Outcome, Timing
+from pulse_swarm.protocol.manifest import BlobRef, Manifest
+from pulse_swarm.protocol.messages import Attestation, Commit, Contribution, Outcome, Timing
 from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.wire import sign
 

@@ -9,7 +9,7 @@ import weakref
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import IO, Any, overload
 
 from blake3 import blake3
@@ -103,6 +103,19 @@ def store_rows(rows: Iterable[Row], place_of: Callable[[int], str]) -> Rows:
     return Rows(file, place_of)
 
 
+def with_held_out_last(training: Sequence[Row], held_out: Sequence[Row]) -> Rows:
+    """Returns the training rows whose prompts are not held out, and then the held-out rows."""
+    keys = {row.key for row in held_out}
+    kept = LazyRows(training.__getitem__, array("q", (n for n, row in enumerate(training) if row.key not in keys)))
+    if not kept:
+        raise UserError("Every prompt of the data is in the held-out set too, which leaves none to train on.")
+
+    def place_of(index: int) -> str:
+        return (kept[index] if index < len(kept) else held_out[index - len(kept)]).place
+
+    return store_rows(chain(kept, held_out), place_of)
+
+
 def format_rows(rows: Iterable[Row]) -> str:
     """Returns the rows as JSON Lines. Values that JSON has no form for, such as dates, become text."""
     return "".join(_ENCODER.encode({"prompt": row.prompt, **row.columns}) + "\n" for row in rows)
@@ -132,8 +145,12 @@ def count_prompts(rows: Iterable[Row], limit: int) -> int:
     return len(prompts)
 
 
-def split_rows(rows: Sequence[Row], held_out: int, seed: int) -> tuple[Sequence[Row], list[Row]]:
-    """Returns the training rows and the held-out rows. Rows that share a prompt land on the same side."""
+def split_rows(
+    rows: Sequence[Row], held_out: int, seed: int, are_last: bool = False
+) -> tuple[Sequence[Row], list[Row]]:
+    """Returns the training rows and the held-out rows. Unless those `are_last`, the seed picks them by prompt."""
+    if are_last:
+        return rows[: len(rows) - held_out], list(rows[len(rows) - held_out :])
     check_held_out(rows, held_out)
     ranks = array("Q", (int.from_bytes(blake3(f"{seed}:{row.key}".encode()).digest(8)) for row in rows))
     kept_out = set(heapq.nsmallest(held_out, set(ranks)))

@@ -18,7 +18,7 @@ from pulse_swarm.inference.engine import noise_keys
 from pulse_swarm.inference.vllm.server import Added
 from pulse_swarm.model.base_model import problem_with_tokens
 from pulse_swarm.model.loading import read_config, read_stop_tokens
-from pulse_swarm.protocol.messages import WEIGHTS_FILE
+from pulse_swarm.protocol.manifest import WEIGHTS_FILE
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.sync.patch import Patch
 

@@ -23,6 +23,7 @@ from pulse_swarm.protocol.methods import PEER_LIST, Applicant, ListedPeer, PeerL
 from pulse_swarm.protocol.peer_table import MAX_PEERS, silence_allowed
 from pulse_swarm.schema import MAX_LABEL
 from pulse_swarm.store.folder import StateFolder
+from pulse_swarm.store.sample_log import SampleLog
 from pulse_swarm.swarm.admission import AdmissionServer
 from pulse_swarm.swarm.chain_sync import ChainSync
 from pulse_swarm.swarm.evaluations import ExampleStore
@@ -141,6 +142,7 @@ class Collector:
     poller: PeerTablePoller
     admission: AdmissionServer
     examples: ExampleStore
+    samples: SampleLog
     folder: StateFolder
     events: EventLog
     entry_point: str | None
@@ -171,6 +173,7 @@ class Collector:
             refusals=self.events.refusals,
             entry_point=self.entry_point,
             examples=self._examples(),
+            groups=None if self.membership.own.role == "rollout" else tuple(self.samples.latest),
             is_restored=self.folder.is_restored,
         )
         return replace(view, events=self._feed.rows(view.name_of))
@@ -217,6 +220,8 @@ class Collector:
         if is_new_round := event["event"] in ("synced", "mirrored"):
             self.series.follow(self._head)  # now, since counting credit later would read each commit from disk
         is_first_trainer = event.get("role") == "trainer" and len(self.membership.live("trainer")) == 1
-        is_fresh_start = event.get("action") in ("resume", "rollback") or (event["event"] == "met" and is_first_trainer)
+        is_fresh_start = event.get("action") in ("resume", "rollback", "amend") or (
+            event["event"] == "met" and is_first_trainer
+        )
         if is_new_round or is_fresh_start:
             self._round_began = now()

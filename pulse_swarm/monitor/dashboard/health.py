@@ -113,7 +113,9 @@ def _lack_of_signal(view: SwarmView) -> Health | None:
     A reward function declares no best value. It is taken to be 1, unless the rewards are outside 0 to 1.
     """
     series = view.series
-    first, latest = series.headers[1:2], series.latest(TYPICAL_ROUNDS)
+    restarts = (header for header in series.amended if header.scoring == series.head.scoring > 0)
+    first = [*restarts, *series.headers[1:2]][:1]
+    latest = [header for header in series.latest(TYPICAL_ROUNDS) if header.scoring == series.head.scoring]
     if not latest or fmean(header.stats.metrics.get(WITHOUT_SIGNAL, 0.0) for header in latest) < HARDLY_ANY_SIGNAL:
         return None
     before, reward = first[0].stats.reward, fmean(header.stats.reward for header in latest)

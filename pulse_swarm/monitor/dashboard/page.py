@@ -10,6 +10,7 @@ from pydantic import Field
 from pulse_swarm.monitor.dashboard import state
 from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries, curves
 from pulse_swarm.monitor.dashboard.view import ID_LETTERS, SwarmView, name_sort_key
+from pulse_swarm.protocol.group_records import GroupFilter
 from pulse_swarm.schema import Count, Frozen, Label
 
 PEERS_PER_PAGE = 15
@@ -35,6 +36,11 @@ class PageQuery(Frozen):
     page: Count = 0
     last: Annotated[int, Field(ge=1)] | None = None
     metric: Label = ""
+    sample_round: Count | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    sample: Count | None = None
+    """The number of the training group to show, in place of the latest that matches."""
 
 
 def page_sections(view: SwarmView, query: PageQuery) -> Json:
@@ -43,7 +49,7 @@ def page_sections(view: SwarmView, query: PageQuery) -> Json:
     return {
         "run": state.run_facts(series) | {"entry_point": view.entry_point} | _join_terms(series),
         "summary": state.run_status(view) | _summary(view, peers),
-        "curves": _cached_curves(series, series.version, query.last, query.metric),
+        "curves": _cached_curves(series, (series.version, series.chain.orders.config), query.last, query.metric),
         "rounds": [
             state.round_row(series, header) | {"contributors": _named(view, header.contributors)}
             for header in reversed(series.latest(ROUNDS_SHOWN))
@@ -53,6 +59,7 @@ def page_sections(view: SwarmView, query: PageQuery) -> Json:
         "peers": _peer_table(peers, query),
         "applicants": state.applicant_rows(view),
         "examples": {"round": max(series.scores, default=None), "examples": examples},
+        "samples": _training_group(view, query),
         "events": view.events,
     }
 
@@ -72,7 +79,7 @@ def short_names(names: Mapping[str, str], letters: int) -> dict[str, str]:
 
 
 @lru_cache(CACHED_CURVES)
-def _cached_curves(series: Timeseries, _version: int, last: int | None, metric: str) -> Json:
+def _cached_curves(series: Timeseries, _version: object, last: int | None, metric: str) -> Json:
     return curves(series, last, metric)
 
 
@@ -86,15 +93,32 @@ def _join_terms(series: Timeseries) -> Json:
 
 
 def _summary(view: SwarmView, peers: Sequence[Json]) -> Json:
-    series, scores = view.series, view.series.scores
+    series, scores = view.series, view.series.comparable_scores
     me = next(peer for peer in peers if peer["peer_id"] == view.me)
     return {
-        "base_score": state.score_row(series, scores[0]) if 0 in scores else None,
-        "score": state.score_row(series, scores[max(scores)]) if scores else None,
+        "base_score": state.score_row(series, scores[0]) if scores else None,
+        "score": state.score_row(series, scores[-1]) if scores else None,
         "online": {role: len(view.online(role)) for role in state.ROLE_RANK},
         "samples_per_second": round(sum(p["samples_per_second"] or 0 for p in peers if p["role"] == "trainer"), 1),
         "me": {field: me[field] for field in ("name", "role", "samples", "work")},
         "accepted_of_role": sum(peer["work"]["accepted"] for peer in peers if peer["role"] == me["role"]),
+    }
+
+
+def _training_group(view: SwarmView, query: PageQuery) -> Json | None:
+    """Returns one of the groups that match, with the numbers of its neighbours among them."""
+    if view.groups is None:
+        return None
+    wanted = GroupFilter(round=query.sample_round, min_reward=query.min_reward, max_reward=query.max_reward)
+    if not (groups := {number: group for number, group in view.groups if wanted.matches(group)}):
+        return {"group": None}
+    number = query.sample if query.sample is not None and query.sample in groups else max(groups)
+    return {
+        "group": groups[number].model_dump(),
+        "number": number,
+        "is_held": number == query.sample,
+        "older": max((each for each in groups if each < number), default=None),
+        "newer": min((each for each in groups if each > number), default=None),
     }
 
 

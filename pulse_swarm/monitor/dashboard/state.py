@@ -24,6 +24,7 @@ def swarm_state(view: SwarmView, last: int | None = None) -> Json:
     return {
         **run_facts(series),
         **run_status(view),
+        "amendments": series.amendments(),
         "next_round": view.next_round._asdict(),
         "peers": peer_rows(view),
         "applicants": applicant_rows(view),
@@ -92,9 +93,12 @@ def round_row(series: Timeseries, header: CommitHeader) -> Json:
 
 
 def score_row(series: Timeseries, score: Evaluation) -> Json:
+    header = series.headers[score.round]
+    manifest = series.chain.orders.manifests.get(header.config, series.manifest)
     return {
         **score.model_dump(include={"round", "commit", "score", "prompts"}),
-        "samples": score.prompts * series.settings.task.num_generations_eval,
+        "scoring": header.scoring,
+        "samples": score.prompts * manifest.settings.task.num_generations_eval,
         "rewards": _by_function(series, score.metrics),
     }
 

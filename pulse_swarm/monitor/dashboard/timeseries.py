@@ -5,14 +5,18 @@ from math import ceil, log2
 from statistics import median
 from typing import Any
 
+from pulse_swarm.config.settings import Settings
+from pulse_swarm.protocol.amendments import changes_between
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.credit import Credits
 from pulse_swarm.protocol.header import CommitHeader
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.messages import Evaluation
 from pulse_swarm.protocol.reports import BUILT_IN_METRICS, MAX_METRICS, is_free_name, reward_metric
 
 TYPICAL_ROUNDS = 5
 MAX_POINTS = 200
+MAX_AMENDMENTS = 32
 
 Json = dict[str, Any]
 Sizes = dict[str, dict[str, int]]
@@ -24,15 +28,32 @@ class Timeseries:
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self.manifest = chain.run.body
-        self.settings = self.manifest.settings
-        self.functions = self.settings.task.reward_labels
         self.headers = [chain.root]
         self.scores: dict[int, Evaluation] = {}  # by round
+        self.amended: list[CommitHeader] = []
+        """The first round under each amendment."""
         self.credits = Credits(chain)
         self.totals: Sizes = {channel: {"sent": 0, "dense": 0} for channel in ("updates", "patches")}
         self._reported: dict[str, None] = {}  # the names of metrics
         self.version = 0  # grows with every change
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.chain.orders.manifest
+
+    @property
+    def settings(self) -> Settings:
+        return self.manifest.settings
+
+    @property
+    def functions(self) -> list[str]:
+        return self.settings.task.reward_labels
+
+    @property
+    def comparable_scores(self) -> list[Evaluation]:
+        """The latest score and the earlier ones that compare with it, oldest first."""
+        numbers = sorted(self.scores)
+        return [self.scores[n] for n in numbers if self.headers[n].scoring == self.headers[numbers[-1]].scoring]
 
     @property
     def head(self) -> CommitHeader:
@@ -60,8 +81,10 @@ class Timeseries:
         while self.head is not fork:
             undone = self.headers.pop()
             self.scores.pop(undone.round, None)
+            self.amended = [header for header in self.amended if header is not undone]
             self._count(undone, -1)
         for header in self.chain.between(fork, head):
+            self.amended += [header] * (header.config != self.head.config)
             self.headers.append(header)
             self._count(header, 1)
             self._note_names(header.stats.metrics)
@@ -70,6 +93,16 @@ class Timeseries:
             if score.round not in self.scores and self._is_of_history(score):
                 self.scores[score.round] = score
                 self.version += 1
+
+    def amendments(self) -> list[Json]:
+        """Returns the latest amendments: from which round each holds, what it changed, and whether scores restart."""
+        rows, manifests = [], self.chain.orders.manifests
+        for header in self.amended[-MAX_AMENDMENTS:]:
+            before = self.headers[header.round - 1]
+            old, new = manifests.get(before.config), manifests.get(header.config)
+            changes = [change.name for change in changes_between(old, new)] if old and new else []
+            rows.append({"round": header.round, "changes": changes, "new_scores": before.scoring != header.scoring})
+        return rows
 
     def is_outdated(self, number: int, head_seconds: float, limit_seconds: float) -> bool:
         """Returns whether the round after `number` is older than the limit, if the head is `head_seconds` old."""
@@ -98,8 +131,8 @@ class Timeseries:
 
     def _note_names(self, metrics: Iterable[str]) -> None:
         for name in (name for name in metrics if name not in self._reported):
-            may_add = self.manifest.code_hash and len(self._reported) < MAX_METRICS and is_free_name(name)
-            if name in BUILT_IN_METRICS or may_add:
+            has_code = any(each.settings.task.custom_rewards for each in self.chain.orders.manifests.values())
+            if name in BUILT_IN_METRICS or (has_code and len(self._reported) < MAX_METRICS and is_free_name(name)):
                 self._reported[name] = None
 
     def _is_of_history(self, score: Evaluation) -> bool:
@@ -111,13 +144,18 @@ def curves(series: Timeseries, last: int | None, chosen: str = "") -> Json:
 
     Each point is the mean of `width` rounds and ends at a multiple of that, so old points do not move.
     """
-    head, base = series.head.round, series.scores.get(0)
+    head, base = series.head.round, None if series.head.scoring else series.scores.get(0)
     first = max(0, head - last) if last else 0
     width = 2 ** ceil(log2(max(1, (head - first) / MAX_POINTS)))
     ends = [*range(ceil(first / width) * width, head, width), head]
     spans = [range(max(0, ceil(end / width) * width - width + 1), end + 1) for end in ends]
     rounds = [[series.headers[number] for number in span if number] for span in spans]
-    scores = [[series.scores[number] for number in span if number in series.scores] for span in spans]
+    scored = [[number for number in span if number in series.scores] for span in spans]
+    # A point that spans an amendment has only the scores that compare with its last.
+    scores = [
+        [series.scores[n] for n in some if series.headers[n].scoring == series.headers[some[-1]].scoring]
+        for some in scored
+    ]
 
     def reward_curve(metric: str | None) -> Json:
         def pick(total: float, metrics: Mapping[str, float]) -> float | None:
@@ -139,6 +177,7 @@ def curves(series: Timeseries, last: int | None, chosen: str = "") -> Json:
         "rounds": ends,
         "rewards": list(map(reward_curve, metrics)),
         "changed": changed,
+        "amendments": series.amendments(),
         "metric": {"names": names, "name": chosen, "values": values},
     }
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, Self
 
 from pulse_swarm.monitor.dashboard.timeseries import Json, Timeseries
 from pulse_swarm.monitor.format import counted
+from pulse_swarm.protocol.group_records import GroupRecord
 from pulse_swarm.protocol.messages import Example, Position, Status
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.reports import Vitals
@@ -69,6 +70,8 @@ class SwarmView:
     """The address that volunteers join at."""
     examples: Sequence[Example] | None = ()
     """The examples of the latest evaluation, or None if the reader may not see the run's data."""
+    groups: Sequence[tuple[int, GroupRecord]] | None = ()
+    """The latest training groups, numbered, or None if the reader may not see them."""
     is_restored: bool = False
     """Whether the serving node is a bootstrap that has yet to catch up from a backup."""
 
@@ -79,8 +82,8 @@ class SwarmView:
         return chain.fork_point(chain.final, self.series.head).round if chain.finality else None
 
     def redacted(self) -> Self:
-        """Returns the view without held-out examples, unless the run is open and so shares its data with anyone."""
-        return self if self.series.chain.orders.is_open else replace(self, examples=None)
+        """Returns the view without training groups, and without held-out examples unless the run is open."""
+        return replace(self, groups=None, examples=self.examples if self.series.chain.orders.is_open else None)
 
     def online(self, role: str) -> dict[str, PeerView]:
         return {peer: seen for peer, seen in self.peers.items() if seen.online and seen.status.role == role}

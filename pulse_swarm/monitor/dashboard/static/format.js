@@ -16,6 +16,12 @@ export function score(value) {
   return Math.abs(value) < 1e4 ? value.toFixed(2) : value.toExponential(1);
 }
 
+/** Formats a metric, which may be of any size. */
+export function figure(value) {
+  if (value == null) return NONE;
+  return value && (Math.abs(value) < 1e-3 || Math.abs(value) >= 1e5) ? Number(value.toPrecision(3)).toExponential() : rough(value);
+}
+
 export function bytes(count) {
   const units = ["B", "kB", "MB", "GB", "TB", "PB"];
   const power = Math.min(units.length - 1, Math.floor(Math.log10(Math.max(count, 1)) / 3));
