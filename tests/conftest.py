@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 SWARM_TESTS = {"test_dashboard", "test_demo", "test_swarm", "test_fsdp", "test_resume"}
-OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run", "test_processes"}
+OTHER_SWARM_TESTS = {"test_hostile_peers", "test_admin", "test_own_run", "test_steering", "test_processes"}
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton

@@ -1,5 +1,7 @@
 """The pulse-node command."""
 
+import os
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,7 @@ from typing import Annotated
 import typer
 
 from pulse_node.cores import limit_libraries
+from pulse_node.hours import Hours
 from pulse_node.launch import Launch
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import (
@@ -25,8 +28,9 @@ from pulse_swarm.cli.options import (
     parse_size,
     read_network_config,
 )
-from pulse_swarm.cli.process import run_until_stopped
+from pulse_swarm.cli.process import restart, run_until_stopped
 from pulse_swarm.envs.reward_workers.variables import check_variables
+from pulse_swarm.errors import UserError
 from pulse_swarm.heap import map_large_tensors
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.store.folder import StateFolder
@@ -87,6 +91,9 @@ def node(
     max_upload: Annotated[
         str | None, typer.Option(metavar="RATE", help="Send no faster than, say, 10Mbit or 1MB a second.")
     ] = None,
+    hours: Annotated[
+        str | None, typer.Option(metavar="SPANS", help="Work only then, such as 23:00-08:00 or 'mon-fri 9-17, 1-7'.")
+    ] = None,
     trust_code: Annotated[
         list[str] | None, typer.Option(metavar="HASH", help="Run the reward code that has this hash, without asking.")
     ] = None,
@@ -114,6 +121,11 @@ def node(
     check_variables(reward_env or ())
     map_large_tensors()
     launch = Launch.read(role.value, device)
+    schedule, variables = Hours.parse(hours) if hours else None, dict(os.environ)
+    if schedule and launch.ranks > 1:
+        raise UserError("--hours does not work under torchrun. Start and stop it with a timer of the system.")
+    if schedule:
+        schedule.wait_for_start(lambda text: print(text, flush=True))
     if threads := threads or launch.threads:
         limit_libraries(threads)
     if launch.rank:
@@ -151,4 +163,7 @@ def node(
                 check_choice(engine.value, role.value, chosen)
                 loader = Loader(chosen, dtype.value, flags, engine.value, reward_env or (), group)
                 options = NodeOptions(loader, consent, listener, report_to or (), not threads, skip_checks)
-                run_until_stopped(run_node(profile, network_config, folder, events, options))
+                work = run_node(profile, network_config, folder, events, options)
+                is_off_duty = run_until_stopped(schedule.cut_short(work)) if schedule else run_until_stopped(work)
+    if is_off_duty:
+        restart(sys.argv[1:], variables)

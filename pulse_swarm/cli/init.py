@@ -1,6 +1,9 @@
 """`pulse-swarm init`: write a run file, and show what the model will read."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +15,7 @@ from pulse_swarm.cli.process import printable
 from pulse_swarm.config.draft import model_source
 from pulse_swarm.config.new_run import OwnData, create_run
 from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.config.trl_recipe import TrlRecipe
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.envs.datasets.load import FORMATS
@@ -27,7 +31,13 @@ app = new_app()
 
 @app.command()
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="With --from-trl, the default is its name.")
+    ] = None,
+    from_trl: Annotated[
+        Path | None,
+        typer.Option(metavar="config.yaml", help="Convert a GRPO recipe of TRL's. Other flags overrule it."),
+    ] = None,
     tiny: Tiny = False,
     model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face id or a folder.")] = None,
     data: Annotated[
@@ -58,10 +68,17 @@ def init(
     """Write DIR/run.toml, the description of a new run."""
     columns = Columns(prompt_column, answer_column, prompt_template)
     own = OwnData(data, columns, dataset_config, dataset_train_split, skip_checks) if data else None
+    if (folder := folder or (from_trl and Path(from_trl.stem))) is None:
+        raise UserError("Name the folder to write, as in: pulse-swarm init my-run")
+    if recipe := TrlRecipe(from_trl) if from_trl else None:
+        model, reward = model or (None if tiny else recipe.sources.get("model")), reward or recipe.rewards
+        own = own or _data_of(recipe, OwnData("", columns, dataset_config, dataset_train_split, skip_checks))
     if not own and (columns != Columns() or dataset_config):
         raise UserError("Those flags describe your own data. Add --data FILE.")
     notes: list[str] = []
-    with showing(events := EventLog(None)):
+    with _reporting_on(recipe), showing(events := EventLog(None)):
+        if recipe and not (own and (model or tiny)):
+            raise UserError(f"{from_trl} names no {'model. Add --model' if own else 'data. Add --data'}.")
         path, row = create_run(
             folder,
             tiny=tiny,
@@ -71,6 +88,7 @@ def init(
             is_open=is_open,
             private=private,
             rounds=rounds,
+            recipe=recipe,
             say=notes.append,
             progress=events.working,
         )
@@ -82,6 +100,27 @@ def init(
     quoted = shlex.quote(str(path))
     _say(f"Wrote {path}. Look it over, try it, and start the run:")
     _say(f"  pulse-swarm check {quoted}", f"  pulse-bootstrap --run {quoted}")
+
+
+def _data_of(recipe: TrlRecipe, flags: OwnData) -> OwnData | None:
+    """Returns the recipe's data, read as the flags say, or else as it does."""
+    sources, columns = recipe.sources, flags.columns
+    if not (columns.prompt or columns.template):
+        columns = replace(columns, prompt=sources.get("prompt_column"))
+    config = flags.config or sources.get("dataset_config")
+    split = sources.get("dataset_train_split", "train") if flags.split == "train" else flags.split
+    return OwnData(sources["data"], columns, config, split, flags.skips_checks) if "data" in sources else None
+
+
+@contextmanager
+def _reporting_on(recipe: TrlRecipe | None) -> Iterator[None]:
+    """Says what has become of a recipe's keys, also if it is refused or the block fails."""
+    try:
+        if recipe and (refusal := recipe.lora_refusal):
+            raise UserError(refusal)
+        yield
+    finally:
+        _say(*recipe.report() if recipe else ())
 
 
 def _preview(path: Path, row: Row) -> list[str]:

@@ -8,7 +8,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import FrameType
@@ -141,10 +141,20 @@ def run_interruptibly(work: Coroutine[Any, Any, Result]) -> Result:
             _on_stop_signals(outer_handler)
 
 
-def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
-    """Runs a service, for which a stop signal is a normal end."""
+def run_until_stopped(work: Coroutine[Any, Any, Result]) -> Result | None:
+    """Runs a service, for which a stop signal is a normal end. Then it returns None."""
     with suppress(StopRequested):
-        run_interruptibly(work)
+        return run_interruptibly(work)
+    return None
+
+
+def restart(arguments: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with a new one of the same command, which frees all that it holds."""
+    start = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    is_script = start[1:] == sys.argv[:1] and os.access(sys.argv[0], os.X_OK)  # which keeps the process's name
+    program = sys.argv[:1] if is_script else [sys.executable, *start[1:]]
+    sys.stdout.flush()
+    os.execve(program[0], [*program, *arguments], variables)
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -160,12 +170,8 @@ def _restart_without_invite() -> None:
         if not equals and found[0] == len(arguments):
             return  # the parser says that it lacks a value
         invite = invite if equals else arguments.pop(found[0])
-    if invite is None:
-        return
-    start = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    is_script = start[1:] == sys.argv[:1] and os.access(sys.argv[0], os.X_OK)  # which keeps the process's name
-    program = sys.argv[:1] if is_script else [sys.executable, *start[1:]]
-    os.execve(program[0], [*program, *arguments], os.environ | {f"{VARIABLE_PREFIX}INVITE": invite})
+    if invite is not None:
+        restart(arguments, os.environ | {f"{VARIABLE_PREFIX}INVITE": invite})
 
 
 def _fail(error: BaseException) -> NoReturn:

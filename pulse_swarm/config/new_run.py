@@ -11,6 +11,7 @@ from pulse_swarm.config import presets
 from pulse_swarm.config.draft import Draft, read_code
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.config.settings import Settings, TaskSettings
+from pulse_swarm.config.trl_recipe import TrlRecipe
 from pulse_swarm.envs.datasets.cells import describe_columns
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.envs.datasets.load import is_hub_id, load_table, locate
@@ -60,10 +61,11 @@ def create_run(
     private: bool = False,
     rounds: int | None = None,
     min_trainers: int = 1,
+    recipe: TrlRecipe | None = None,
     say: Callable[[str], None] = lambda _: None,
     progress: OnProgress = no_progress,
 ) -> NewRun:
-    """Writes a run file. Without `data` it is a preset's task and recipe, and with it the default settings."""
+    """Writes a run file. Without `data` it is a preset's task and recipe, and with it TRL's or the defaults."""
     if tiny and model:
         raise UserError("--tiny brings its own model. Leave out --tiny or --model.")
     if is_open and private:
@@ -83,7 +85,10 @@ def create_run(
         table["task"]["reward_funcs"] = _rebased_rewards(with_rewards, Path(), folder)
         table["task"]["prompt_form"] = "conversational" if _rewards_read_messages(with_rewards) else "auto"
     rows = _fit_to_data(table, data, folder, rewards, say, progress) if data else preset.rows
-    run_file = RunFile.checked(table, RUN_FILE)
+    if recipe:
+        _follow_recipe(table, recipe, len(rows), folder, rewards)
+        table["rounds"] = rounds or table["rounds"]
+    run_file = RunFile.checked(table, str(recipe.path) if recipe else RUN_FILE)
 
     folder.mkdir(parents=True, exist_ok=True)
     if tiny:
@@ -157,6 +162,20 @@ def _fit_to_data(
     if not rewards:
         say(f"The reward is {table['task']['reward_funcs'][0]}. For your own, see task.reward_funcs.")
     return rows
+
+
+def _follow_recipe(table: dict[str, Any], recipe: TrlRecipe, rows: int, folder: Path, rewards: Sequence[str]) -> None:
+    """Puts a recipe's settings into `table`, but for those of a model, data or rewards that flags have replaced."""
+    recipe.fit_length(rows)
+    for name, value in recipe.settings.items():
+        section, _, key = name.rpartition(".")
+        (table[section] if section else table)[key] = value
+    if list(rewards) != recipe.rewards:
+        table["task"]["reward_weights"] = ()
+    if table["model"] == recipe.sources.get("model"):
+        table["revision"] = recipe.sources.get("revision")
+    if is_hub_id(table["data"], folder) or locate(table["data"], folder.resolve()).resolve().is_dir():
+        table["dataset_test_split"] = recipe.sources.get("dataset_test_split")
 
 
 def _fitting_reward(rows: Sequence[Row]) -> str:

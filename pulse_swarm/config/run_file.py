@@ -4,20 +4,22 @@ import re
 import tomllib
 from difflib import get_close_matches
 from pathlib import Path, PurePath
-from typing import Self
+from typing import Any, Self
 
 import tomlkit
 from pydantic import Field, ValidationError
 
 from pulse_swarm.config.settings import Section, Settings
+from pulse_swarm.config.trl_keys import RENAMED, verdict_on
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.envs.datasets.table import read_lines
 from pulse_swarm.errors import UserError
 from pulse_swarm.rewards.names import RewardName
-from pulse_swarm.schema import first_problem
+from pulse_swarm.schema import MAX_LABEL
 
 FORMAT = 1
 COMMENT_COLUMN = 33
+MIN_LIKENESS = 0.8  # of a misspelt name to a setting's. Below it, a suggestion is apt to mean something else
 
 _CHANGED_DEFAULTS = {
     "task": {"reward_funcs"},
@@ -30,25 +32,6 @@ _CHANGED_DEFAULTS = {
         "outer_learning_rate",
         "critical_trainers",
     },
-}
-
-# For those who come from TRL: its settings that are something else here, or nothing.
-_FROM_TRL = {
-    "model_name_or_path": "Use `model`, at the top of the file.",
-    "dataset_name": "Use `data`, at the top of the file.",
-    "max_steps": "A run lasts `rounds` times swarm.inner_steps steps.",
-    "num_train_epochs": "A run lasts `rounds` times swarm.inner_steps steps.",
-    "eval_steps": "Use task.eval_every, which counts rounds.",
-    "warmup_ratio": "Use grpo.warmup_steps.",
-    "per_device_train_batch_size": "A step has grpo.prompts_per_step times grpo.num_generations completions.",
-    "gradient_accumulation_steps": "Each trainer splits a step of grpo.prompts_per_step prompts to fit its memory.",
-    "gradient_checkpointing": "Each trainer chooses for itself, with pulse-node --gradient-checkpointing.",
-    "max_prompt_length": "Prompts are never cut short. Remove it.",
-    "beta": "There is no KL term, as with TRL's default of 0. Remove it.",
-    "loss_type": "The loss is always TRL's default, dapo. Remove it.",
-    "lr_scheduler_type": "The learning rate is constant after grpo.warmup_steps. Remove it.",
-    "top_p": "Sampling is from the whole distribution. Remove it.",
-    "top_k": "Sampling is from the whole distribution. Remove it.",
 }
 
 
@@ -77,14 +60,16 @@ class RunFile(Settings):
             raise UserError(f"{path} is not valid TOML: {error}. {_syntax_advice(text, str(error))}") from None
         if isinstance(found := table.get("format"), int) and found != FORMAT:
             raise UserError(f"{path} has format {found}, and this release reads {FORMAT}. Upgrade.")
-        return cls.checked(table, str(path))
+        return cls.checked(_without_neutral_keys(table), str(path))
 
     @classmethod
     def checked(cls, table: object, source: str) -> Self:
         try:
             return cls.model_validate(table)
         except ValidationError as error:
-            raise UserError(f"{source}: {_explain(error)}") from None
+            problems = _explain(error)
+            listed = [f"{source} has {len(problems)} problems:", *(f"  {each}" for each in problems)]
+            raise UserError("\n".join(listed) if problems[1:] else f"{source}: {problems[0]}") from None
 
     @property
     def has_own_held_out(self) -> bool:
@@ -149,18 +134,41 @@ def _syntax_advice(text: str, error: str) -> str:
     return f"Correct that line: {line.strip()[:100]}" if line else "Correct it."
 
 
-def _explain(error: ValidationError) -> str:
-    """Describes a validation error. A misspelt name comes first, since it is often why another is missing."""
-    unknown = next((problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"), None)
-    if unknown is None:
-        return f"{first_problem(error)}."
-    places = _setting_places()
-    name, place = str(unknown[-1]), f" under [{unknown[0]}]" if len(unknown) > 1 else ""
-    if name in _FROM_TRL:
-        return f"there is no setting {name!r} here. {_FROM_TRL[name]}"
-    for match in get_close_matches(name.lower(), places, n=1):
-        return f"there is no setting {name!r}{place}. Did you mean {match!r} {places[match]}?"
-    return f"there is no setting {name!r}{place}. Remove it. The settings are: {', '.join(places)}."
+def _without_neutral_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys of TRL's that ask for what a run does anyway, such as `top_p = 1`."""
+
+    def kept(part: dict[str, Any]) -> dict[str, Any]:
+        return {
+            k: value for k, value in part.items() if not ((found := verdict_on(k, value)) and found.kind == "neutral")
+        }
+
+    return {name: kept(value) if isinstance(value, dict) else value for name, value in kept(table).items()}
+
+
+def _explain(error: ValidationError) -> list[str]:
+    """Describes every problem. A misspelt name comes first, since it is often why another is missing."""
+    problems = [each for each in error.errors(include_url=False) if each["type"] != "default_factory_not_called"]
+    unknown = [each for each in problems if each["type"] == "extra_forbidden"]
+    found = [_explain_unknown(each["loc"], each["input"]) for each in unknown]
+    for each in (each for each in problems if each not in unknown and not (unknown and each["type"] == "missing")):
+        place = ".".join(map(str, each["loc"]))[:MAX_LABEL]
+        found.append(f"{place and f'{place}: '}{each['msg'].removeprefix('Value error, ')}.")
+    if sum(str(each["loc"][-1]) in RENAMED for each in unknown) > 1:
+        found[-1] += "\nTo convert a whole recipe: pulse-swarm init --from-trl config.yaml"
+    return found
+
+
+def _explain_unknown(location: tuple[str | int, ...], value: object) -> str:
+    name, places = str(location[-1]), _setting_places()
+    missing = f"there is no setting {name!r}{f' under [{location[0]}]' if location[1:] else ''}."
+    if name in RENAMED:
+        return f"{missing} {RENAMED[name]}"
+    if name not in places and (verdict := verdict_on(name, value)):
+        standing = "is not supported" if verdict.kind == "unsupported" else "does not matter here"
+        return f"{missing} It {standing}: {verdict.reason}. Remove it."
+    for match in get_close_matches(name.lower(), places, 1, MIN_LIKENESS):
+        return f"{missing} Did you mean {match!r} {places[match]}?"
+    return f"{missing} Remove it. docs/settings.md lists the settings."
 
 
 def _setting_places() -> dict[str, str]:

@@ -2,8 +2,11 @@ import pytest
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.messages import Order
 from pulse_swarm.protocol.sent_log import SentLog
-from support.runs import blob, commit, contribution, digest, identity, manifest
+from pulse_swarm.protocol.validation import check_authorised
+from pulse_swarm.protocol.wire import sign
+from support.runs import blob, commit, contribution, digest, identity, manifest, settings_with
 
 ALICE, BOB = identity("alice"), identity("bob")
 RUN = manifest(rounds=5)
@@ -73,8 +76,30 @@ def test_a_commit_cannot_repeat_borrow_or_inflate_a_contribution(chain):
     ]:
         with pytest.raises(PeerError, match=reason):
             chain.add(commit(RUN, ALICE, first, contributions))
+
+
+def test_a_new_commit_must_be_under_the_latest_config_and_within_its_rounds(chain):
+    def amendment(number, **settings):
+        amended = RUN.body.model_copy(update={"settings": settings_with(RUN.body.settings, **settings)})
+        return sign(
+            identity("organiser"), Order(run=RUN.id, number=number, action="amend", anchor=last.id, manifest=amended)
+        )
+
+    admitted = Order(run=RUN.id, number=1, action="admit", peer=ALICE.peer_id)
+    orders, last = chain.orders.merged([sign(identity("organiser"), admitted)]), grow(chain, chain.root, ALICE, 5)
     with pytest.raises(PeerError, match="last round"):
-        grow(chain, first, ALICE, 5)
+        check_authorised(RUN, orders, commit(RUN, ALICE, last))
+    with pytest.raises(PeerError, match="cannot change"):
+        orders.merged([amendment(2, shards=5)])
+
+    orders = orders.merged([amendment(2, rounds=6)])
+    amended = contribution(RUN, ALICE, last, config=orders.config)
+    check_authorised(RUN, orders, commit(RUN, ALICE, last, [amended]))
+    for config in (None, orders.config.model_copy(update={"learning_rate": 1.0})):
+        with pytest.raises(PeerError, match="config that does not hold"):
+            check_authorised(RUN, orders, commit(RUN, ALICE, last, [contribution(RUN, ALICE, last, config=config)]))
+    with pytest.raises(PeerError, match="different configs"):
+        chain.add(commit(RUN, ALICE, last, [amended, contribution(RUN, BOB, last)]))
 
 
 def test_a_contribution_is_in_the_chain_or_back_in_the_error_buffer(chain):
