@@ -68,30 +68,32 @@ def learning(results: Any, *panels: Axes) -> None:
 
 def volunteers(results: Any, left: Axes, right: Axes) -> None:
     simulated, rows = results.pop("simulated"), []
-    counts = list(map(int, simulated))
+    names = list(next(iter(simulated.values())))
+    counts = list(map(int, names))
     for (task, found), colour in zip(results.items(), (COLOURS[0], COLOURS[2]), strict=True):
-        rounds, line = found["rounds"], {"color": colour, "label": f"{task}, to {found['target']}"}
-        _with_range(left, counts, [rounds[count] for count in simulated], line)
+        rounds = found["rounds"]
+        _with_range(
+            left, counts, [rounds[n] for n in names], {"color": colour, "label": f"{task}, to {found['target']}"}
+        )
         left.plot(counts[-1], fmean(rounds[f"{counts[-1]}, averaged"]), "x", color=colour)
-        minutes = [
-            [
-                each * timed["seconds"] / 60
-                for each in rounds[count + f", {timed['overlapped']} overlapped" * bool(timed["overlapped"])]
+        rows += [[f"{task}, {name}", f"{fmean(r):.1f} ({min(r):g} to {max(r):g})"] for name, r in rounds.items()]
+        for (case, timings), style in zip(simulated.items(), (":", "--", "-"), strict=True):
+            seconds = [
+                fmean(rounds[count + f", {timed['overlapped']} overlapped" * bool(timed["overlapped"])])
+                * timed["seconds"]
+                for count, timed in timings.items()
             ]
-            for count, timed in simulated.items()
-        ]
-        _with_range(right, counts, minutes, line)
-        rows += [[f"{task}, {name}", f"{fmean(r):.1f} ({min(r):g} to {max(r):g})", ""] for name, r in rounds.items()]
-        for count, some in zip(counts, minutes, strict=True):
-            rows.append([f"{task}, {count}", "", f"{fmean(some):.1f}, {fmean(minutes[0]) / fmean(some):.1f}x"])
+            gains = [seconds[0] / each for each in seconds]
+            right.plot(counts, gains, style, marker=".", color=colour, label=case if colour == COLOURS[0] else None)
+            rows.append([f"{task}, {case}", ", ".join(f"{gain:.1f}x" for gain in gains)])
     left.set(title="Measured: rounds to a score (x: plain averaging)")
-    right.set(title="Simulated: minutes to it, at 20 Mbit/s and 50 ms")
+    right.set(title="Simulated: times sooner than one trainer")
     for axes in (left, right):
         axes.set_xscale("log", base=2)
         axes.set(xlabel="trainers, with the same work each", ylim=0)
         axes.set_xticks(counts, map(str, counts))
-    right.legend()
-    print_table(["Trainers", "Rounds", "Minutes"], rows)
+        axes.legend()
+    print_table(["Trainers", "Rounds, or times sooner"], rows)
 
 
 def _with_range(axes: Axes, places: list[float], scores: list[list[float]], line: dict[str, str]) -> None:

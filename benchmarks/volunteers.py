@@ -29,7 +29,9 @@ ARMS = {
     "3": Arm(speeds=(1, 1, 1)),
     "3, one ten times as fast": Arm(speeds=(10, 1, 1)),
 }
-BITS_PER_SECOND, DELAY_SECONDS, SIMULATED_ROUNDS = 20e6, 0.05, 12
+DELAY_SECONDS, SIMULATED_ROUNDS = 0.05, 12
+# Bits a second, and a step's length in the demo's. Longer completions lengthen a step, and add nothing to its exchange.
+CASES = {"20 Mbit/s": (20e6, 1), "100 Mbit/s": (100e6, 1), "20 Mbit/s, steps 10 times as long": (20e6, 10)}
 
 
 def rounds_to_target(name: str, task: str, rate: float, seed: int) -> float:
@@ -66,7 +68,7 @@ def measure_rounds() -> dict[str, Any]:
         }
 
 
-def simulated_round(count: int) -> dict[str, Any]:
+def simulated_round(count: int, bits_per_second: float, step_factor: float) -> dict[str, Any]:
     """Sums, patches and their costs are taken to grow with each doubling as the sums do from one trainer to two."""
     from simulator.links import LinkedWorld, RoundBytes, busy_shares
 
@@ -75,8 +77,8 @@ def simulated_round(count: int) -> dict[str, Any]:
     growth = (cost["sums"] / cost["contribution"]) ** math.log2(count / 2)
     sizes = RoundBytes(cost["contribution"], growth * cost["sums"], growth * cost["patch"])
     settings = {"inner_steps": INNER_STEPS, "shards": 8, "grace_seconds": 30.0, "max_steps_factor": 1}
-    with LinkedWorld(BITS_PER_SECOND, DELAY_SECONDS, sizes, min_trainers=count, **settings) as world:
-        world.job_seconds |= records.simulated_jobs(cost, record["step"], count, growth)
+    with LinkedWorld(bits_per_second, DELAY_SECONDS, sizes, min_trainers=count, **settings) as world:
+        world.job_seconds |= records.simulated_jobs(cost, step_factor * record["step"], count, growth)
         world.start(world.bootstrap)
         trainers = world.add("trainer", count)
         world.add("rollout", count)
@@ -89,4 +91,5 @@ def simulated_round(count: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     results = measure_rounds()
-    records.save("volunteers", results | {"simulated": {count: simulated_round(count) for count in TRAINERS}})
+    simulated = {name: {count: simulated_round(count, *case) for count in TRAINERS} for name, case in CASES.items()}
+    records.save("volunteers", results | {"simulated": simulated})

@@ -17,7 +17,9 @@ from support.processes import ENDLESS, Swarm, hashes_in, overlapped_share
 
 ROUNDS, ROUNDS_PER_LINE, ROUNDS_PER_SAMPLE = 500, 100, 5
 # The last hundred rounds may use this many times what the second hundred did, and this much more.
-TOLERANCE = {"memory, MB": (1.03, 10), "blobs, MB": (1.25, 0), "descriptors": (1, 5)}
+TOLERANCE = {"memory, MB": (1.03, 10), "blobs, MB": (1.25, 0), "descriptors": (1, 3)}
+# Requests in flight hold descriptors, and their number swings. A leak raises the least.
+STATISTIC = {"descriptors": min}
 
 
 def usage(process):
@@ -107,13 +109,14 @@ def main(folder):
 
 
 def report(names, samples):
-    """Prints the median of each hundred rounds, and returns what has not levelled off."""
+    """Prints the median or the least of each hundred rounds, and returns what has not levelled off."""
     span, growing = ROUNDS_PER_LINE // ROUNDS_PER_SAMPLE, []
     for (place, name), measure in itertools.product(enumerate(names), samples[0][0]):
         series = [sample[place][measure] for sample in samples]
-        medians = [median(series[start : start + span]) for start in range(0, len(series), span)]
-        print(f"{name:10} {measure:12}", *(f"{value:8.1f}" for value in medians))
-        if measure in TOLERANCE and medians[-1] > TOLERANCE[measure][0] * medians[1] + TOLERANCE[measure][1]:
+        statistic = STATISTIC.get(measure, median)
+        levels = [statistic(series[start : start + span]) for start in range(0, len(series), span)]
+        print(f"{name:10} {measure:12}", *(f"{value:8.1f}" for value in levels))
+        if measure in TOLERANCE and levels[-1] > TOLERANCE[measure][0] * levels[1] + TOLERANCE[measure][1]:
             growing.append(f"{measure.split(',')[0]} of {name}")
     return growing
 

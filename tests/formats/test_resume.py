@@ -1,5 +1,6 @@
 """A run that release 0.1.0 left at Ctrl-C goes on under today's processes."""
 
+import re
 import socket
 
 import pytest
@@ -9,7 +10,7 @@ from pulse_swarm import weights_hash
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.store.export import Wanted, export
 from pulse_swarm.store.folder import StateFolder
-from support.processes import hashes_in
+from support.processes import hashes_in, run
 
 LISTEN = "--listen", "/ip4/127.0.0.1/tcp/0"
 
@@ -60,3 +61,17 @@ def test_the_run_resumes(swarm, reported, names):
     assert header.round >= wanted
     exported = weights_hash(load_file(swarm.folder / "export" / "model.safetensors"))
     assert exported in [hashes_in(trainer.folder).get(header.round) for trainer in trainers]
+
+
+@pytest.mark.slow
+def test_the_run_is_amended_before_its_first_start_under_this_release(swarm, reported):
+    path = swarm.folder / "run.toml"
+    path.write_text(re.sub("(?m)^learning_rate = .*", "learning_rate = 1e-4", path.read_text()))
+    said = run("pulse-swarm", "amend", cwd=swarm.folder).stdout
+    assert re.findall(r"(?m)^  (\S+):", said) == ["grpo.learning_rate"] and "goes out when it starts" in said
+    bootstrap = swarm.bootstrap("bootstrap", *LISTEN)
+    trainer = swarm.node("trainer-a", bootstrap.address, *LISTEN)
+    first = trainer.expect("order", lambda event: event["action"] == "amend")["round"] + 1
+    bootstrap.expect("final", lambda event: event["round"] > first)
+    assert trainer.events("step")[-1]["learning_rate"] == 1e-4
+    assert not bootstrap.events("warning") and not trainer.events("rejected")

@@ -8,6 +8,7 @@ import urllib.error
 import pytest
 from playwright.sync_api import expect
 
+from pulse_swarm.protocol.group_records import CompletionRecord, GroupRecord
 from pulse_swarm.protocol.messages import Evaluation, Example
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.reports import Credit
@@ -131,6 +132,45 @@ def test_a_phone_shows_every_peers_sync_state_and_whole_name(browser):
         page.close()
 
 
+def group_record(run, number, text, reward):
+    completion, names = CompletionRecord(text=text, tokens=1, reward=reward, rewards=[None]), (text, text)
+    peers = dict(zip(("trainer", "sampler", "trainer_name", "sampler_name"), (run.me, run.me, *names), strict=True))
+    return GroupRecord(
+        round=number, **peers, prompt=text, answer=text, functions=[text], completions=[completion], size=2
+    )
+
+
+def test_samples_are_filtered_and_metrics_chosen_and_an_amendment_is_marked(browser):
+    run = FakeRun()
+    run.commit(10, metrics={"grad_norm": 2.0, "learning_rate": 1e-6, "a stranger's": 1.0})
+    run.amend(learning_rate=3e-6, temperature=0.5)
+    run.commit(11, metrics={"grad_norm": 2.0, "learning_rate": 3e-6})
+    groups = [(number, group_record(run, number + 1, f"group {number}", number % 2)) for number in range(6)]
+    with serving(lambda: run.view(groups=groups)) as url:
+        page, problems = open_page(browser, url)
+        shown = page.locator("#samples .mono")
+        expect(shown).to_have_text("group 5")
+        page.get_by_label("With a reward of at most").fill("0.5")
+        expect(shown).to_have_text("group 4")
+        page.get_by_role("button", name="Older").click()
+        expect(shown).to_have_text("group 2")
+        page.get_by_label("Only this round").fill("2")
+        expect(page.locator("#samples")).to_have_text("No recent group matches.")
+
+        expect(page.locator("#metric option")).to_have_text(["grad_norm", "learning_rate"])
+        page.locator("#metric").select_option("learning_rate")
+        expect(page.locator("#metric-chart")).to_have_attribute("aria-label", "learning_rate: 3e-6")
+        note = "Amended from round 11: grpo.learning_rate, grpo.temperature (scores begin afresh)"
+        expect(page.locator("#chart-note")).to_contain_text(note)
+        expect(page.locator("#score")).not_to_contain_text("base")
+        assert problems == []
+        page.close()
+
+        page, _ = open_page(browser, url, extra_http_headers={"Via": "a proxy"})
+        expect(page.locator("#samples")).to_contain_text("Only the organiser and admitted peers")
+        page.close()
+
+
 def test_hostile_text_stays_text_and_fits_a_phone(browser):
     run = FakeRun(name=HOSTILE)
     run.commit(credits=[Credit(peer=run.ids["rollout-1"], fate="rejected", samples=1, reason=HOSTILE)])
@@ -142,12 +182,13 @@ def test_hostile_text_stays_text_and_fits_a_phone(browser):
     more = {
         "me": run.ids["rollout-1"],
         "examples": examples,
+        "groups": [(0, group_record(run, 1, HOSTILE, -1e99))],
         "applicants": [Applicant(peer=run.me, role="trainer", name=HOSTILE)],
         "events": [{"time": 0, "level": "note", "text": HOSTILE}],
     }
     with serving(lambda: run.view(**more)) as url:
         page, problems = open_page(browser, url, viewport={"width": 360, "height": 740})
-        for part in ("name", "own", "map", "timeline", "applicants", "peers .reasons", "examples", "events"):
+        for part in ("name", "own", "map", "timeline", "applicants", "peers .reasons", "examples", "events", "samples"):
             expect(page.locator(f"#{part}")).to_contain_text(AS_TEXT)
         assert page.locator("main img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 360

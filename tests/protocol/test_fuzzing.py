@@ -36,8 +36,9 @@ def test_no_message_that_parses_crashes_a_node(seed, monkeypatch):
 
 
 @pytest.mark.slow
-def test_no_message_that_parses_crashes_a_node_in_many_swarms(monkeypatch):
-    for seed in range(4, 150):
+@pytest.mark.parametrize("first", range(4, 150, 30))
+def test_no_message_that_parses_crashes_a_node_in_many_swarms(first, monkeypatch):
+    for seed in range(first, min(first + 30, 150)):
         with monkeypatch.context() as patches:
             babble(seed, patches)
 

@@ -36,6 +36,19 @@ def test_every_node_stops_at_the_same_round_without_the_bootstrap(monkeypatch, c
         assert all(reason in chain_sync.end_reason for chain_sync in syncs)
 
 
+def test_scores_from_before_an_amendment_of_the_data_neither_win_nor_stop_the_run(monkeypatch):
+    scoring(monkeypatch, lambda number: 100 if number <= 3 else min(number, 9))
+    with World(held_out=1, eval_every=3, early_stopping_patience=2) as world:
+        world.start(world.bootstrap)
+        (trainer,) = world.add("trainer")
+        world.reach(4)
+        world.amend(b"other prompts")
+        assert world.run_until(lambda: not trainer.process, 600)
+        first = world.story_of(trainer, "order")[-1]["round"] + 1
+        assert [event["round"] for event in world.story_of(trainer, "eval")] == sorted({0, 3, first, 6, 9, 12, 15, 16})
+        assert load_best(world.bootstrap.process.member.folder)["best"].evaluation.round == 9
+
+
 @pytest.mark.parametrize("past_snapshot", [0, 2])  # the simulator takes one every 4 rounds
 def test_the_bootstrap_keeps_the_shortest_way_to_the_best_round_however_tight_its_disk(monkeypatch, past_snapshot):
     best_round = SNAPSHOT_ROUNDS + past_snapshot

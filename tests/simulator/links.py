@@ -26,12 +26,12 @@ def marked(shard, kind, source):
 
 
 class MarkingOuterOptimizer(ToyOuterOptimizer):
-    def compress(self, master, steps):
-        sent = super().compress(master, steps)
+    def compress(self, master, steps, rate=None):
+        sent = super().compress(master, steps, rate)
         source = self.true_hash.encode() + b"".join(each.shard for each in sent)
         return [each._replace(shard=marked(each.shard, PART, source + bytes([n]))) for n, each in enumerate(sent)]
 
-    def reduce(self, shard, parts, steps):
+    def reduce(self, shard, parts, steps, rate=None):
         first, *others = parts = list(parts)
         return marked(super().reduce(shard, parts, steps), SUM, b"".join(parts)) if others else first
 

@@ -20,6 +20,7 @@ from pulse_swarm.protocol.messages import (
     Evaluation,
     Example,
     Finality,
+    Order,
     Outcome,
     Status,
     Timing,
@@ -27,7 +28,7 @@ from pulse_swarm.protocol.messages import (
 from pulse_swarm.protocol.reports import Connection, Credit, Report, Traffic, Vitals, reward_metric
 from pulse_swarm.protocol.validation import challenge_of
 from pulse_swarm.protocol.wire import Signed, sign
-from support.runs import digest, identity, manifest
+from support.runs import digest, identity, manifest, settings_with
 
 FUNCTIONS = ["last_number", "exact_match"]
 PARAMETERS = 135_000_000
@@ -89,6 +90,17 @@ class FakeRun:
             self.chain.orders.banned = {*self.chain.orders.banned, self.ids[name]}
             self.change(name, online=False, age_seconds=0)
 
+    def amend(self, **settings):
+        """Amends the run from its head on, so that scores begin afresh."""
+        orders = self.chain.orders
+        changes = {
+            "settings": settings_with(orders.manifest.settings, **settings),
+            "scoring": orders.manifest.scoring + 1,
+        }
+        fields = {"run": self.chain.root.id, "number": len(orders.log) + 1, "anchor": self.head.id}
+        order = Order(**fields, action="amend", manifest=orders.manifest.model_copy(update=changes))
+        self.chain.set_orders(orders.merged([sign(identity("organiser"), order)]))
+
     def finalise(self, number):
         header = self.chain.ancestor_at(self.head, number)
         body = Finality(run=self.chain.root.id, epoch=0, position=header.position, bootstrap=self.me)
@@ -128,6 +140,7 @@ class FakeRun:
             mean_reward=reward,
             evaluation=None if head.round % 10 else score,
             report=Report(**{"metrics": metrics, "credits": credits, **spent, **changes}),
+            config=self.chain.orders.config,
         )
         return Signed(digest(random.random()), author, body, b"")
 
