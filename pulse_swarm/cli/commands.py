@@ -63,11 +63,12 @@ def export(
 ) -> None:
     """Write a final round's model, by default the latest, as a folder for `from_pretrained`."""
     state_dir, address = read_source(context, state_dir, bootstrap)
-    if not (source := address or (state_dir and StateFolder(state_dir))):
+    if not (address or state_dir):
         raise UserError("Give either --state-dir DIR or --bootstrap MADDR to say which run to export.")
     if best and round_number is not None:
         raise UserError("Give either --best or --round.")
     require_vacant(out, "Pass another --out.")
+    source = address or StateFolder(state_dir or Path())
     from pulse_swarm.store.export import Wanted, export, write_model
     from pulse_swarm.swarm.client import copy_weights
 

@@ -145,8 +145,8 @@ def miscomputes(monkeypatch, world, host):
     """Makes a trainer's outer step wrong every time, in a way that its own checks cannot see."""
     stepped = ToyOuterOptimizer._stepped
 
-    def wrongly(self, sums, steps):
-        theta, momentum = stepped(self, sums, steps)
+    def wrongly(self, *given):
+        theta, momentum = stepped(self, *given)
         return theta, flip(momentum, "x" * (PROCESS.get().peer_id == host.peer_id))
 
     monkeypatch.setattr(ToyOuterOptimizer, "_stepped", wrongly)

@@ -104,7 +104,7 @@ def lost(stored, written, place=""):
 
 
 def test_every_kind_of_signed_message_keeps_a_tag_of_its_own(signable_kinds):
-    assert {kind.__name__: kind.TAG for kind in signable_kinds} == TAGS
+    assert {kind.__name__: kind.TAG for kind in signable_kinds} == TAGS | {"Voucher": "Voucher"}  # never stored
     assert len({kind.TAG for kind in signable_kinds}) == len(signable_kinds)
 
 

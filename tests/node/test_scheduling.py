@@ -79,9 +79,9 @@ def swarm(monkeypatch):
         }
         world.lengths = []
 
-        def measuring(self, groups, screened):
+        def measuring(self, groups, *more):
             world.lengths += [len(completion.tokens) for group in groups for completion in group.completions]
-            return backward(self, groups, screened)
+            return backward(self, groups, *more)
 
         monkeypatch.setattr(toys.ToyBackend, "forward_backward", measuring)
         return world

@@ -202,7 +202,7 @@ def test_an_anchor_that_nobody_has_is_waited_for_until_the_organiser_rolls_back_
 def test_a_rollback_is_only_to_a_round_that_is_kept(world):
     friends(world, "trainer")
     world.reach(30)
-    with pytest.raises(UserError, match=r"Round 3 has been pruned. Round 0 is kept, as are those from 2\d on"):
+    with pytest.raises(UserError, match=r"Round 3 has been pruned. These rounds are kept: 0, 2\d to 3\d"):
         world.order("rollback", round_number=3)
     with pytest.raises(UserError, match="no round 99 yet"):
         world.order("rollback", round_number=99)

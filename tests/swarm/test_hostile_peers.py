@@ -167,7 +167,7 @@ def with_every_shard(change):
             theta = self._thetas[number]
             return encode_shard(Sparse(torch.arange(len(theta)), change(theta)), theta, "exact")
 
-        def reduce(self, shard, parts, steps):
+        def reduce(self, shard, parts, steps, rate=None):
             with suppress(PeerError):
                 theta = self._thetas[shard]
                 return self._encode(shard, sparse_sum([self._decode(shard, part) for part in parts], len(theta)))
@@ -182,7 +182,7 @@ def with_every_shard(change):
 class WrongSums(PulseLoco):
     forged: ClassVar = set()
 
-    def reduce(self, shard, parts, steps):
+    def reduce(self, shard, parts, steps, rate=None):
         """Well within the bound."""
         theta = self._thetas[shard]
         total = encode_shard(Sparse(torch.arange(len(theta)), theta / 128), theta, "exact")

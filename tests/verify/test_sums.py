@@ -104,7 +104,7 @@ def test_a_commit_needs_each_contributors_attestation_of_its_very_sums():
 
 
 def adds_to_its_sums(monkeypatch, is_cheat):
-    def add_up(self, shard, parts, steps):
+    def add_up(self, shard, parts, steps, rate=None):
         parts = list(parts)
         return pack(added(*parts, {-1: is_cheat() * (len(parts) > 1)}))
 
@@ -122,17 +122,17 @@ def sends_a_bad_part(monkeypatch, is_cheat):
     """Two shards of three are bad, so not every owner can tell."""
     send, add_up, check = ToyOuterOptimizer.compress, ToyOuterOptimizer.reduce, ToyOuterOptimizer.check_sum
 
-    def spoilt(self, master, steps):
+    def spoilt(self, master, steps, rate=None):
         *most, last = send(self, master, steps)
         return [*(sent._replace(shard=pack(added(sent.shard, {-1: is_cheat()}))) for sent in most), last]
 
-    def strict(self, shard, total, steps, attestations):
+    def strict(self, shard, total, steps, attestations, rate=None):
         if len(steps) == 1:
             careful(self, shard, [total], steps)
         elif not is_cheat():
             check(self, shard, total, steps, attestations)
 
-    def careful(self, shard, parts, steps):
+    def careful(self, shard, parts, steps, rate=None):
         parts = list(parts)
         for position in (position for position, part in enumerate(parts) if -1 in added(part) and not is_cheat()):
             raise BadShardError("a shard with entries beyond what honest steps can move", position)
