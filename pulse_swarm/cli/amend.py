@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from pulse_swarm.cli.admin import AdminClient, StateDir
-from pulse_swarm.cli.check import print_report
+from pulse_swarm.cli.check import describe_rates, print_report
 from pulse_swarm.cli.console import showing
 from pulse_swarm.cli.options import Device, RewardEnv, new_app
 from pulse_swarm.cli.process import cleaning_up_on_stop, printable, start_collecting_garbage
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.config.edits import Edits, describe
-from pulse_swarm.config.learning_rate import rate_warning, scheduled_share
+from pulse_swarm.config.learning_rate import effective_rates, rate_warning, scheduled_share
 from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.reward_workers.variables import check_variables
@@ -65,8 +65,9 @@ def amend(
     _say(f"{path} differs from the run:", *(f"  {line}" for line in edits.lines()))
     if not skip_checks and any(change.is_file or change.affects_rewards for change in edits.changes):
         _check(edits.draft, admin, device, reward_env or ())
-    elif warning := rate_warning(file, present.parameters):
-        _say(f"Warning: {warning}")
+    elif file.grpo.learning_rate != present.settings.grpo.learning_rate:
+        warning = rate_warning(file, present.parameters)
+        _say(describe_rates(effective_rates(file)), *[f"Warning: {warning}"] * bool(warning))
     if dry_run:
         _say(*_consequences(edits, present, admin), "Nothing was amended, because of --dry-run.")
         return

@@ -82,11 +82,10 @@ def print_report(report: dict[str, Any]) -> None:
     if report["unscored"]:
         say(f"without any reward: {report['unscored']:.0%}")
 
-    rates = (f"{rate:.2g} with {counted(int(n), 'trainer')}" for n, rate in report["effective_learning_rate"].items())
     say(
         "",
         f"learning rate: {report['learning_rate']:g}",
-        f"effective rate, as plain AdamW's: up to {', '.join(rates)}",
+        describe_rates(report["effective_learning_rate"]),
     )
 
     say("", "What it takes, by estimate", style="bold")
@@ -98,6 +97,11 @@ def print_report(report: dict[str, Any]) -> None:
         say("", f"Warning: {warning}", style="yellow")
     if not report["warnings"]:
         say("", "The rewards differ within groups, so the run has something to learn from.", style="green")
+
+
+def describe_rates(rates: dict[str, float]) -> str:
+    listed = (f"{rate:.2g} with {counted(int(trainers), 'trainer')}" for trainers, rate in rates.items())
+    return f"effective rate, as plain AdamW's: up to {', '.join(listed)}"
 
 
 def _table(header: list[str], rows: list[tuple[str, ...]]) -> Table:

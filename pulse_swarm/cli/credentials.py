@@ -1,11 +1,13 @@
 """Finding what shows a bootstrap that the user of a command is an admitted peer."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
 import typer
 
 from pulse_swarm.cli.options import default_state_dir, prefer_command_line, state_home
+from pulse_swarm.cli.process import VARIABLE_PREFIX
 from pulse_swarm.errors import UserError
 from pulse_swarm.net.address import PeerAddress
 from pulse_swarm.protocol.methods import MAX_VOUCHERS, Credentials
@@ -22,7 +24,8 @@ def read_source(
 
 def credentials_for(address: PeerAddress, state_dir: Path | None, invite: str | None) -> Credentials:
     """Takes the key in `state_dir`, or else those of this user's nodes that joined at the address."""
-    if state_dir:
+    is_inherited = state_dir == Path(os.environ.get(f"{VARIABLE_PREFIX}STATE_DIR", ""))  # and so perhaps not made yet
+    if state_dir and (not is_inherited or (state_dir / "identity.key").exists()):
         if not (folder := StateFolder(state_dir)).has_key("identity"):
             raise UserError(f"{state_dir} has no key. Give the --state-dir of a node that the organiser has admitted.")
         return Credentials([folder.key()], invite)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm.config.draft import Draft
-from pulse_swarm.config.learning_rate import effective_rate, rate_warning
+from pulse_swarm.config.learning_rate import effective_rates, rate_warning
 from pulse_swarm.config.model_shape import CONFIG_FILE, ModelShape
 from pulse_swarm.config.resources import MemoryEstimate
 from pulse_swarm.config.staging import stage_model, staged_reward_process
@@ -33,7 +33,6 @@ Json = dict[str, Any]
 EXAMPLE_PROMPTS = 3
 MAX_WITHOUT_SIGNAL = 0.75
 MAX_TRUNCATED = 0.5
-TRAINERS_SHOWN = 1, 2, 8
 
 
 def try_run(
@@ -81,7 +80,7 @@ def try_run(
         "completion_tokens": fmean(len(completion.tokens) for completion in completions),
         "examples": [_example(environment, row, group) for row, group in signal_first[:EXAMPLE_PROMPTS]],
         "learning_rate": settings.grpo.learning_rate,
-        "effective_learning_rate": {str(trainers): effective_rate(settings, trainers) for trainers in TRAINERS_SHOWN},
+        "effective_learning_rate": effective_rates(settings),
         "roles": {
             "trainer": _costs(trainer, download + draft.rows.size_bytes, traffic.trainer, traffic.trainer),
             "rollout": _costs(replace(trainer, role="rollout"), download, traffic.patch, 2 * traffic.patch),

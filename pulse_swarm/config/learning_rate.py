@@ -6,6 +6,7 @@ from pulse_swarm.config.settings import Settings, SwarmSettings
 
 # Beyond this learning rate a pretrained model is apt to collapse, and updates are no longer sparse.
 MAX_LEARNING_RATE, PRETRAINED_PARAMETERS = 1e-4, 10**7
+TRAINERS_SHOWN = 1, 2, 8
 
 
 def scheduled_share(settings: Settings, step: int) -> float:
@@ -29,6 +30,11 @@ def effective_rate(settings: Settings, trainers: int) -> float:
     rules = settings.swarm
     added_up = trainers / (1 + (trainers - 1) / rules.critical_trainers)
     return settings.grpo.learning_rate * momentum_gain(rules) * added_up
+
+
+def effective_rates(settings: Settings) -> dict[str, float]:
+    """Returns the effective rate for a few numbers of trainers."""
+    return {str(trainers): effective_rate(settings, trainers) for trainers in TRAINERS_SHOWN}
 
 
 def rate_warning(settings: Settings, parameters: int) -> str | None:

@@ -16,7 +16,7 @@ _FIXED = {
     "grpo.adam_beta2": "trainers store Adam's state in units that depend on it",
 }
 _RULE_OF_ROUNDS = "every node checks the run's whole history by it"
-_SCHEDULE_OF_SCORES = "task.eval_every", "task.target_score", "task.early_stopping_patience"
+_BESIDE_REWARDS = "task.reward_timeout_seconds", "task.eval_every", "task.target_score", "task.early_stopping_patience"
 _SAMPLING = "grpo.temperature", "grpo.max_completion_length"
 
 
@@ -39,7 +39,7 @@ class Change(NamedTuple):
     @property
     def affects_rewards(self) -> bool:
         """Whether the same model may earn other rewards for the same row after it."""
-        is_of_task = self.name.startswith("task.") and self.name not in _SCHEDULE_OF_SCORES
+        is_of_task = self.name.startswith("task.") and self.name not in _BESIDE_REWARDS
         return is_of_task or self.name in _SAMPLING or (self.is_file and self.name != DATA)
 
 

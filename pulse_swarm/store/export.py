@@ -83,7 +83,7 @@ def export(folder: StateFolder, out: Path, wanted: Wanted, on_progress: OnProgre
     if run is None or not all(blob in folder.blobs for blob in run.body.model_files.values()):
         raise UserError(f"{folder.path} holds no model yet. Let its process join a run and download one first.")
     met = (event for event in EventReader(folder.events_file).new_events() if event["event"] in ("met", "listening"))
-    names = {event["peer_id"]: event["name"] for event in met}
+    names = {event["peer_id"]: event.get("name", "") for event in met}
     for tries_left in reversed(range(EXPORT_TRIES)):
         try:
             choice, patches = _find(folder, chain := Chain(run), wanted)

@@ -54,7 +54,8 @@ function scoreTile(run, { score: latest, base_score: base }) {
   if (!latest) return tile("score", "Held-out score", NONE, note(run.has_held_out ? "Not scored yet" : "This run holds no prompts out"));
   const gain = base && latest.round > base.round ? latest.score - base.score : null;
   const trend = gain !== null && h(`small.${gain > 0 ? "good" : gain < 0 ? "bad" : ""}`, `${gain < 0 ? "▼" : "▲"} ${score(Math.abs(gain))}`);
-  const origin = latest.round === 0 ? "The base model" : `Round ${whole(latest.round)}${gain === null ? "" : `; ${base.round ? `round ${whole(base.round)}` : "base"} ${score(base.score)}`}`;
+  const before = () => (base.round ? `${score(base.score)} at round ${whole(base.round)}` : `base ${score(base.score)}`);
+  const origin = latest.round === 0 ? "The base model" : `Round ${whole(latest.round)}${gain === null ? "" : `; ${before()}`}`;
   const size = `${counted(latest.samples, "sample")}, ${counted(latest.prompts, "prompt")}`;
   return tile("score", "Held-out score", [score(latest.score), trend], note(origin), note(size));
 }
