@@ -186,7 +186,9 @@ class MemoryEstimate:
     @property
     def _always_on_host(self) -> float:
         decoded = DECODED_BYTES_PER_PARAMETER * (self.role == "trainer")
-        return self._shared_bytes + (SPARSE_BYTES_PER_PARAMETER + decoded) * self.shape.parameters
+        # While the base model stands in for a KL term, the host holds the BF16 weights that differ: at most all.
+        swapped = 2 * (self.role == "trainer" and self.settings.grpo.beta > 0)
+        return self._shared_bytes + (SPARSE_BYTES_PER_PARAMETER + decoded + swapped) * self.shape.parameters
 
     @property
     def _gathered_bytes(self) -> float:

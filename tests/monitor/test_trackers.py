@@ -60,6 +60,17 @@ async def test_a_tracker_resumes_where_it_left_off_and_logs_a_forks_rounds_again
     assert node.warnings == []
 
 
+async def test_a_tracker_gets_the_metrics_and_those_of_reward_code_but_no_others(node):
+    node.run.commit(metrics={"grad_norm": 1.0, "own/name": 2.0})
+    node.run.view()
+    node.run.amend(reward_funcs=["some.module:function"])
+    node.run.commit(metrics={"grad_norm": 1.0, "later/name": 2.0, "global_step": 9.0, "../\n": 1.0})
+    async with tracked(node):
+        await caught_up(node)
+    tags = "grad_norm", "later/name", "own/name", "../\n"
+    assert [rounds_logged(node, f"train/{tag}") for tag in tags] == [[1, 2], [2], [], []]
+
+
 async def test_a_tracker_that_hangs_is_ended_and_gets_everything_once_it_works(node, tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("import time; time.sleep(600)")
     monkeypatch.setattr(tracking, "RETRY_SECONDS", 0.1)
