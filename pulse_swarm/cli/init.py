@@ -70,8 +70,9 @@ def init(
     own = OwnData(data, columns, dataset_config, dataset_train_split, skip_checks) if data else None
     if (folder := folder or (from_trl and Path(from_trl.stem))) is None:
         raise UserError("Name the folder to write, as in: pulse-swarm init my-run")
-    if recipe := TrlRecipe(from_trl) if from_trl else None:
-        model, reward = model or (None if tiny else recipe.sources.get("model")), reward or recipe.rewards
+    flags = {"model_": model or tiny, "dataset": data, "reward_": reward}
+    if recipe := TrlRecipe(from_trl, [keys for keys, is_given in flags.items() if is_given]) if from_trl else None:
+        model, reward = model or recipe.sources.get("model"), reward or recipe.rewards
         own = own or _data_of(recipe, OwnData("", columns, dataset_config, dataset_train_split, skip_checks))
     if not own and (columns != Columns() or dataset_config):
         raise UserError("Those flags describe your own data. Add --data FILE.")

@@ -86,7 +86,7 @@ def create_run(
         table["task"]["prompt_form"] = "conversational" if _rewards_read_messages(with_rewards) else "auto"
     rows = _fit_to_data(table, data, folder, rewards, say, progress) if data else preset.rows
     if recipe:
-        _follow_recipe(table, recipe, len(rows), folder, rewards)
+        _follow_recipe(table, recipe, len(rows))
         table["rounds"] = rounds or table["rounds"]
     run_file = RunFile.checked(table, str(recipe.path) if recipe else RUN_FILE)
 
@@ -164,18 +164,12 @@ def _fit_to_data(
     return rows
 
 
-def _follow_recipe(table: dict[str, Any], recipe: TrlRecipe, rows: int, folder: Path, rewards: Sequence[str]) -> None:
-    """Puts a recipe's settings into `table`, but for those of a model, data or rewards that flags have replaced."""
+def _follow_recipe(table: dict[str, Any], recipe: TrlRecipe, rows: int) -> None:
     recipe.fit_length(rows)
+    table |= {name: recipe.sources.get(name) for name in ("revision", "dataset_test_split")}
     for name, value in recipe.settings.items():
         section, _, key = name.rpartition(".")
         (table[section] if section else table)[key] = value
-    if list(rewards) != recipe.rewards:
-        table["task"]["reward_weights"] = ()
-    if table["model"] == recipe.sources.get("model"):
-        table["revision"] = recipe.sources.get("revision")
-    if is_hub_id(table["data"], folder) or locate(table["data"], folder.resolve()).resolve().is_dir():
-        table["dataset_test_split"] = recipe.sources.get("dataset_test_split")
 
 
 def _fitting_reward(rows: Sequence[Row]) -> str:

@@ -1,7 +1,7 @@
 """Converting the YAML config of TRL's or open-r1's GRPO script into a run's settings."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -47,8 +47,11 @@ _DIFFERENCES = (
 class TrlRecipe:
     """A recipe's settings, by their dotted names here, and an account of what has become of each of its keys."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._given = path, _read(path)
+    def __init__(self, path: Path, overruled: Collection[str] = ()) -> None:
+        """`overruled` has the beginnings of the keys that flags replace."""
+        self.path, given = path, _read(path)
+        self._overruled = [key for key in given if key.startswith(tuple(overruled))]
+        self._given = {key: value for key, value in given.items() if key not in self._overruled}
         self._left = TRL_DEFAULTS | self._given
         self.settings: dict[str, Any] = {"swarm.critical_trainers": 1.0, "swarm.max_steps_factor": 1}
         self.sources: dict[str, str] = {}
@@ -60,7 +63,7 @@ class TrlRecipe:
             if key in self._left:
                 self.sources[name] = str(self._left[key])
                 self._note(name, self.sources[name], key)
-        if self._given.get("eval_strategy") in ("steps", "epoch"):
+        if "data" in self.sources and self._given.get("eval_strategy") in ("steps", "epoch"):
             self.sources.setdefault("dataset_test_split", "test")
         self._convert_rewards()
         self._convert_loss()
@@ -94,7 +97,7 @@ class TrlRecipe:
 
     def report(self) -> Iterator[str]:
         """Yields what was mapped, what does not matter here, and what is not supported."""
-        unsupported, irrelevant = list(self._unsupported), dict[str, list[str]]()
+        unsupported, irrelevant = list(self._unsupported), {"a flag overrules it": self._overruled}
         for key in (key for key in self._left if key in self._given):
             verdict = verdict_on(key, self._left[key])
             if key in ("max_steps", "num_train_epochs", "eval_steps"):
@@ -124,7 +127,7 @@ class TrlRecipe:
             ours = "format_check" if name in _FORMATS else _REWARDS.get(name) or self._own_function(name)
             if ours is None or ours in kept:
                 self._unsupported.append(
-                    f"reward_funcs: {name} is not built in. Bring it with --reward FILE.py:FUNCTION"
+                    f"reward_funcs: {name} is not built in. Add it to task.reward_funcs as FILE.py:FUNCTION"
                 )
                 continue
             kept[ours] = _as_number(weight)
