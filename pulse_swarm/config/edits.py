@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from pathlib import PurePath
 
 from pulse_swarm.config.draft import Draft
 from pulse_swarm.envs.datasets.rows import Row, format_rows, parse_rows, split_rows
@@ -22,9 +23,12 @@ class Edits:
 
     def __init__(self, draft: Draft, present: Manifest, blobs: Blobs) -> None:
         self.draft, self._present, self._blobs = draft, present, blobs
+        is_same_folder = (
+            PurePath(draft.model_name).name == present.model_name
+        )  # which may be gone: the run has its copy
         drafted = {
             "settings": draft.file.settings(),
-            "model_name": draft.model_name,
+            "model_name": present.model_name if is_same_folder else draft.model_name,
             "data": reference(index_of(draft.rows.content()), draft.rows.size_bytes),
             "has_own_held_out": draft.file.has_own_held_out,
             "code_files": {name: reference_to(content) for name, content in draft.code.items()},

@@ -153,5 +153,5 @@ def test_a_finished_run_can_still_be_joined_and_exported(swarm):
     path = swarm.folder / "run.toml"
     path.write_text(path.read_text().replace("rounds = 3", "rounds = 4"))
     changed = swarm.bootstrap()
-    changed.finish(status=1)
-    assert "has changed since the run" in changed.output
+    assert "rounds: 3 -> 4" in changed.expect("warning")["text"]
+    assert changed.expect("joined")["rounds"] == 3

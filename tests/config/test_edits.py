@@ -71,3 +71,19 @@ def test_a_training_prompt_that_becomes_held_out_is_counted_and_lost_data_can_be
     folder.blobs.delete(folder.run().body.data.hash)
     edits = edited(folder, "test.jsonl", rows(4), "")
     assert edits.changes_scores and list(edits.lines())
+
+
+def test_a_model_folder_that_is_gone_is_no_change_but_another_model_is(folder, tiny_model):
+    assert edited(folder, "run.toml", str(tiny_model.parent), "/gone").changes == []
+    (change,) = edited(folder, "run.toml", tiny_model.name, "another").changes
+    assert change.name == "model" and change.why_fixed
+
+
+def test_a_data_sets_own_split_is_held_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl").write_text(rows(1, 2, 3))
+    (tmp_path / "set" / "test.jsonl").write_text(rows(4, 5, 6))
+    (tmp_path / "run.toml").write_text('model = "m"\ndata = "set"\ndataset_test_split = "test[:2]"')
+    draft = Draft.read(tmp_path / "run.toml")
+    assert ([row.prompt for row in draft.rows], draft.file.task.held_out) == (list("12345"), 2)

@@ -66,7 +66,7 @@ def test_a_halted_run_keeps_its_model_when_a_trainer_that_went_on_alone_comes_ba
 
 
 def test_a_bootstrap_that_was_away_fetches_the_best_round(swarm):
-    swarm.write_run(rounds=ENDLESS, grace_seconds=6.0)
+    swarm.write_run(rounds=ENDLESS, grace_seconds=6.0, held_out=4, num_generations_eval=1)  # soon a perfect score
     bootstrap = swarm.bootstrap("bootstrap", "--max-disk", "4MB")
     trainer = swarm.node("trainer-1", bootstrap.address)
     trainer.reach(2)
