@@ -45,7 +45,6 @@ class Amender:
         config, manifest = await fetch_config(member, self.consent)
         member.events.working("loading the amendment")
         arguments = manifest, member.folder, self.model, state.parts.engine
-        await self.compute.run(
-            state.configure, config, manifest, await self.compute.run(self.loader.load_environment, *arguments)
-        )
+        environment = await self.compute.run(self.loader.load_environment, *arguments)
+        await self.compute.run(state.configure, config, manifest, environment)
         member.events.emit("amended", changes=[change.name for change in changes_between(before, manifest)])

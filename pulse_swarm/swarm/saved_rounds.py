@@ -54,7 +54,8 @@ class SavedRounds:
             header
             for header in self.chain.ancestry(head)
             if (every := header.config.save_every if header.config else usual)
-            and header.round % every == 0 < header.round
+            and header.round % every == 0
+            and header.round > 0
         ]
 
     def _stored_route(

@@ -460,7 +460,10 @@ class World:
     def _is_uninformed(self, host, rejection):
         """Returns whether a host lacks the order that admits a peer, which may be late or destroyed."""
         may_lack_it = " request from " in rejection["reason"] or self.has_lost_orders
-        return may_lack_it and rejection["peer_id"] not in host.process.member.chain.orders.admitted
+        peers = {rejection["peer_id"]}
+        if rejection["reason"] == "a commit signed by a trainer that the organiser has not admitted":
+            peers = {each.peer_id for each in self.hosts if each.role == "trainer"}  # the peer only passed it on
+        return may_lack_it and not peers <= host.process.member.chain.orders.admitted
 
     def _on_stray_error(self, _loop, context):
         process = PROCESS.get()
