@@ -120,6 +120,7 @@ class AdminService:
             self._has_caught_up = True
             self.finaliser.start()
             folder.clear_outbox()
+            self._replace_lost_rollback()
         for order in posted:
             match order.body.action:
                 case "ban" | "amend" as action:
@@ -135,6 +136,13 @@ class AdminService:
             self.changes.notify()
         if not self._chain.orders.may_train(self.me):
             self._issue("admit", self.me)
+
+    def _replace_lost_rollback(self) -> None:
+        """Rolls back again if damage has destroyed the final commit's epoch's order, or nothing could become final."""
+        final = finality.body if (finality := self.folder.finality()) else None
+        if final and final.epoch > self._chain.orders.epoch and final.position.commit in self._chain:
+            self.events.warn(f"a rollback was lost to damage, and is given again: to round {final.position.round}")
+            self._issue("rollback", anchor=final.position.commit)
 
     def _latest_anchor(self) -> str:
         """Stores and returns the commit that a ban or amendment leaves standing: the best that extends the head."""

@@ -98,7 +98,8 @@ class Organiser:
         if len(orders.log) >= MAX_ORDERS:
             raise UserError(f"This run has had the most orders that one can, {MAX_ORDERS}. Export it, and start anew.")
         # Peers may have orders whose files are damaged here, or that came after a backup. This one must follow them.
-        number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders()) + 1
+        epoch = finality.body.epoch if (finality := self._folder.finality()) else 0
+        number = max(orders.log[-1].body.number if orders.log else 0, self._folder.count_orders(), epoch) + 1
         number += MAX_ORDERS if action == "recover" else 0
         body = Order(run=self.run.id, number=number, action=action, peer=peer, anchor=anchor, manifest=manifest)
         return sign(self._key, body)

@@ -240,3 +240,22 @@ def test_a_damaged_commit_costs_no_blob_or_snapshot_of_the_final_rounds_above_it
     world.start(world.bootstrap)
     world.run_for(6 * GRACE)
     assert "snapshots" in held and held.items() <= files.items()
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_rollback_that_is_destroyed_before_it_has_spread_is_given_again(is_deleted):
+    with World() as world:
+        world.start(world.bootstrap)
+        trainers = world.add("trainer", 2)
+        world.reach(3)
+        world.split([world.bootstrap], trainers)
+        before = set(world.bootstrap.files)
+        world.order("rollback", round_number=1)
+        world.run_for(5)
+        world.kill(world.bootstrap)
+        (name,) = (name for name in world.bootstrap.files.keys() - before if name.startswith("orders/"))
+        world.bootstrap.files.pop(name) if is_deleted else world.bootstrap.files.update({name: b"junk"})
+        world.internet.heal()
+        world.start(world.bootstrap)
+        assert world.run_until(lambda: world.final.epoch and world.final.round >= 3, 200)
+        assert [world.story_of(trainer, "fork")[-1]["round"] for trainer in trainers] == [1, 1]

@@ -338,8 +338,10 @@ class World:
         changes = {"settings": settings_with(present.settings, **settings)}
         if data:
             changes |= {"data": reference_to(data), "scoring": present.scoring + 1}
-            self.bootstrap.files[f"blobs/{reference_to(data).hash}"] = self.data_files[reference_to(data)] = data
-        return organiser.post(chain.orders, "amend", anchor=head, manifest=present.model_copy(update=changes))
+            self.data_files[reference_to(data)] = data
+        amended = present.model_copy(update=changes)
+        self.bootstrap.files[f"blobs/{amended.data.hash}"] = self.data_files[amended.data]
+        return organiser.post(chain.orders, "amend", anchor=head, manifest=amended)
 
     def back_up(self):
         """Returns a copy of the bootstrap's files, as `pulse-swarm backup` makes it."""
