@@ -8,7 +8,7 @@ from pulse_swarm.protocol.methods import CATCHING_UP
 from pulse_swarm.protocol.wire import verify
 from simulator.auditor import InvariantError
 from simulator.toys import FIRST_RATE
-from simulator.world import World
+from simulator.world import SETTINGS, World
 
 STORM_SECONDS = 100
 FAULTS = (3, 10)
@@ -36,6 +36,7 @@ class _Storm:
     def __init__(self, world):
         self._world, self._random = world, world.random
         self._is_over = self._was_restored = False
+        self._most_prompts = SETTINGS["prompts_per_step"]
         self._damaged = set()  # the names of files, on any host
 
     def blow(self):
@@ -105,7 +106,8 @@ class _Storm:
     def _agree_beyond(self, goal):
         """A slow node may trail by a round for ever. Once the run is paused, it must be where the rest are."""
         world = self._world
-        if not world.run_until(lambda: min(world.rounds()) >= goal and world.agree(), HEALING_SECONDS):
+        seconds = HEALING_SECONDS * self._most_prompts / SETTINGS["prompts_per_step"]  # larger steps take longer
+        if not world.run_until(lambda: min(world.rounds()) >= goal and world.agree(), seconds):
             trainers = (host.process.events.activity for host in world.running() if host.role == "trainer")
             if any(CATCHING_UP in activity for activity in trainers):  # the trainers that it waits for cannot get in
                 world.order("recover")
@@ -231,7 +233,9 @@ class _Storm:
     def _amend(self):
         random = self._random
         data = random.choice([None, f"other prompts {random.random()}".encode()])
-        self._world.amend(data, learning_rate=random.randint(1, 5) * FIRST_RATE, prompts_per_step=random.randint(1, 3))
+        rate, prompts = random.randint(1, 5) * FIRST_RATE, random.randint(1, 3)
+        self._most_prompts = max(self._most_prompts, prompts)
+        self._world.amend(data, learning_rate=rate, prompts_per_step=prompts)
 
     def _roll_back(self):
         with suppress(UserError):  # it is not kept, or not there yet
