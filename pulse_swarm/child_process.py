@@ -3,15 +3,18 @@
 import math
 import os
 import signal
+import site
 import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 POLL_SECONDS = 0.1
+MAX_REPLY_BYTES = 256 << 20
 
 
 class ChildProcess:
@@ -38,11 +41,12 @@ class ChildProcess:
         """Returns the reply. Without one in time, it kills the process, so a late reply is never taken for the next."""
         reply = None
         try:
-            with suppress(EOFError, OSError):
+            with suppress(OSError):  # one that has exited may have said why
                 self._connection.send_bytes(request)
+            with suppress(EOFError, OSError):
                 for _ in range(math.ceil(seconds / POLL_SECONDS)):
                     if self._connection.poll(POLL_SECONDS):
-                        reply = self._connection.recv_bytes()
+                        reply = self._connection.recv_bytes(MAX_REPLY_BYTES)
                         break
                     raise_if_cancelled()
                     if self.popen.poll() is not None:
@@ -58,5 +62,13 @@ def _kill(process: "subprocess.Popen[bytes]", owner: int, has_own_group: bool) -
         if has_own_group:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-        process.kill()
-        process.wait()
+        with suppress(PermissionError):  # in the sandbox before Linux 6.12
+            process.kill()
+            process.wait()
+
+
+def import_path() -> str:
+    """Returns the PYTHONPATH with which a child finds this package, installed or not."""
+    root = str(Path(__file__).parents[1])
+    installed = root in site.getsitepackages()
+    return os.pathsep.join(filter(None, ["" if installed else root, os.environ.get("PYTHONPATH")]))

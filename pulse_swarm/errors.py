@@ -22,6 +22,21 @@ class DuplicateError(UserError):
         )
 
 
+class SandboxError(UserError):
+    """This machine cannot confine code, so none is run."""
+
+    _START = "This needs a sandbox for code, and this machine has none, since "
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{self._START}{reason}. Built-in text rewards and --role rollout need no sandbox.")
+        self.reason = reason
+
+    @classmethod
+    def reason_in(cls, text: str) -> str:
+        """Returns the reason in such an error's printed form, or else the whole text."""
+        return text.rpartition(cls._START)[2].partition(". Built-in")[0]
+
+
 class CorruptStateError(Exception):
     """This node's own memory does not hold what it should. No peer is to blame, and the node has to resync."""
 

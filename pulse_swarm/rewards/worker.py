@@ -7,19 +7,17 @@ import json
 import os
 import resource
 import signal
-import site
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from pulse_swarm.child_process import ChildProcess
+from pulse_swarm.child_process import ChildProcess, import_path
 
 MAX_CPU_SECONDS = 2.0
-MAX_EXTRA_MEMORY_BYTES = 512 << 20  # beyond what the worker has once it has started; macOS does not enforce it
+MAX_MEMORY_BYTES = 512 << 20  # macOS does not enforce it
 MAX_WAIT_SECONDS = 120.0  # only a worker that is frozen, and so uses no CPU time, reaches this
 
 
@@ -43,7 +41,7 @@ class LimitedWorker:
 
     def _start(self) -> ChildProcess:
         # A fixed hash seed makes sympy take the same steps on every machine.
-        variables = os.environ | {"PYTHONPATH": _import_path(), "PYTHONHASHSEED": "0"}
+        variables = os.environ | {"PYTHONPATH": import_path(), "PYTHONHASHSEED": "0"}
         child = ChildProcess("-P", "-m", self._module, env=variables, stdout=subprocess.DEVNULL)
         if child.ask(b"", MAX_WAIT_SECONDS) is None:
             raise RuntimeError(f"the worker {self._module} did not start (exit status {child.popen.returncode})")
@@ -60,7 +58,8 @@ def serve(check: Callable[..., bool]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, whatever it is doing
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    _limit_memory()
+    with suppress(ValueError):  # a lower limit is in force already
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     with suppress(EOFError, ConnectionError, MemoryError):
         connection.send_bytes(connection.recv_bytes())
         while True:
@@ -69,18 +68,3 @@ def serve(check: Callable[..., bool]) -> None:
             result = check(*texts)
             signal.setitimer(signal.ITIMER_PROF, 0)
             connection.send_bytes(b"1" if result else b"0")
-
-
-def _limit_memory() -> None:
-    import psutil
-
-    limit = psutil.Process().memory_info().vms + MAX_EXTRA_MEMORY_BYTES
-    with suppress(ValueError):  # a lower limit is in force already
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-
-
-def _import_path() -> str:
-    """Returns where the worker finds this package, installed or not. Reward files must not shadow its imports."""
-    root = str(Path(__file__).parents[2])
-    installed = root in site.getsitepackages()
-    return os.pathsep.join(filter(None, ["" if installed else root, os.environ.get("PYTHONPATH")]))
