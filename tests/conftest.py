@@ -52,6 +52,13 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tool_model(tmp_path_factory):
+    from support.tool_model import write_tool_model
+
+    return write_tool_model(tmp_path_factory.mktemp("tool-model"))
+
+
 @pytest.fixture
 def tiny_weights(tiny_model):
     from safetensors.torch import load_file

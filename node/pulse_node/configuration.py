@@ -1,5 +1,6 @@
 """Getting a trainer ready for a run's latest config: at its start, and again after each amendment."""
 
+import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from pulse_node.parts import Loader
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.protocol.amendments import changes_between
 from pulse_swarm.protocol.manifest import ConfigRef, Manifest
+from pulse_swarm.sandbox.client import require_sandbox
 from pulse_swarm.swarm.member import Member
 
 
@@ -20,6 +22,8 @@ async def fetch_config(member: Member, consent: Consent) -> tuple[ConfigRef | No
         def is_superseded(config: ConfigRef | None = config) -> bool:  # then peers may have pruned its files
             return member.chain.orders.config != config
 
+        if manifest.settings.task.needs_sandbox:  # before anything large is downloaded
+            await asyncio.to_thread(require_sandbox)
         await member.fetcher.files("the reward code", list(manifest.code_files.values()), is_superseded)
         if not is_superseded():
             await consent.obtain(manifest, member.folder, member.events, is_amended=config is not None)

@@ -26,14 +26,15 @@ class Consent:
         place = await asyncio.to_thread(folder.code_folder, manifest)
         if code in (*self.trusted, folder.note("consent")):
             return
-        functions = ", ".join(map(str, manifest.settings.task.custom_rewards))
+        functions, hosts = ", ".join(map(str, manifest.settings.task.custom_code)), manifest.settings.task.allowed_hosts
+        network = f"connect to {', '.join(hosts)} from this machine, and to nothing else" if hosts else "use no network"
         lines = [
             f"This run{', as amended,' * is_amended} has reward code of its own: {functions}. "
-            "It would run here with all of your user's rights.",
+            f"It would run here in a sandbox, where it can read its own files and installed packages, and {network}.",
             *(f"  read it first: {place / name}" for name in manifest.code_files),
             f"  its hash{', which is not the one that --trust-code names' * bool(self.trusted)}: {code}",
         ]
-        events.emit("consent", code_hash=code, functions=functions, folder=str(place))
+        events.emit("consent", code_hash=code, functions=functions, folder=str(place), allowed_hosts=hosts)
         if self.ask and (is_amended or not self.trusted):
             events.waiting("your consent to the reward code")
             if (await self.ask("\n".join([*lines, "Run it? [y/N] "]))).strip().lower() in ("y", "yes"):

@@ -35,21 +35,25 @@ class EngineLoop:
     def __init__(self, engine: InferenceEngine, compute: ComputeThread, version: Callable[[], str]) -> None:
         self._engine, self._compute, self._version = engine, compute, version
         self._numbers = count()
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[list[_Job]] = deque()
         self._running: dict[int, _Job] = {}
         self._changes = Condition()
         self.is_draining = False
 
-    async def generate(self, job: SamplingJob) -> Generated:
-        """Returns a job's completions, or raises what the engine raised. Cancelling the call aborts the job."""
-        queued = _Job(next(self._numbers), job, asyncio.get_running_loop().create_future())
+    async def generate(self, *jobs: SamplingJob) -> Generated:
+        """Returns the jobs' completions end to end, or raises what the engine raised. Cancelling aborts them.
+
+        They are admitted together, and so have the same weights.
+        """
+        queued = [_Job(next(self._numbers), job, asyncio.get_running_loop().create_future()) for job in jobs]
         self._waiting.append(queued)
         self._changes.notify()
         try:
-            return await queued.result
+            results = await asyncio.gather(*(each.result for each in queued))
         finally:
             if queued in self._waiting:
                 self._waiting.remove(queued)
+        return Generated(results[0].version, [completion for each in results for completion in each.completions])
 
     @asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:
@@ -79,10 +83,11 @@ class EngineLoop:
         """Moves the jobs that fit into the running batch. One that is larger than a whole batch runs alone."""
         admitted: list[_Job] = []
         room = self._engine.max_samples - sum(each.job.samples for each in self._running.values())
-        while self._waiting and not self.is_draining and (self._waiting[0].job.samples <= room or not self._running):
-            admitted.append(each := self._waiting.popleft())
-            self._running[each.number] = each
-            room -= each.job.samples
+        while self._waiting and not self.is_draining:
+            if (room := room - sum(each.job.samples for each in self._waiting[0])) < 0 and self._running:
+                break
+            admitted += (together := self._waiting.popleft())
+            self._running |= {each.number: each for each in together}
         return admitted
 
     def _retire(self, abandoned: Sequence[int], finished: dict[int, list[Completion]]) -> None:

@@ -7,14 +7,17 @@ from pulse_node.rollout_pool import Rollout
 from pulse_swarm.condition import now
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.environment import Environment
+from pulse_swarm.envs.groups import generated_tokens
 from pulse_swarm.protocol.group_records import (
     MAX_ANSWER_CHARACTERS,
     MAX_COMPLETIONS,
+    MAX_FUNCTIONS,
     MAX_GROUP_CHARACTERS,
     MAX_PROMPT_CHARACTERS,
     CompletionRecord,
     GroupRecord,
     shortened,
+    turn_records,
 )
 from pulse_swarm.schema import MAX_FIGURE, MAX_LABEL
 from pulse_swarm.swarm.member import Spawn
@@ -43,12 +46,16 @@ class GroupReporter:
         row, group, own, me = rollout.row, rollout.group, self.membership.own, self.membership.me
         assert group is not None
         shown, answer = group.completions[:MAX_COMPLETIONS], row.columns.get("answer")
+        turns = [turn_records(environment.turns(row, each), len(shown)) for each in shown]
         completions = (
             CompletionRecord(
-                text=shortened(environment.reply(row, each), MAX_GROUP_CHARACTERS // len(shown)),
-                tokens=len(each.tokens),
+                text=""
+                if turns[number]
+                else shortened(environment.reply(row, each), MAX_GROUP_CHARACTERS // len(shown)),
+                turns=turns[number],
+                tokens=generated_tokens(each),
                 reward=_figure(group.rewards[number]),
-                rewards=tuple(_figure(part[number]) for part in group.parts.values()),
+                rewards=tuple(_figure(part[number]) for part in group.parts.values())[:MAX_FUNCTIONS],
             )
             for number, each in enumerate(shown)
         )
@@ -60,7 +67,7 @@ class GroupReporter:
             sampler_name=own.name if rollout.sampler == me else self.membership.names([rollout.sampler]),
             prompt=shortened(row.question, MAX_PROMPT_CHARACTERS),
             answer=None if answer is None else shortened(as_text(answer), MAX_ANSWER_CHARACTERS),
-            functions=tuple(name[-MAX_LABEL:] for name in group.parts),
+            functions=tuple(name[-MAX_LABEL:] for name in group.parts)[:MAX_FUNCTIONS],
             completions=tuple(completions),
             size=len(group.completions),
         )

@@ -17,7 +17,8 @@ from pulse_swarm.config.planner import NO_FLAGS, MemoryFlags
 from pulse_swarm.config.resources import SAMPLES_AT_ONCE, MemoryEstimate, MemoryPlan, NodeRole
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.datasets.rows import parse_rows
-from pulse_swarm.envs.environment import Environment, SingleTurnEnvironment
+from pulse_swarm.envs.environment import Environment
+from pulse_swarm.envs.multi_turn import environment_for
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.errors import CorruptStateError, UserError
 from pulse_swarm.inference.builtin import BuiltinEngine
@@ -213,7 +214,7 @@ def _environment(
     manifest: Manifest, folder: StateFolder, model: Path, engine: InferenceEngine, rewards: RewardProcess
 ) -> Environment:
     rows = parse_rows(folder.blobs.read(manifest.data))
-    return SingleTurnEnvironment(model, rows, manifest.settings, engine.stop_tokens, rewards, manifest.has_own_held_out)
+    return environment_for(model, rows, manifest.settings, engine.stop_tokens, rewards, manifest.has_own_held_out)
 
 
 def _shape_of(manifest: Manifest, model: Path) -> ModelShape:

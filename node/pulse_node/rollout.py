@@ -73,8 +73,8 @@ class RolloutNode:
 
     async def jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
         async with self.engine_loop.drained():
-            self.failure = None
             await self._compute.run(self._jump, header, snapshot)
+            self.failure = None  # also what a check has found meanwhile, of the old weights
 
     async def snapshot(self, header: CommitHeader) -> Snapshot:
         weights = await self._compute.run(self._member.folder.blobs.put_written, self._weights.write_weights)
@@ -90,7 +90,7 @@ class RolloutNode:
             self._member.events.waiting(self._member.control.blocked_on or usual)
 
     async def on_request(self, peer: str, request: SampleRequest) -> Samples:
-        """Samples one group. It is cancelled if the trainer hangs up."""
+        """Samples one turn of a group. It is cancelled if the trainer hangs up."""
         member = self._member
         if not await member.changes.until(lambda: request.config in member.chain.orders.manifests, AMENDMENT_SECONDS):
             raise UnavailableError("it has not heard of that amendment")
@@ -122,7 +122,7 @@ class RolloutNode:
         member.events.working(f"sampling for {member.membership.names(sorted(self._open_groups))}")
         try:
             try:
-                return await self.engine_loop.generate(request.job)
+                return await self.engine_loop.generate(*request.jobs)
             except NotFiniteError as error:
                 if error is not self._explained:  # every running group gets the same one
                     self._explained = error
@@ -136,22 +136,22 @@ class RolloutNode:
             raise UnavailableError("stopping") from None
 
     def _check(self, request: SampleRequest) -> None:
-        job, limits = request.job, self._member.chain.orders.manifests[request.config].settings.grpo
+        jobs, limits = request.jobs, self._member.chain.orders.manifests[request.config].settings.grpo
         if request.run != self._member.run.id:
             raise PeerError("a sampling request of another run")
-        if (
-            len(job.prompts) > 1
-            or job.samples_per_prompt > limits.num_generations
-            or job.max_tokens > limits.max_completion_length
+        if sum(job.samples for job in jobs) > limits.num_generations or any(
+            len(job.prompts) > 1 or job.max_tokens > limits.max_completion_length for job in jobs
         ):
             raise PeerError("a sampling request above the run's limits")
-        if problem := self._engine.problem_with(job.prompts, job.max_tokens):
-            raise PeerError(f"a sampling request with {problem}")
-        if len(job.prompts[0]) + job.max_tokens > self._engine.max_length:
-            raise UnavailableError("it has no room for so long a sequence")
+        for job in jobs:
+            if problem := self._engine.problem_with(job.prompts, job.max_tokens):
+                raise PeerError(f"a sampling request with {problem}")
+            if len(job.prompts[0]) + job.max_tokens > self._engine.max_length:
+                raise UnavailableError("it has no room for so long a sequence")
 
     def _apply(self, commit: Signed[Commit]) -> None:
         outcome = commit.body.outcome
+        self._engine.flush_prefix_cache()
         try:
             self._weights.apply(self._member.folder.blobs.read(outcome.patch), outcome.weights_hash)
         except PatchError:
@@ -160,6 +160,7 @@ class RolloutNode:
         self._commit = commit.id
 
     def _jump(self, header: CommitHeader, snapshot: Snapshot | None) -> None:
+        self._engine.flush_prefix_cache()
         self._weights.reset()
         self._commit = self._member.run.id
         if snapshot:

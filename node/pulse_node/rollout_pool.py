@@ -3,15 +3,18 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
 from cachetools import FIFOCache
 
+from pulse_node.environment_queue import EnvironmentQueue
 from pulse_node.load_balancer import LoadBalancer
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.condition import now
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.groups import Group
+from pulse_swarm.envs.open_groups import OpenGroup, Source
 from pulse_swarm.errors import PeerError, UnavailableError
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.methods import SAMPLE, SampleRequest, Samples, sampling_of
@@ -36,22 +39,29 @@ class Rollout:
     """One prompt's group, on its way from a request to a training step."""
 
     row: Row
-    job: SamplingJob
+    open_group: OpenGroup
     sampler: str
+    """Who has it now, or has finished it. Its turns stay with that node, which has their prefixes, while it lives."""
     round: int
     """The trainer's round when it was requested. Its weights are that new, or newer."""
     sent: float
-    commit: str = ""
-    completions: Sequence[Completion] = ()
     group: Group | None = None
     """Set once it has been rewarded."""
-    tier: AuditTier | None = None
+    tiers: dict[Source, AuditTier] = field(default_factory=dict)
     """Set when it is first in a batch."""
+
+    @property
+    def job(self) -> SamplingJob:
+        return self.open_group.job
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.open_group.sources
 
 
 @dataclass(eq=False)
 class RolloutPool:
-    """Requests groups, one to a request, from the rollout nodes that can take them, and holds those that have come."""
+    """Requests groups, turn by turn, from the rollout nodes that can take them, and holds those that have come."""
 
     chain_sync: ChainSync
     membership: Membership
@@ -67,6 +77,8 @@ class RolloutPool:
         self.delivered: list[Rollout] = []
         """In the order of their requests, so that a long group is not passed over when it has come."""
         self._early: list[Rollout] = []  # from weights that the trainer has yet to reach
+        self._unfinished: list[Rollout] = []  # episodes whose node has gone between two turns
+        self._environment = EnvironmentQueue(lambda: self.state.parts.environment, self.spawn)
         self._open: dict[Rollout, asyncio.Task[None]] = {}
         self._chain = self.chain_sync.chain
         self._resting: dict[str, float] = {}
@@ -107,6 +119,7 @@ class RolloutPool:
             is_gone = status is None or status.head is None  # or started afresh
             if is_gone or self._is_shut_out(each.sampler) or each.round > head.round:  # the last: after going back
                 self._open.pop(each).cancel()
+                self._set_aside(each)
             elif (
                 head.round > each.round + self._chain.run.body.settings.swarm.max_staleness + 1
             ):  # it may have queued for a round
@@ -116,38 +129,52 @@ class RolloutPool:
                 self._credit(each, "stale", STALE)
         self.put(self._early)
         self._early = []
-        for each in list(self.delivered):
-            if self._is_shut_out(each.sampler):
-                self.delivered.remove(each)
-                self._credit(each, "rejected", self._faults.get(each.sampler, "the organiser has banned it"))
-            elif self._is_early(each.commit):
-                self.delivered.remove(each)
+        for each in (*self.delivered, *self._unfinished):
+            commits = [source.commit for source in each.sources]
+            if cheat := next((source.sampler for source in each.sources if self._is_shut_out(source.sampler)), None):
+                self._credit(each, "rejected", self._faults.get(cheat, "the organiser has banned it"), cheat)
+            elif not all(self._is_early(c) or self._is_recent(c, self.state.parts.outer.rounds_kept) for c in commits):
+                self._credit(each, "stale", STALE)  # it could not be audited
+            elif each in self.delivered and any(map(self._is_early, commits)):
                 self._early.append(each)
-            elif not self._is_recent(each.commit, self.state.parts.outer.rounds_kept):  # it could not be audited
-                self.delivered.remove(each)
-                self._credit(each, "stale", STALE)
+            else:
+                continue
+            self.remove([each])
 
-    def clear(self) -> None:
-        """Drops every request and group, after an amendment."""
+    async def clear(self) -> None:
+        """Drops every request and group, after an amendment. Returns when no tool is running."""
         for request in self._open.values():
             request.cancel()
         for each in (*self._early, *self.delivered):
             self._credit(each, "stale", "the run was amended before its turn came")
-        self._open, self._early, self.delivered = {}, [], []
+        self._open, self._early, self._unfinished, self.delivered = {}, [], [], []
+        await self._environment.drain()
+
+    def next_for(self, sampler: str) -> Rollout:
+        """Returns a group for a sampler to work on: one whose node has left it unfinished, or else a new one."""
+        head = self.chain_sync.head
+        for each in self._unfinished:
+            if sampler != self.membership.me or not any(self._is_early(source.commit) for source in each.sources):
+                self._unfinished.remove(each)
+                each.sampler, each.sent, each.round = sampler, now(), min(each.round, head.round)
+                return each
+        row, job = next(self.prompts)
+        return Rollout(row, self.state.parts.environment.begin(row, job), sampler, head.round, now())
 
     def put(self, rollouts: Iterable[Rollout]) -> None:
         self.delivered = sorted([*self.delivered, *rollouts], key=lambda each: each.sent)
 
     def remove(self, rollouts: Sequence[Rollout]) -> None:
         self.delivered = [each for each in self.delivered if each not in rollouts]
+        self._unfinished = [each for each in self._unfinished if each not in rollouts]
 
-    def reject(self, rollout: Rollout, reason: str) -> None:
-        """Bars a group's sampler. What else it has delivered goes at the next `prune`."""
-        if not self._is_shut_out(rollout.sampler):
-            self.audit_policy.caught(rollout.sampler, now())
-            self.transport.reject(rollout.sampler, reason)
-            self._faults[rollout.sampler] = reason
-        self._credit(rollout, "rejected", reason)
+    def reject(self, rollout: Rollout, peer: str, reason: str) -> None:
+        """Bars one of a group's samplers. What else it has delivered goes at the next `prune`."""
+        if not self._is_shut_out(peer):
+            self.audit_policy.caught(peer, now())
+            self.transport.reject(peer, reason)
+            self._faults[peer] = reason
+        self._credit(rollout, "rejected", reason, peer)
 
     def rest(self, peer: str) -> None:
         """Asks nothing of a node for a while, after it has delivered nothing usable. That may not be its fault."""
@@ -193,38 +220,62 @@ class RolloutPool:
     def _is_shut_out(self, peer: str) -> bool:
         return self.audit_policy.is_barred(peer, now()) or peer in self._chain.orders.banned
 
-    def _credit(self, rollout: Rollout, fate: Fate, reason: str) -> None:
-        if rollout.sampler != self.membership.me:
-            self.state.extra_reports.append(crediting(rollout.sampler, fate, rollout.job.samples, reason))
+    def _credit(self, rollout: Rollout, fate: Fate, reason: str, peer: str = "") -> None:
+        if (peer := peer or rollout.sampler) != self.membership.me:
+            self.state.extra_reports.append(crediting(peer, fate, rollout.job.samples, reason))
 
     def _request(self, peer: str) -> Rollout:
-        rollout = Rollout(*next(self.prompts), peer, self.chain_sync.head.round, now())
-        self._open[rollout] = self.spawn(self._ask(rollout))
+        rollout = self.next_for(peer)
+        self._open[rollout] = self.spawn(self._play(rollout))
         return rollout
 
-    async def _ask(self, rollout: Rollout) -> None:
-        request = SampleRequest(run=self._chain.run.id, round=rollout.round, job=rollout.job, config=self.state.config)
+    def _set_aside(self, rollout: Rollout) -> None:
+        """Keeps the turns that a group has had, for another node or the trainer to go on from."""
+        if rollout.sources:
+            self._unfinished.append(rollout)
+
+    async def _play(self, rollout: Rollout) -> None:
+        group, tokens = rollout.open_group, 0
         try:
-            samples = await self.transport.call(rollout.sampler, sampling_of(rollout.job), request)
-            if samples.commit in self._chain and self._chain[samples.commit].round < rollout.round:
-                raise PeerError("older weights than were asked for")
-            rollout.completions = await asyncio.to_thread(self._unpack, rollout.job, samples)
+            await self._environment.advance(group)
+            while jobs := _fitting_a_request(group.jobs):
+                tokens += await self._ask(rollout, jobs)
+                await self._environment.advance(group)
         except UnavailableError:
             self.rest(rollout.sampler)
+            self._set_aside(rollout)
         except PeerError as error:
-            self.reject(rollout, f"samples with {error}")
+            self.reject(rollout, rollout.sampler, f"samples with {error}")
+            self._set_aside(rollout)
         else:
-            rollout.commit = samples.commit
-            tokens = sum(len(completion.tokens) for completion in rollout.completions)
             self.balancer.delivered(rollout.sampler, rollout.sent, now(), tokens)
             self.put([rollout])
         del self._open[rollout]
         self.on_reply()
 
-    def _unpack(self, job: SamplingJob, samples: Samples) -> list[Completion]:
+    async def _ask(self, rollout: Rollout, jobs: Sequence[SamplingJob]) -> int:
+        """Has the group's node sample a turn, and returns how many tokens it wrote."""
+        request = SampleRequest(run=self._chain.run.id, round=rollout.round, jobs=tuple(jobs), config=self.state.config)
+        samples = await self.transport.call(rollout.sampler, sampling_of(*jobs), request)
+        if samples.commit in self._chain and self._chain[samples.commit].round < rollout.round:
+            raise PeerError("older weights than were asked for")
+        completions = await asyncio.to_thread(self._unpack, jobs, samples)
+        rollout.open_group.add(completions, Source(rollout.sampler, samples.commit))
+        return sum(len(completion.tokens) for completion in completions)
+
+    def _unpack(self, jobs: Sequence[SamplingJob], samples: Samples) -> list[Completion]:
         """Returns a reply's completions, or raises `PeerError`. It reads every token, so it runs off the event loop."""
+        if len(samples.completions) != sum(job.samples for job in jobs):
+            raise PeerError("the wrong number of completions")
         engine, completions = self.state.parts.engine, [each.unpack() for each in samples.completions]
-        problem = problem_with_form(job, completions, engine.stop_tokens)
-        if problem := problem or engine.problem_with([completion.tokens for completion in completions], 0):
+        remaining = iter(completions)
+        problems = (problem_with_form(job, list(islice(remaining, job.samples)), engine.stop_tokens) for job in jobs)
+        if problem := next(filter(None, problems), None) or engine.problem_with([c.tokens for c in completions], 0):
             raise PeerError(problem)
         return completions
+
+
+def _fitting_a_request(jobs: Sequence[SamplingJob]) -> Sequence[SamplingJob]:
+    """Returns as many of the first jobs as one request has room for. A token takes up to 5 bytes."""
+    sizes = accumulate(256 + 5 * len(job.prompts[0]) for job in jobs)
+    return jobs[: max(1, sum(size <= SAMPLE.max_request_bytes - 4096 for size in sizes))]

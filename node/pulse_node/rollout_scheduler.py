@@ -17,7 +17,8 @@ from pulse_swarm.condition import Condition, now
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.environment import Share
-from pulse_swarm.envs.groups import Group, rewards_in
+from pulse_swarm.envs.groups import Group, part_number, place_and_source, rewards_in
+from pulse_swarm.envs.open_groups import Source
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.net.transport import Transport
 from pulse_swarm.protocol.sampling import SamplingJob, joined
@@ -48,7 +49,7 @@ class Batch:
 
 def samples_by_peer(rollouts: Sequence[Rollout]) -> dict[str, int]:
     """Returns how many of the samples each peer made, the most first."""
-    return dict(Counter(each.sampler for each in rollouts for _ in each.completions).most_common())
+    return dict(Counter(each.sampler for each in rollouts for _ in range(each.job.samples)).most_common())
 
 
 @dataclass(eq=False)
@@ -96,7 +97,7 @@ class RolloutScheduler:
 
     async def drain(self) -> None:
         """Drops all groups, which an amendment has outdated, and waits for the reward functions to return."""
-        self._pool.clear()
+        await self._pool.clear()
         if self._rewarding_ahead:
             await self._rewarding_ahead
 
@@ -136,8 +137,9 @@ class RolloutScheduler:
         """Credits the samplers with a passed audit. After a failed one it bars the cheat, and keeps the rest."""
         self._is_retrying = result.verdict.fault is not None
         if fault := result.verdict.fault:
-            self._pool.reject(batch.rollouts[fault.group], fault.reason)
-            self._pool.put(each for number, each in enumerate(batch.rollouts) if number != fault.group)
+            failed = batch.rollouts[place_and_source(fault.group)[0]]
+            self._pool.reject(failed, batch.plan.groups[fault.group].sampler, fault.reason)
+            self._pool.put(each for each in batch.rollouts if each is not failed)
         else:
             self._audit_policy.passed(batch.plan, result.loss.screened, result.verdict)
 
@@ -170,11 +172,11 @@ class RolloutScheduler:
 
     def _first_delivered(self) -> list[Rollout]:
         """Returns a batch's groups, or fewer. A retry takes no newcomer's, or new identities could fail every one."""
-        usable = (
-            each
-            for each in self._pool.delivered
-            if not self._is_retrying or each.sampler == self.membership.me or self._audit_policy.is_proven(each.sampler)
-        )
+
+        def is_trusted(source: Source) -> bool:
+            return source.sampler == self.membership.me or self._audit_policy.is_proven(source.sampler)
+
+        usable = (each for each in self._pool.delivered if not self._is_retrying or all(map(is_trusted, each.sources)))
         return list(islice(usable, self._size))
 
     def _expires_this_round(self, rollout: Rollout) -> bool:
@@ -185,25 +187,26 @@ class RolloutScheduler:
         self._adapt_steps_ahead()
         self.request_ahead(steps_left - 1)
         remote = {}
-        for number, each in enumerate(rollouts):
-            if each.sampler != self.membership.me:
-                each.tier = each.tier or self._audit_policy.draw_tier(each.sampler)
-                staleness = self.chain_sync.head.round - self._chain[each.commit].round
-                remote[number] = RemoteGroup(each.sampler, each.job, staleness, each.tier)
+        for place, each in enumerate(rollouts):
+            for number, source in enumerate(each.sources):
+                if source.sampler != self.membership.me:
+                    tier = each.tiers[source] = each.tiers.get(source) or self._audit_policy.draw_tier(source.sampler)
+                    staleness, is_last = (
+                        self.chain_sync.head.round - self._chain[source.commit].round,
+                        source == each.sources[-1],
+                    )
+                    remote[part_number(place, number)] = RemoteGroup(source.sampler, each.job, staleness, tier, is_last)
         return Batch(rollouts, self._audit_policy.plan(remote))
 
     async def _top_up(self, delivered: Sequence[Rollout], steps_left: int) -> Batch | None:
         """Samples the groups that a batch lacks, from the trainer's own weights."""
         me, head = self.membership.me, self.chain_sync.head
-        prompts = islice(self._prompts, self._size - len(delivered))
-        own = [Rollout(row, job, me, head.round, now(), head.id) for row, job in prompts]
+        own = [self._pool.next_for(me) for _ in range(self._size - len(delivered))]
         self.events.working("sampling for itself: no rollout node is ready")
         self._pool.remove(delivered)
         self.is_sampling = True
         try:
-            completions = iter(await self.compute.run(self.state.sample, joined([each.job for each in own])))
-            for each in own:
-                each.completions = list(islice(completions, each.job.samples))
+            await self.compute.run(self.state.sample, [each.open_group for each in own], Source(me, head.id))
             is_rewarded = await self._reward([*delivered, *own])
         finally:
             self.is_sampling = False
@@ -224,7 +227,8 @@ class RolloutScheduler:
         async with self._rewarding:
             if new := [each for each in batch if not each.group]:
                 rows, job = [each.row for each in new], joined([each.job for each in new])
-                completions, step = [c for each in new for c in each.completions], self.state.parts.backend.steps
+                completions = [completion for each in new for completion in each.open_group.completions]
+                step = self.state.parts.backend.steps
                 try:
                     groups = await asyncio.to_thread(self.state.parts.environment.reward, rows, job, completions, step)
                 except StoppingError:

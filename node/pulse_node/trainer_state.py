@@ -4,16 +4,17 @@ Every method runs on the compute thread, and leaves the tensors and the accounti
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from pulse_node.outer_state import OuterState
 from pulse_node.parts import TrainerParts
 from pulse_node.self_check import SelfCheck
 from pulse_swarm.config.learning_rate import scheduled_share
-from pulse_swarm.envs.environment import Environment
+from pulse_swarm.envs.environment import Environment, Generate, play, play_and_reward
 from pulse_swarm.envs.groups import Group, metrics_of, rewards_in
+from pulse_swarm.envs.open_groups import OpenGroup, Source
 from pulse_swarm.errors import CorruptStateError, DamageError, PeerError
 from pulse_swarm.inference.engine import generate
 from pulse_swarm.protocol.chain import Chain
@@ -22,7 +23,6 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.manifest import ConfigRef, Manifest
 from pulse_swarm.protocol.messages import Commit, Contribution, Evaluation, Snapshot
 from pulse_swarm.protocol.reports import Credit, Report, merged_credits
-from pulse_swarm.protocol.sampling import Completion, SamplingJob
 from pulse_swarm.protocol.sent_log import SentLog
 from pulse_swarm.protocol.wire import Signed, sign
 from pulse_swarm.store.checkpoint import CheckpointMetadata, PendingSteps
@@ -106,16 +106,17 @@ class TrainerState:
         if not self._has_progress:
             self._backend.start_from(self._outer.origin, head.round * self._full_steps)
 
-    def sample(self, job: SamplingJob) -> list[Completion]:
-        """Generates completions from the master weights."""
-        return self.self_check.sampling(lambda: generate(self.parts.engine, job))
+    def sample(self, groups: Sequence[OpenGroup], source: Source) -> None:
+        """Samples groups to their ends, from the master weights."""
+        with self._generating() as generate:
+            play(self.parts.environment, groups, generate, source)
 
     def evaluate(self) -> list[Group]:
         """Samples and rewards the held-out prompts."""
         self.self_check.check_shared()  # a false score could become the run's best
-        environment = self.parts.environment
-        job = environment.held_out_job()
-        return environment.reward(environment.held_out, job, self.sample(job), self._backend.steps)
+        environment, steps = self.parts.environment, self._backend.steps
+        with self._generating() as generate:
+            return play_and_reward(environment, environment.held_out, environment.held_out_job(), generate, steps)
 
     def step(self, groups: Sequence[Group], began: float, plan: AuditPlan = NO_AUDITS) -> StepResult:
         """Takes an inner step, unless the audit fails. `began` is when the wait for these groups started."""
@@ -134,7 +135,8 @@ class TrainerState:
         if result.is_skipped or not self._backend.is_sane():
             self.self_check.check_all(is_suspect=True)
         done = self._clock()
-        staleness = sum(each.staleness for each in plan.groups.values()) / len(groups)
+        finishers = [each for each in plan.groups.values() if each.is_last]
+        staleness = sum(each.staleness for each in finishers) / len(groups)
         figures = {"loss": result.loss.value, "learning_rate": share * settings.grpo.learning_rate}
         report = Report(
             metrics=metrics_of(
@@ -144,7 +146,7 @@ class TrainerState:
             training_seconds=done - ready,
             overlapped_seconds=(done - began) * self._is_ahead,
             credits=merged_credits(
-                Credit(peer=each.sampler, fate="accepted", samples=each.job.samples) for each in plan.groups.values()
+                Credit(peer=each.sampler, fate="accepted", samples=each.job.samples) for each in finishers
             ),
         )
         # A step without signal computes next to nothing. Taken at its own time, it would make other trainers seem slow.
@@ -245,6 +247,13 @@ class TrainerState:
                 return True
         self.shared.start_over()
         return False
+
+    @contextmanager
+    def _generating(self) -> Iterator[Generate]:
+        try:
+            yield lambda jobs: self.self_check.sampling(lambda: generate(self.parts.engine, *jobs))
+        finally:
+            self.parts.engine.flush_prefix_cache()
 
     def _accumulate(self) -> None:
         """Moves the master weights' progress to the error buffer. If `theta` is corrupt, they are lost."""

@@ -16,8 +16,9 @@ from pulse_swarm.config.draft import Draft
 from pulse_swarm.envs.reward_workers.variables import check_variables
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import counted, parameters, size
+from pulse_swarm.protocol.group_records import shortened
 
-SHOWN_CHARACTERS = 300
+SHOWN_CHARACTERS = 1000
 
 _COSTS = {
     "memory_bytes": "memory on a CPU",
@@ -67,11 +68,16 @@ def print_report(report: dict[str, Any]) -> None:
     )
     if report["code_files"]:
         say(f"Trainers get these files: {', '.join(report['code_files'])}")
+    if report["allowed_hosts"]:
+        say(f"Trainers are asked to let that code connect to: {', '.join(report['allowed_hosts'])}")
     for example in report["examples"]:
-        say("", _short(example["prompt"]), style="bold")
+        say("", *_shown("", example["prompt"]), style="bold")
         if example["answer"] is not None:
-            say(f"  answer: {_short(example['answer'])}", style="dim")
-        say(*(f"  reward {each['reward']:g}: {_short(each['text'])}" for each in example["completions"]))
+            say(*_shown("  answer: ", example["answer"]), style="dim")
+        for each in example["completions"]:
+            say(*_shown(f"  reward {each['reward']:g}: ", "" if "turns" in each else each["text"]))
+            for turn in each.get("turns", ()):
+                say(*_shown(f"    {turn['role'][:40]}: ", turn["text"]))
 
     say("", f"{counted(report['samples'], 'completion')} in {counted(report['groups'], 'group')}", style="bold")
     spreads = {"reward": report["reward"]} | {f"  {name}": spread for name, spread in report["rewards"].items()}
@@ -79,6 +85,10 @@ def print_report(report: dict[str, Any]) -> None:
     console.print(_table(["", *report["reward"]], rows))
     say(f"groups with no signal: {report['no_signal']:.0%}")
     say(f"truncated: {report['truncated']:.0%}, with {report['completion_tokens']:.0f} tokens to a completion")
+    if tools := report["tools"]:
+        calls, failed = tools["tools/call_frequency"], tools["tools/failure_frequency"]
+        say(f"an episode has {report['turns']:.1f} turns and {calls:.1f} tool calls, of which {failed:.0%} fail")
+    say(f"the rewards took {report['reward_seconds']:.2f} s, or {report['step_reward_seconds']:.2f} s for a step")
     if report["unscored"]:
         say(f"without any reward: {report['unscored']:.0%}")
 
@@ -113,7 +123,10 @@ def _table(header: list[str], rows: list[tuple[str, ...]]) -> Table:
     return table
 
 
-def _short(text: str) -> str:
-    """Shortens a text in the middle. The end stays, since that is where the answer is."""
-    text, half = " ".join(text.split()), SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+def _shown(label: str, text: str) -> list[str]:
+    """Returns a text after its label, shortened in the middle. Several lines keep their breaks, each after a bar."""
+    lines = shortened(text.strip("\n").rstrip(), SHOWN_CHARACTERS).expandtabs(4).splitlines()
+    if len(lines) <= 1:
+        return [f"{label}{''.join(lines).strip()}".rstrip()]
+    indent = " " * (len(label) - len(label.lstrip()) + 2) * bool(label)
+    return [label.rstrip()] * bool(label) + [f"{indent}| {line}" for line in lines]

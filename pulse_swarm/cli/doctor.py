@@ -17,7 +17,7 @@ from pulse_swarm.condition import now
 from pulse_swarm.config.machine import Machine, existing_part
 from pulse_swarm.config.model_shape import ModelShape
 from pulse_swarm.config.resources import MemoryEstimate, NodeRole
-from pulse_swarm.errors import UnavailableError, UserError
+from pulse_swarm.errors import SandboxError, UnavailableError, UserError
 from pulse_swarm.monitor.events import EventLog
 from pulse_swarm.monitor.format import counted, parameters, size
 from pulse_swarm.net.address import NetworkConfig, PeerAddress
@@ -25,6 +25,7 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.methods import DESCRIBE, PRIVATE_RUN, Nothing
 from pulse_swarm.protocol.orders import OrderLog
+from pulse_swarm.sandbox.client import require_sandbox
 from pulse_swarm.store.blobs import Blobs
 
 if TYPE_CHECKING:
@@ -159,6 +160,15 @@ async def _check_link(network: "Network", address: PeerAddress) -> list[Diagnosi
     return [*found, Diagnosis("ok", "clock", gap)]
 
 
+def _check_sandbox(is_needed: bool) -> Diagnosis:
+    try:
+        require_sandbox()
+    except SandboxError as error:
+        who = "This run's trainers need it" if is_needed else "This run does not need it"
+        return Diagnosis("note", "sandbox", f"this machine has none, since {error.reason}. {who}")
+    return Diagnosis("ok", "sandbox", "it has passed its self-test")
+
+
 def _check_roles(
     manifest: Manifest | None, shape: ModelShape | None, machine: Machine, bf16: bool
 ) -> Iterator[Diagnosis]:
@@ -176,5 +186,6 @@ def _check_roles(
             if machine.gpu_memory is not None:
                 memory += f" of GPU memory, {size(needs.host_memory(machine.plan(needs).placement))}"
             yield Diagnosis("ok", role, f"fits, in about {memory} of memory and {disk} of disk")
+    yield _check_sandbox(manifest.settings.task.needs_sandbox)
     if manifest.code_hash:
         yield Diagnosis("note", "code", f"a trainer asks your consent to the run's reward code, {manifest.code_hash}")

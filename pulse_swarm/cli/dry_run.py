@@ -1,6 +1,7 @@
 """Samples a first batch of a run from its base model, and reports whether the run can learn."""
 
 import random
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -21,10 +22,12 @@ from pulse_swarm.config.traffic import TrafficEstimate
 from pulse_swarm.envs.datasets.cells import as_text
 from pulse_swarm.envs.datasets.rows import Row
 from pulse_swarm.envs.datasets.table import OnProgress
-from pulse_swarm.envs.environment import SingleTurnEnvironment, why_unrewarded
-from pulse_swarm.envs.groups import Group, failures_in, parts_in, rewards_in
+from pulse_swarm.envs.environment import SingleTurnEnvironment, play, why_unrewarded
+from pulse_swarm.envs.groups import Group, failures_in, generated_tokens, parts_in, rewards_in, turns_of
+from pulse_swarm.envs.multi_turn import environment_for
 from pulse_swarm.envs.reward_workers.process import RewardError
-from pulse_swarm.inference.builtin import sample
+from pulse_swarm.inference.builtin import BuiltinEngine
+from pulse_swarm.inference.engine import generate
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.manifest import WEIGHTS_FILE
 
@@ -44,15 +47,20 @@ def try_run(
     with staged_reward_process(draft, scratch / "code", variables) as reward_process:
         stage_model(draft, folder, say)
         policy = Policy(folder, device, trainable=False)
-        environment = SingleTurnEnvironment(
+        environment = environment_for(
             folder, draft.rows, settings, policy.stop_tokens, reward_process, draft.file.has_own_held_out
         )
         rows = random.Random(settings.seed).sample(environment.training, min(prompts, len(environment.training)))
         job, positions = environment.training_job(rows, settings.seed), count()
         total = job.max_tokens * ceil(len(rows) * job.samples_per_prompt / policy.limits.samples)
-        completions = sample(policy, job, lambda: say("sampling", next(positions), total))
+        engine = BuiltinEngine(policy, lambda: say("sampling", min(next(positions), total), total))
+        play(
+            environment, played := list(map(environment.begin, rows, job.split())), lambda jobs: generate(engine, *jobs)
+        )
         say("computing rewards")
+        completions, began = [each for group in played for each in group.completions], time.monotonic()
         groups = environment.reward(rows, job, completions)
+        reward_seconds = time.monotonic() - began
     if not (rewards := rewards_in(groups)):
         raise RewardError(f"No completion got a reward. {why_unrewarded(groups)}")
 
@@ -77,7 +85,12 @@ def try_run(
         "unscored": 1 - len(rewards) / len(completions),
         "no_signal": fmean(not group.has_signal for group in groups),
         "truncated": fmean(map(environment.is_truncated, completions)),
-        "completion_tokens": fmean(len(completion.tokens) for completion in completions),
+        "completion_tokens": fmean(map(generated_tokens, completions)),
+        "turns": fmean(len(turns_of(completion)) for completion in completions),
+        "tools": {name: value for name, value in groups[0].logged.items() if name.startswith("tools/")},
+        "reward_seconds": reward_seconds,
+        "step_reward_seconds": reward_seconds * settings.grpo.prompts_per_step / len(groups),
+        "allowed_hosts": settings.task.allowed_hosts,
         "examples": [_example(environment, row, group) for row, group in signal_first[:EXAMPLE_PROMPTS]],
         "learning_rate": settings.grpo.learning_rate,
         "effective_learning_rate": effective_rates(settings),
@@ -93,7 +106,15 @@ def _example(environment: SingleTurnEnvironment, row: Row, group: Group) -> Json
     """Returns a row's prompt and answer, with its group's best completion and its worst."""
     pairs = [pair for pair in zip(group.rewards, group.completions, strict=True) if not isnan(pair[0])]
     pairs.sort(key=lambda pair: -pair[0])
-    shown = [{"text": environment.reply(row, each), "reward": reward} for reward, each in pairs[:1] + pairs[1:][-1:]]
+    shown = [
+        {"text": environment.reply(row, each), "reward": reward}
+        | (
+            {"turns": [{"role": role, "text": text} for role, text in turns]}
+            if (turns := environment.turns(row, each))
+            else {}
+        )
+        for reward, each in pairs[:1] + pairs[1:][-1:]
+    ]
     answer = row.columns.get("answer")
     return {"prompt": row.question, "answer": None if answer is None else as_text(answer), "completions": shown}
 
@@ -130,6 +151,10 @@ def _warnings(report: Json, draft: Draft, groups: Sequence[Group]) -> Iterator[s
             f"{report['truncated']:.0%} of completions were cut off{', which caps rewards at 0' * task.require_stop}. "
             "Raise grpo.max_completion_length, or ask for short answers."
         )
+    if report["step_reward_seconds"] > task.reward_timeout_seconds / 2:
+        yield f"A step's rewards take {report['step_reward_seconds']:.0f} s here. Raise task.reward_timeout_seconds."
+    if task.tools and not report["tools"].get("tools/call_frequency"):
+        yield "No episode called a tool. Show a call in the prompt, or choose a model that was trained to call tools."
     if len(report["rewards"]) < len(task.reward_funcs):
         yield "A reward function returned None for every completion, and is missing above."
     if warning := rate_warning(draft.file, report["parameters"]):

@@ -78,7 +78,10 @@ def _describe(group: GroupRecord) -> Text:
     for each in sorted(group.completions, key=lambda each: (each.reward is None, -(each.reward or 0))):
         parts = (f"{name} {_number(reward)}" for name, reward in zip(group.functions, each.rewards, strict=False))
         details = ", ".join([*parts, counted(each.tokens, "token")])
-        add(f"  reward {_number(each.reward)} ({details})", each.text, "green" if (each.reward or 0) > 0 else "")
+        style = "green" if (each.reward or 0) > 0 else ""
+        add(f"  reward {_number(each.reward)} ({details})", None if each.turns else each.text, style)
+        for turn in each.turns:
+            add(f"    {turn.role}", turn.text, "dim")
     if group.size > len(group.completions):
         add(f"  and {group.size - len(group.completions):,} more")
     return text

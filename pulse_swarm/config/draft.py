@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Self
 
 from pulse_swarm.config.run_file import RunFile
+from pulse_swarm.envs.datasets.code_tasks import check_tests
 from pulse_swarm.envs.datasets.load import is_hub_id, load_table, locate
 from pulse_swarm.envs.datasets.review import LOST_BACKSLASH, review
-from pulse_swarm.envs.datasets.rows import Rows, check_held_out, with_held_out_last
-from pulse_swarm.envs.datasets.table import OnProgress, no_progress, read_bytes
+from pulse_swarm.envs.datasets.rows import Row, Rows, check_held_out, store_rows, with_held_out_last
+from pulse_swarm.envs.datasets.table import OnProgress, no_progress, read_bytes, tracked
 from pulse_swarm.errors import UserError
 from pulse_swarm.protocol.manifest import CODE_FILE_PATTERN, MAX_CODE_BYTES
-from pulse_swarm.rewards import NEED_ANSWERS
+from pulse_swarm.rewards.names import NEED_ANSWERS
+
+SEEDS = 10_000  # to train on, where there is no data
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Draft:
         """Reads the data and the code that a run file names."""
         _check_backslashes(file, path)
         code = read_code(file, path.parent)
+        if file.data is None:
+            return cls(path, file, _numbered_rows(file, path), code, [])
         rows, notes = _read_rows(file, path, file.data, file.dataset_train_split, progress)
         if not file.has_own_held_out:
             check_held_out(rows, file.task.held_out)
@@ -56,12 +61,22 @@ class Draft:
         return model_name(self.file, self.path)
 
 
+def _numbered_rows(file: RunFile, path: Path) -> Rows:
+    """Returns the rows of an environment that makes its own tasks. Each has a `seed`, and an empty prompt."""
+    if file.has_own_held_out or not NEED_ANSWERS.isdisjoint(file.task.reward_funcs):
+        raise UserError(f"{path} names no data, which its held-out set or its reward_funcs need.")
+    rows = (Row("", {"seed": seed}, seeds_environment=True) for seed in range(SEEDS + file.task.held_out))
+    return store_rows(rows, lambda seed: f"seed {seed}")
+
+
 def _read_rows(file: RunFile, path: Path, source: str, split: str, progress: OnProgress) -> tuple[Rows, list[str]]:
     """Returns the rows of a file or a data set's split, and what the organiser should know of them."""
     builder = file.columns.resolve(
         load_table(source, path.parent, file.columns.names, file.dataset_config, split, progress)
     )
     rows = builder.rows(need_answers=not NEED_ANSWERS.isdisjoint(file.task.reward_funcs), progress=progress)
+    if "code_tests" in file.task.reward_funcs:
+        check_tests(tracked(rows, "checking the tests", len(rows), progress))
     return rows, [issue.text for issue in review(builder, rows, file.task.reward_funcs, progress)]
 
 
@@ -89,9 +104,9 @@ def read_code(file: RunFile, folder: Path) -> dict[str, bytes]:
             raise UserError(f"Rename {path}: a reward file's name has only letters, digits, and any of _ . -")
         if len(content) > MAX_CODE_BYTES:
             raise UserError(f"{path} is over {MAX_CODE_BYTES >> 20} MiB. What is that large belongs in the data.")
-    for name in file.task.custom_rewards:
+    for name in file.task.custom_code:
         if name.is_file:
-            _check_source(code[name.without_folder().source], locate(name.source, folder), name.function)
+            _check_source(code[Path(name.source).name], locate(name.source, folder), name.function)
     return code
 
 
@@ -103,7 +118,8 @@ def _check_source(source: bytes, path: Path, function: str) -> None:
         raise UserError(f"{path} is not valid Python: {error}.") from None
     names = {getattr(node, kind, None) for node in ast.walk(tree) for kind in ("name", "asname", "id")}
     if names.isdisjoint([function.partition(".")[0], "*", "__getattr__"]):
-        defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+        defined = [node.name for node in tree.body if isinstance(node, kinds)]
         raise UserError(f"{path} does not define {function!r}. Its functions are: {', '.join(defined) or 'none'}.")
 
 

@@ -13,15 +13,15 @@ from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.config.settings import Settings, TaskSettings
 from pulse_swarm.config.trl_recipe import TrlRecipe
 from pulse_swarm.envs.datasets.cells import describe_columns
+from pulse_swarm.envs.datasets.code_tasks import check_tests, first_cases, with_code_prompt
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.envs.datasets.load import is_hub_id, load_table, locate
 from pulse_swarm.envs.datasets.review import review
 from pulse_swarm.envs.datasets.rows import Row, count_prompts, format_rows
 from pulse_swarm.envs.datasets.table import OnProgress, no_progress
 from pulse_swarm.errors import UserError
-from pulse_swarm.rewards import NEED_ANSWERS
 from pulse_swarm.rewards.answers import is_math
-from pulse_swarm.rewards.names import RewardName
+from pulse_swarm.rewards.names import NEED_ANSWERS
 
 RUN_FILE = "run.toml"
 ROWS_FOR_EACH_HELD_OUT = 5
@@ -82,7 +82,7 @@ def create_run(
     table["swarm"]["min_trainers"] = min_trainers
     if rewards:
         with_rewards = RunFile.checked(table | {"task": {"reward_funcs": rewards}}, "--reward")
-        table["task"]["reward_funcs"] = _rebased_rewards(with_rewards, Path(), folder)
+        table["task"]["reward_funcs"] = with_rewards.task.with_paths(lambda p: _rebased(p, Path(), folder)).reward_funcs
         table["task"]["prompt_form"] = "conversational" if _rewards_read_messages(with_rewards) else "auto"
     rows = _fit_to_data(table, data, folder, rewards, say, progress) if data else preset.rows
     if recipe:
@@ -106,12 +106,11 @@ def copy_run(draft: Draft, folder: Path, *, rounds: int | None, min_trainers: in
     file, home = draft.file, draft.path.parent
     table: dict[str, Any] = file.model_dump() | {
         "model": _rebased(file.model, home, folder),
-        "data": _rebased(file.data, home, folder),
+        "data": file.data and _rebased(file.data, home, folder),
         "eval_data": file.eval_data and _rebased(file.eval_data, home, folder),
     }
     table["rounds"], table["swarm"]["min_trainers"] = rounds or file.rounds, min_trainers
-    table["task"]["reward_funcs"] = _rebased_rewards(file, home, folder)
-    table["task"]["reward_files"] = [_rebased(path, home, folder) for path in file.task.reward_files]
+    table["task"] = file.task.with_paths(lambda path: _rebased(path, home, folder)).model_dump()
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RUN_FILE).write_text(RunFile.model_validate(table).to_toml(), encoding="utf-8")
     return folder / RUN_FILE
@@ -137,15 +136,19 @@ def _fit_to_data(
 ) -> Sequence[Row]:
     """Reads the data, puts the settings that follow from it into `table`, and returns its rows."""
     found = load_table(data.source, Path(), data.columns.names, data.config, data.split, progress)
-    builder = data.columns.resolve(found)
+    cases = first_cases(found) if "code_tests" in rewards or not (rewards or data.columns.answer) else None
+    builder = (with_code_prompt(data.columns, found, cases) if cases else data.columns).resolve(found)
+    is_chosen, rewards = not rewards, rewards or ["code_tests"] * bool(cases)
     if not (rewards or builder.answer):
         raise UserError(
             f"Which column of {found.source} has the answers? None is named answer or solution. "
             f"{describe_columns(found)}\nName it with --answer-column, or bring a reward of your own with --reward."
         )
     rows = builder.rows(need_answers=not rewards or not NEED_ANSWERS.isdisjoint(rewards), progress=progress)
-    if not rewards:
-        table["task"]["reward_funcs"] = [_fitting_reward(rows)]
+    if is_chosen:
+        table["task"]["reward_funcs"] = rewards or [_fitting_reward(rows)]
+    if "code_tests" in rewards:
+        check_tests(rows)
     issues = review(builder, rows, table["task"]["reward_funcs"], progress)
     if (serious := [issue.text for issue in issues if issue.is_serious]) and not data.skips_checks:
         raise UserError("\n".join([*serious, "Nothing was written. If the prompts are right, add --skip-checks."]))
@@ -159,7 +162,7 @@ def _fit_to_data(
     for issue in issues:
         say(issue.text)
     say(f"Read {len(rows):,} rows from {data.source}, of which {held_out} are held out.")
-    if not rewards:
+    if is_chosen:
         say(f"The reward is {table['task']['reward_funcs'][0]}. For your own, see task.reward_funcs.")
     return rows
 
@@ -176,11 +179,6 @@ def _fitting_reward(rows: Sequence[Row]) -> str:
     sample = rows[:: max(1, len(rows) // ANSWERS_SAMPLED)]
     mathematical = sum(is_math(str(row.columns["answer"])) for row in sample)
     return "math_answer" if mathematical >= len(sample) / 2 else "exact_match"
-
-
-def _rebased_rewards(file: RunFile, home: Path, folder: Path) -> list[str]:
-    names = map(RewardName.parse, file.task.reward_funcs)
-    return [str(name._replace(source=_rebased(name.source, home, folder)) if name.is_file else name) for name in names]
 
 
 def _rebased(name: str, home: Path, folder: Path) -> str:

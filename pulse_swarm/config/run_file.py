@@ -7,14 +7,13 @@ from pathlib import Path, PurePath
 from typing import Any, Self
 
 import tomlkit
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from pulse_swarm.config.settings import Section, Settings
 from pulse_swarm.config.trl_keys import RENAMED, verdict_on
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.envs.datasets.table import read_lines
 from pulse_swarm.errors import UserError
-from pulse_swarm.rewards.names import RewardName
 from pulse_swarm.schema import MAX_LABEL
 
 FORMAT = 1
@@ -41,7 +40,7 @@ class RunFile(Settings):
     format: int = Field(default=FORMAT, description="the version of this file's layout")
     model: str = Field(min_length=1, description="a Hugging Face id, or a folder (relative to this file)")
     revision: str | None = Field(default=None, description="of a Hugging Face model")
-    data: str = Field(min_length=1, description="JSON Lines, JSON, CSV, TSV, Parquet, or a Hugging Face id")
+    data: str | None = Field(min_length=1, description="JSON Lines, JSON, CSV, TSV, Parquet, or a Hugging Face id")
     dataset_config: str | None = None
     dataset_train_split: str = "train"
     dataset_test_split: str | None = Field(default=None, min_length=1)
@@ -50,6 +49,13 @@ class RunFile(Settings):
     prompt_template: str | None = Field(default=None, description="each {column} is filled in")
     answer_column: str | None = Field(default=None, description="reward functions get it as `answer`")
     answers_as_text: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_no_data(cls, table: Any) -> Any:
+        """An environment may make its own tasks."""
+        task = table.get("task") if isinstance(table, dict) else None
+        return {"data": None} | table if isinstance(task, dict) and task.get("environment_factory") else table
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -77,16 +83,13 @@ class RunFile(Settings):
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.prompt_column, self.answer_column, self.prompt_template, self.answers_as_text)
+        names = self.prompt_column, self.answer_column, self.prompt_template
+        return Columns(*names, self.answers_as_text, bool(self.task.environment_factory))
 
     def settings(self) -> Settings:
         """Returns the settings that the swarm gets to see. They have none of the organiser's paths."""
-        bare = {
-            "reward_funcs": tuple(str(RewardName.parse(name).without_folder()) for name in self.task.reward_funcs),
-            "reward_files": tuple(PurePath(path).name for path in self.task.reward_files),
-        }
         shared = {name: getattr(self, name) for name in Settings.model_fields}
-        return Settings.model_validate(shared | {"task": self.task.model_copy(update=bare)})
+        return Settings.model_validate(shared | {"task": self.task.with_paths(lambda path: PurePath(path).name)})
 
     def keeping_defaults_of(self, begun: Settings) -> Self:
         """Returns the file as it was meant when its run began: a default that has changed since keeps its old value."""

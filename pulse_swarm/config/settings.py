@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, Strict, field_validator, model_validator
 
-from pulse_swarm.rewards.names import RewardName
+from pulse_swarm.rewards.names import CodeName
 from pulse_swarm.schema import Frozen, Many
 
 Exchange = Literal["packed", "exact", "dense"]
@@ -19,6 +20,7 @@ CISPO_CAP = 5.0  # there `epsilon_high` is the ratio's cap itself, and not its d
 SNAPSHOT_ROUNDS = 20
 SAVED_ROUNDS = 10  # at most, unless `save_every` says otherwise
 
+_HOST = re.compile(r"([A-Za-z0-9][A-Za-z0-9.-]{0,252}|\[[0-9a-fA-F:]{2,39}\]):(?P<port>[0-9]{1,5})")
 _RENAMED = {"reward": "reward_funcs", "eval_samples": "num_generations_eval"}
 
 
@@ -31,15 +33,20 @@ class Section(Frozen):
 class TaskSettings(Section):
     """The `[task]` settings: prompts, reward functions and held-out evaluation."""
 
-    reward_funcs: Annotated[Names, Field(min_length=1)] = Field(
-        default=("math_answer",), description='built in, or your own as "rewards.py:my_reward"'
-    )
+    reward_funcs: Names = Field(default=("math_answer",), description='built in, or your own as "rewards.py:my_reward"')
     reward_weights: Annotated[Many[Annotated[float, Field(ge=-1e6, le=1e6)]], Strict(False)] = ()
     reward_files: Names = ()
     reward_timeout_seconds: float = Field(default=120.0, gt=0, le=86400)
     format_pattern: str = ""
+    test_timeout_seconds: float = Field(default=3.0, gt=0, le=3600)
+    tools: Names = ()
+    environment_factory: str | None = None
+    max_tool_calling_iterations: int | None = Field(default=None, ge=0)
+    tool_timeout_seconds: float = Field(default=30.0, gt=0, le=86400)
+    allowed_hosts: Names = ()
     system_prompt: str = Field(default="", description="put before every prompt")
     prompt_form: PromptForm = Field(default="auto", description='"conversational" gives reward functions messages')
+    chat_template: str = Field(default="", max_length=100_000)
     chat_template_kwargs: dict[str, str | bool | int | float] = Field(default={})
     require_stop: bool = Field(default=True, description="whether a truncated completion's reward is at most 0")
     held_out: int = Field(default=32, ge=0, description="prompts kept out of training, to score the model on")
@@ -49,18 +56,39 @@ class TaskSettings(Section):
     early_stopping_patience: int | None = Field(default=None, ge=1)
 
     @property
-    def custom_rewards(self) -> list[RewardName]:
-        return [name for name in map(RewardName.parse, self.reward_funcs) if name.source]
+    def custom_code(self) -> list[CodeName]:
+        """The reward functions, tools and environment that are not built in."""
+        names = *self.reward_funcs, *self.tools, *filter(None, [self.environment_factory])
+        return [name for name in map(CodeName.parse, names) if name.source]
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment_factory)
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return bool(self.custom_code) or "code_tests" in self.reward_funcs
+
+    def with_paths(self, moved: Callable[[str], str]) -> Self:
+        """Returns the settings with another path for each file of code."""
+
+        def renamed(text: str) -> str:
+            name = CodeName.parse(text)
+            return str(name._replace(source=moved(name.source)) if name.is_file else name)
+
+        names = {setting: tuple(map(renamed, getattr(self, setting))) for setting in ("reward_funcs", "tools")}
+        factory, files = self.environment_factory and renamed(self.environment_factory), map(moved, self.reward_files)
+        return self.model_copy(update=names | {"environment_factory": factory, "reward_files": tuple(files)})
 
     @property
     def reward_labels(self) -> list[str]:
         """The reward functions' short names, or their full names if two short ones are the same."""
-        short = [RewardName.parse(name).function for name in self.reward_funcs]
+        short = [CodeName.parse(name).function for name in self.reward_funcs]
         return short if len(set(short)) == len(short) else list(self.reward_funcs)
 
     @property
     def code_files(self) -> list[str]:
-        return list(dict.fromkeys([*(name.source for name in self.custom_rewards if name.is_file), *self.reward_files]))
+        return list(dict.fromkeys([*(name.source for name in self.custom_code if name.is_file), *self.reward_files]))
 
     @model_validator(mode="before")
     @classmethod
@@ -69,16 +97,33 @@ class TaskSettings(Section):
             return table
         if renamed := [f"{old} is now called {new}" for old, new in _RENAMED.items() if old in table]:
             raise ValueError(f"{', and '.join(renamed)}. Change only the name, and a run that has begun will resume")
-        return table | {
-            name: [table[name]] for name in ("reward_funcs", "reward_files") if type(table.get(name)) is str
-        }
+        lists = "reward_funcs", "reward_files", "tools", "allowed_hosts"
+        table = {"reward_funcs": ()} | table if table.get("environment_factory") else table  # it may have `get_reward`
+        return table | {name: [table[name]] for name in lists if type(table.get(name)) is str}
 
     @field_validator("reward_funcs")
     @classmethod
     def _distinct(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        if len({RewardName.parse(name) for name in names}) < len(names):
+        if len({CodeName.parse(name) for name in names}) < len(names):
             raise ValueError("a function is listed twice; use reward_weights")
         return names
+
+    @field_validator("tools", "environment_factory")
+    @classmethod
+    def _name_code(cls, given: tuple[str, ...] | str | None) -> tuple[str, ...] | str | None:
+        for name in (given,) if isinstance(given, str) else given or ():
+            if not (source := name.rpartition(":"))[0] or not all(map(str.isidentifier, source[2].split("."))):
+                raise ValueError(f"{name!r} is not of the form FILE.py:NAME or MODULE:NAME")
+            CodeName.parse(name)
+        return given
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _name_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not (found := _HOST.fullmatch(host)) or not 0 < int(found["port"]) < 2**16:
+                raise ValueError(f'{host!r} is not one host with its port, as in "api.example.com:443"')
+        return hosts
 
     @field_validator("format_pattern")
     @classmethod
@@ -91,6 +136,10 @@ class TaskSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not (self.reward_funcs or self.environment_factory):
+            raise ValueError("reward_funcs needs at least one function")
+        if self.has_episodes and self.prompt_form == "standard":
+            raise ValueError('tools and environments need the chat template; remove prompt_form = "standard"')
         if len(self.reward_weights) not in (0, len(self.reward_funcs)):
             raise ValueError(f"reward_weights needs one weight for each of the {len(self.reward_funcs)} reward_funcs")
         if not self.held_out and (self.target_score is not None or self.early_stopping_patience):

@@ -77,7 +77,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "multi_objective_aggregation": ("rewards are summed, and then normalised", "sum_then_normalize"),
     "shuffle_dataset": ("trainers always shuffle their shares", True),
     "trust_remote_code": ("volunteers run no code of a model", False),
-    "chat_template": ("the model's own is used. Save a copy of the model with this one, and name its folder",),
     "reward_model_name_or_path": ("load a reward model in a reward function of your own",),
     "datasets": ("a run has one data set. Save the mixture as a file",),
     "dataset_mixture": ("a run has one data set. Save the mixture as a file",),

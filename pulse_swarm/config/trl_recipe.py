@@ -177,7 +177,8 @@ class TrlRecipe:
 
     def _convert_namesakes(self) -> None:
         places = {"seed": "seed"} | {name: f"grpo.{name}" for name in GrpoSettings.model_fields}
-        texts = {"system_prompt": "task.system_prompt", "chat_template_kwargs": "task.chat_template_kwargs"}
+        texts = {key: f"task.{key}" for key in ("system_prompt", "chat_template", "chat_template_kwargs")}
+        texts["max_tool_calling_iterations"] = "task.max_tool_calling_iterations"
         for key, name in (places | {"num_generations_eval": "task.num_generations_eval"} | texts).items():
             if key in self._left:
                 self._set(

@@ -2,21 +2,24 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from pulse_swarm.config.settings import Settings
 from pulse_swarm.envs.datasets.rows import Row, split_rows
 from pulse_swarm.envs.groups import Group, failures_in, rewards_in, without_nan
+from pulse_swarm.envs.open_groups import OpenGroup, Source
 from pulse_swarm.envs.prompts import Prompter
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.envs.reward_workers.retries import BatchRewards, compute_with_retries
 from pulse_swarm.protocol.reports import mean_metrics
-from pulse_swarm.protocol.sampling import Completion, SamplingJob
+from pulse_swarm.protocol.sampling import Completion, SamplingJob, joined
 
 QUOTED_CHARACTERS = 60
+SAMPLES_IN_FLIGHT = 1024
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,22 @@ class Environment(Protocol):
     def held_out_job(self) -> SamplingJob:
         """Returns the job for the held-out rows. It samples as training does, and always with the same noise."""
 
+    def begin(self, row: Row, job: SamplingJob) -> OpenGroup:
+        """Returns a row's group before its first turn. The job has that row's prompt alone."""
+
+    def advance(self, groups: Sequence[OpenGroup]) -> None:
+        """Does what the groups need before their next jobs, such as calling tools. It blocks, on any thread."""
+
     def reward(
         self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion], step: int = 0
     ) -> list[Group]:
         """Returns a group for each row, on any thread. `step` counts the run's inner steps so far."""
 
     def reply(self, row: Row, completion: Completion) -> str:
-        """Returns a completion's text."""
+        """Returns a completion's text, or an episode's last turn."""
+
+    def turns(self, row: Row, completion: Completion) -> list[tuple[str, str]]:
+        """Returns who wrote each part of an episode, and what. A completion of one turn has none."""
 
     def close(self) -> None:
         """Stops the processes that it has started."""
@@ -85,11 +97,17 @@ class SingleTurnEnvironment:
     def held_out_job(self) -> SamplingJob:
         return self._job(self.held_out, self._settings.task.num_generations_eval, self._settings.seed)
 
+    def begin(self, row: Row, job: SamplingJob) -> OpenGroup:
+        return OpenGroup(job)
+
+    def advance(self, groups: Sequence[OpenGroup]) -> None:
+        pass
+
     def reward(
         self, rows: Sequence[Row], job: SamplingJob, completions: Sequence[Completion], step: int = 0
     ) -> list[Group]:
         size = job.samples_per_prompt
-        computed = self._compute_rewards(rows, size, completions, step)
+        computed = self._compute_rewards([row for row in rows for _ in range(size)], size, completions, step)
         groups, logged = [], mean_metrics((each, 1) for each in computed.logged)
         for number, (row, prompt) in enumerate(zip(rows, job.prompts, strict=True)):
             span = range(number * size, (number + 1) * size)
@@ -107,20 +125,27 @@ class SingleTurnEnvironment:
     def reply(self, row: Row, completion: Completion) -> str:
         return self.prompter.reply(row, completion.tokens)
 
+    def turns(self, row: Row, completion: Completion) -> list[tuple[str, str]]:
+        return []
+
     def close(self) -> None:
         self.reward_process.close()
 
     def is_truncated(self, completion: Completion) -> bool:
         return completion.tokens[-1] not in self._stops
 
+    def _conversations(self, rows: Sequence[Row], completions: Sequence[Completion]) -> dict[str, list[Any]]:
+        """Returns the reward functions' arguments that are no columns."""
+        texts = [self.prompter.completion(row, each.tokens) for row, each in zip(rows, completions, strict=True)]
+        return {"prompts": list(map(self.prompter.prompt, rows)), "completions": texts}
+
     def _compute_rewards(
-        self, asked: Sequence[Row], size: int, completions: Sequence[Completion], step: int
+        self, rows: Sequence[Row], size: int, completions: Sequence[Completion], step: int
     ) -> BatchRewards:
-        rows = [row for row in asked for _ in range(size)]
+        """There is a row for each completion, and `size` completions to a group."""
         settings, ids = self._settings, [completion.tokens for completion in completions]
         arguments = {name: [row.columns.get(name) for row in rows] for name in rows[0].columns if name != "completion"}
-        arguments["prompts"] = list(map(self.prompter.prompt, rows))
-        arguments["completions"] = list(map(self.prompter.completion, rows, ids))
+        arguments |= self._conversations(rows, completions)
         arguments["completion_ids"] = list(ids)
         state = {
             "global_step": step,
@@ -131,7 +156,7 @@ class SingleTurnEnvironment:
 
     def _total(self, completion: Completion, rewards: Sequence[float]) -> float:
         task = self._settings.task
-        weights = task.reward_weights or [1.0] * len(rewards)
+        weights = [*task.reward_weights, *[1.0] * (len(rewards) - len(task.reward_weights))]
         if not (terms := without_nan(weight * reward for weight, reward in zip(weights, rewards, strict=True))):
             return math.nan
         return min(sum(terms), 0.0) if task.require_stop and self.is_truncated(completion) else sum(terms)
@@ -152,6 +177,33 @@ class SingleTurnEnvironment:
                 random.Random(f"{self._settings.seed}:{data_pass}").sample(range(count), count),
             )
         return self._shuffle[1]
+
+
+Generate = Callable[[Sequence[SamplingJob]], Sequence[Completion]]
+"""Returns the completions of some jobs, end to end."""
+
+
+def play(environment: Environment, groups: Sequence[OpenGroup], generate: Generate, source: Source = Source()) -> None:  # noqa: B008
+    """Samples groups to their ends here, with all their turns in flight together."""
+    while True:
+        environment.advance(groups)
+        if not (due := [(group, jobs) for group in groups if (jobs := group.jobs)]):
+            return
+        completions = iter(generate([job for _, jobs in due for job in jobs]))
+        for group, jobs in due:
+            group.add(list(islice(completions, sum(job.samples for job in jobs))), source)
+
+
+def play_and_reward(
+    environment: Environment, rows: Sequence[Row], job: SamplingJob, generate: Generate, step: int = 0
+) -> list[Group]:
+    """Returns the rewarded groups of a job for these rows, so many at a time that few environment instances live."""
+    rewarded, jobs, size = list[Group](), job.split(), max(1, SAMPLES_IN_FLIGHT // job.samples_per_prompt)
+    for span in (slice(start, start + size) for start in range(0, len(rows), size)):
+        play(environment, groups := list(map(environment.begin, rows[span], jobs[span])), generate)
+        completions = [each for group in groups for each in group.completions]
+        rewarded += environment.reward(rows[span], joined(jobs[span]), completions, step)
+    return rewarded
 
 
 def why_unrewarded(groups: Sequence[Group]) -> str | None:

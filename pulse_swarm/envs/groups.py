@@ -1,9 +1,12 @@
 """Groups of completions with their rewards, and statistics over them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import dist, isclose, isnan, sqrt
+from dataclasses import dataclass, field, replace
+from math import dist, fsum, isclose, isnan, sqrt
 from statistics import fmean
+from typing import Any, NamedTuple
+
+from pydantic import Field
 
 from pulse_swarm.protocol.reports import WITHOUT_SIGNAL, is_free_name, mean_metrics, reward_metric
 from pulse_swarm.protocol.sampling import Completion
@@ -11,6 +14,33 @@ from pulse_swarm.protocol.sampling import Completion
 # Rewards closer than this differ only by rounding: a few ulps of FP32, or what is left when FP64 terms cancel.
 # Adam would scale such noise up to a full step.
 ROUNDING_RELATIVE, ROUNDING_ABSOLUTE = 5e-7, 1e-12
+MAX_PLACES = 1 << 16
+
+
+class Turn(NamedTuple):
+    """Where the model wrote in an episode's tokens, and which of the group's sources sampled that."""
+
+    number: int
+    start: int
+    stop: int
+    source: int = 0
+
+
+class Episode(Completion):
+    """A completion of several turns. The tokens between those are tools' results, which nothing is learned from."""
+
+    prompt: tuple[int, ...]
+    """An environment may give each episode of a group its own."""
+    turns: tuple[Turn, ...]
+    transcript: Any = Field(default=None, exclude=True, repr=False)
+
+
+def turns_of(completion: Completion) -> tuple[Turn, ...]:
+    return completion.turns if isinstance(completion, Episode) else (Turn(0, 0, len(completion.tokens)),)
+
+
+def generated_tokens(completion: Completion) -> int:
+    return sum(turn.stop - turn.start for turn in turns_of(completion))
 
 
 @dataclass(frozen=True)
@@ -18,7 +48,7 @@ class Group:
     """The rewarded completions of one prompt."""
 
     prompt: tuple[int, ...]
-    completions: tuple[Completion, ...]
+    completions: tuple[Episode | Completion, ...]
     rewards: tuple[float, ...]
     """NaN where no reward function applied, or one failed."""
     parts: Mapping[str, tuple[float, ...]] = field(default_factory=dict, compare=False)
@@ -33,6 +63,28 @@ class Group:
         """Whether the rewards differ by more than rounding."""
         rewards = without_nan(self.rewards) or [0.0]
         return _is_below(min(rewards), max(rewards))
+
+
+def part_number(place: int, source: int) -> int:
+    """Numbers what one source has sampled of the group at a place in a batch. That is what an audit judges."""
+    return place + source * MAX_PLACES
+
+
+def place_and_source(number: int) -> tuple[int, int]:
+    return number % MAX_PLACES, number // MAX_PLACES
+
+
+def part_of(groups: Sequence[Group], number: int) -> Group:
+    """Returns a part as a group of its own, in which other sources' turns are masked as tools' results are."""
+    place, source = place_and_source(number)
+
+    def masked(episode: Episode) -> Episode:
+        return episode.model_copy(
+            update={"turns": tuple(t._replace(source=0) for t in episode.turns if t.source == source)}
+        )
+
+    completions = (masked(each) if isinstance(each, Episode) else each for each in groups[place].completions)
+    return replace(groups[place], completions=tuple(completions))
 
 
 def _is_below(reward: float, best: float) -> bool:
@@ -76,13 +128,13 @@ def parts_in(groups: Iterable[Group]) -> dict[str, list[float]]:
 
 def metrics_of(groups: Sequence[Group], **more: float) -> dict[str, float]:
     """Returns a batch's metrics, under the names that TRL's `GRPOTrainer` logs."""
-    rewards = rewards_in(groups)
+    rewards, lengths = rewards_in(groups), [generated_tokens(each) for group in groups for each in group.completions]
     found = {
         "reward_std": dist(rewards, [fmean(rewards)] * len(rewards)) / sqrt(max(1, len(rewards) - 1)),
         WITHOUT_SIGNAL: fmean(not group.has_signal for group in groups),
-        "completions/mean_length": fmean(len(each.tokens) for group in groups for each in group.completions),
+        "completions/mean_length": fmean(lengths),
         # The sampler's mean surprise estimates its entropy, also of the groups that no forward pass reads.
-        "entropy": -fmean(p for group in groups for each in group.completions for p in each.logprobs),
+        "entropy": -fsum(p for group in groups for each in group.completions for p in each.logprobs) / sum(lengths),
     }
     found |= {reward_metric(function): fmean(part) for function, part in parts_in(groups).items()}
     logged = mean_metrics((group.logged, 1) for group in groups)

@@ -47,7 +47,7 @@ class BuiltinEngine:
 
     def abort(self, number: int) -> None:
         for each in self._jobs.pop(number, ()):
-            each.is_finished = True
+            each.is_finished = each.is_aborted = True
         self._waiting = deque(group for group in self._waiting if not group[0].is_finished)
         self._retire()
 
@@ -58,11 +58,14 @@ class BuiltinEngine:
         done = [number for number, samples in self._jobs.items() if all(each.is_finished for each in samples)]
         return {number: [each.completion() for each in self._jobs.pop(number)] for number in done}
 
+    def flush_prefix_cache(self) -> None:
+        self._preempt()
+
     def _advance(self) -> None:
         try:
             self._admit()
             self._retire()
-            if self._batch:
+            if self._batch and self._batch.samples:
                 self._batch.decode()
                 self._retire()
         except BaseException:
@@ -73,6 +76,8 @@ class BuiltinEngine:
         """Moves waiting groups into the batch. Only one that is larger than the whole batch is split."""
         if not self._waiting:
             return
+        if self._batch and not self._batch.samples and not self._batch.admits(self._waiting[0][0]):
+            self._batch = None
         batch = self._batch = self._batch or RunningBatch(self._policy, self._waiting[0][0], self._raise_if_cancelled)
         room, admitted = self._policy.limits.samples - len(batch.samples), list[Sample]()
         if not batch.samples and len(self._waiting[0]) > room:
@@ -87,7 +92,7 @@ class BuiltinEngine:
         """Takes finished samples out of the batch, and queues those that need other rotary frequencies."""
         if self._batch:
             self._waiting.extend([each] for each in self._batch.retire())
-            if not self._batch.samples:
+            if not (self._batch.samples or self._batch.has_prefixes):
                 self._batch = None  # which frees the KV cache
 
     def _preempt(self) -> None:

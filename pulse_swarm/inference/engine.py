@@ -42,6 +42,9 @@ class InferenceEngine(Protocol):
         Raises `NotFiniteError` if the log-probs are NaN, and `CorruptStateError` if it has lost its weights.
         """
 
+    def flush_prefix_cache(self) -> None:
+        """Forgets the KV cache of finished jobs. It must be called before the weights change."""
+
 
 class RolloutWeights(Protocol):
     """The weights that a rollout node's engine computes with, which patches move from commit to commit."""
@@ -67,12 +70,15 @@ def noise_keys(job: SamplingJob) -> Tensor:
     return sample_keys(job.seed, torch.arange(job.first_sample, job.first_sample + job.samples))
 
 
-def generate(engine: InferenceEngine, job: SamplingJob) -> list[Completion]:
-    """Runs one job on an engine that has no other, and returns its completions."""
-    engine.add(0, job)
+def generate(engine: InferenceEngine, *jobs: SamplingJob) -> list[Completion]:
+    """Runs jobs on an engine that has no other, and returns their completions end to end."""
+    finished: dict[int, list[Completion]] = {}
     try:
-        while not (finished := engine.step()):
-            pass
+        for number, job in enumerate(jobs):
+            engine.add(number, job)
+        while len(finished) < len(jobs):
+            finished |= engine.step()
     finally:
-        engine.abort(0)
-    return finished[0]
+        for number in set(range(len(jobs))) - finished.keys():
+            engine.abort(number)
+    return [completion for number in range(len(jobs)) for completion in finished[number]]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pulse_kernels.inference import draw
 from pulse_swarm.errors import NotFiniteError
+from pulse_swarm.model.paged_decoder import PagedDecoder
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import Completion, SamplingJob
 
@@ -28,6 +29,7 @@ class Sample:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     is_finished: bool = False
+    is_aborted: bool = False
     row: int = 0
     """The decoder's row that holds all but its last token, while it is in a batch."""
 
@@ -47,6 +49,10 @@ class RunningBatch:
         self._policy, self._raise_if_cancelled = policy, raise_if_cancelled
         self._decoder, self._rows = policy.logits_decoder(), 0
         self._length_limit = policy.rope.limit(first.length)
+
+    @property
+    def has_prefixes(self) -> bool:
+        return isinstance(self._decoder, PagedDecoder) and self._decoder.has_prefixes
 
     def admits(self, sample: Sample) -> bool:
         is_open = self._decoder.can_add_rows or not self._rows
@@ -88,6 +94,12 @@ class RunningBatch:
     def retire(self) -> list[Sample]:
         """Drops the samples that have finished or outgrown the batch's rotary frequencies, and returns the latter."""
         unfinished = [each for each in self.samples if not each.is_finished]
+        if isinstance(self._decoder, PagedDecoder):  # kept prefixes take only the room that samples leave
+            ended = (
+                each for each in self.samples if each.is_finished and each.job.is_continued and not each.is_aborted
+            )
+            kept = [(each.row, (*each.prompt, *each.tokens[:-1])) for each in ended]
+            self._decoder.keep_prefixes(kept, self._policy.limits.samples - len(unfinished))
         self.samples = [each for each in unfinished if each.length <= self._length_limit]
         return [each for each in unfinished if each.length > self._length_limit]
 

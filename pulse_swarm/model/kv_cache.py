@@ -1,5 +1,7 @@
 """A paged KV cache, in which sequences share their common prefix, and join and leave without moving any other."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -8,6 +10,7 @@ PAGE_SLOTS = 16
 GROWTH = 1.25
 
 Integers = NDArray[np.int64]
+NO_SLOTS: Integers = np.zeros(0, np.int64)
 
 
 class PagedKVCache:
@@ -17,19 +20,36 @@ class PagedKVCache:
         self.slots: Integers = np.zeros((0, 0), np.int64)
         """[rows, tokens], padded with 0."""
         self.lengths: Integers = np.zeros(0, np.int64)
+        self.prefixes: list[tuple[Integers, Integers]] = []
+        """The tokens and slots of finished sequences that a later turn may go on from, the oldest first."""
         self._next_slots: Integers = np.zeros(0, np.int64)  # a page's first slot means that the row needs a new page
         self._free_pages: Integers = np.zeros(0, np.int64)
         self._pages = 0
         self._layers: dict[int, Tensor] = {}
 
-    def add_row(self, length: int) -> Integers:
-        """Adds a row of so many tokens, and returns their slots."""
+    def add_row(self, length: int, shared: Integers = NO_SLOTS) -> Integers:
+        """Adds a row of so many tokens after those in the `shared` slots, and returns the new slots."""
         pages = self._take_pages(-(-length // PAGE_SLOTS))
-        slots = (pages[:, None] * PAGE_SLOTS + np.arange(PAGE_SLOTS)).flatten()[:length]
-        self.slots = np.pad(self.slots, ((0, 1), (0, max(0, length - self.slots.shape[1]))))
-        self.slots[-1, :length] = slots
-        self.lengths, self._next_slots = np.append(self.lengths, length), np.append(self._next_slots, slots[-1] + 1)
+        slots, total = (pages[:, None] * PAGE_SLOTS + np.arange(PAGE_SLOTS)).flatten()[:length], len(shared) + length
+        self.slots = np.pad(self.slots, ((0, 1), (0, max(0, total - self.slots.shape[1]))))
+        self.slots[-1, :total] = np.concatenate([shared, slots])
+        self.lengths, self._next_slots = np.append(self.lengths, total), np.append(self._next_slots, slots[-1] + 1)
         return slots
+
+    def keep_prefix(self, row: int, tokens: Sequence[int]) -> None:
+        """Keeps the slots of a row's first tokens when the row is gone. That replaces the turns that led to it."""
+        new = np.array(tokens, np.int64)
+        self.prefixes = [each for each in self.prefixes if not np.array_equal(each[0], new[: len(each[0])])]
+        self.prefixes.append((new, self.slots[row, : len(new)].copy()))
+
+    def longest_prefix(self, tokens: Sequence[int]) -> Integers:
+        """Returns the slots of as many of the first tokens as a kept prefix has."""
+        wanted, best = np.array(tokens, np.int64), NO_SLOTS
+        for kept, slots in self.prefixes:
+            length = min(len(kept), len(wanted))
+            if (common := int(np.append(kept[:length] == wanted[:length], False).argmin())) > len(best):
+                best = slots[:common]
+        return best
 
     def reorder(self, rows: Integers) -> None:
         """Keeps these rows, in this order. Repeats of a row share its slots, and go on in pages of their own."""
@@ -60,7 +80,8 @@ class PagedKVCache:
         """Takes free pages. If too few are known, it finds those that no row lists any more, and then grows."""
         if len(self._free_pages) < count:
             is_listed = np.arange(self.slots.shape[1]) < self.lengths[:, None]
-            used = np.flatnonzero(np.bincount(self.slots[is_listed] // PAGE_SLOTS))
+            listed = np.concatenate([self.slots[is_listed], *(slots for _, slots in self.prefixes)])
+            used = np.flatnonzero(np.bincount(listed // PAGE_SLOTS))
             if len(used) + count > self._pages:
                 self._pages = int(GROWTH * (len(used) + count))
             self._free_pages = np.setdiff1d(np.arange(self._pages), used, assume_unique=True)

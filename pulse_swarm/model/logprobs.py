@@ -1,5 +1,6 @@
 """Log-probs of existing completions, computed in micro-batches and a chunk of logits at a time."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -8,28 +9,41 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.config.resources import TABLE_ELEMENTS
-from pulse_swarm.envs.groups import Group
-from pulse_swarm.model.micro_batches import Row, hidden_states, own_micro_batches
+from pulse_swarm.envs.groups import Episode, Group, part_number, turns_of
+from pulse_swarm.model.micro_batches import MASKED, Row, hidden_states, own_micro_batches
 from pulse_swarm.model.policy import Policy
 
 
 class PackedBatch:
-    """The completions of some groups, end to end. Each tensor has an entry for each of their tokens."""
+    """The tokens that the model wrote in some groups, end to end. Each tensor has an entry for each of them."""
 
     def __init__(self, groups: Mapping[int, Group], device: torch.device) -> None:
         self.groups = groups
         self.rows: list[Row] = []
-        entries: list[tuple[int, int, int, int]] = []
+        self.turns: dict[tuple[int, int], int] = {}
+        """An index for each pair of a part's number and a turn's."""
+        self.distinct_tokens = Counter[int]()
+        """By part. A turn that repeats another, after the same tokens, counts once."""
+        entries: list[tuple[int, int, int, int, int]] = []
         logprobs: list[float] = []
         for number, group in groups.items():
-            rows: dict[tuple[int, ...], Row] = {}
+            rows, seen = dict[object, Row](), set[object]()
             for offset, completion in enumerate(group.completions):
-                rows.setdefault(completion.tokens, Row(group.prompt, completion.tokens)).starts.append(len(entries))
-                entries += [(number, offset, position, token) for position, token in enumerate(completion.tokens)]
-                logprobs += completion.logprobs
-            self.rows += sorted(rows.values(), key=lambda row: -len(row.tokens))
-        columns = torch.tensor(entries, dtype=torch.long, device=device).view(-1, 4).unbind(1)
-        self.group_numbers, self.offsets, self.positions, self.tokens = columns
+                if not (turns := turns_of(completion)):
+                    continue
+                prompt = completion.prompt if isinstance(completion, Episode) else group.prompt
+                tokens, places = completion.tokens[: turns[-1].stop], np.full(turns[-1].stop, MASKED)
+                for turn, start, stop, source in turns:
+                    index = self.turns.setdefault((part := part_number(number, source), turn), len(self.turns))
+                    places[start:stop] = range(len(entries), len(entries) + stop - start)
+                    entries += [(part, index, offset, *pair) for pair in enumerate(tokens[start:stop])]
+                    logprobs += completion.logprobs[start:stop]
+                    self.distinct_tokens[part] += (stop - start) * ((key := (part, prompt, tokens[:stop])) not in seen)
+                    seen.add(key)
+                rows.setdefault((prompt, tokens), Row(prompt, tokens)).places.append(places)
+            self.rows += sorted(rows.values(), key=lambda row: (row.prompt, -len(row.tokens)))
+        columns = torch.tensor(entries, dtype=torch.long, device=device).view(-1, 5).unbind(1)
+        self.part_numbers, self.turn_indices, self.offsets, self.positions, self.tokens = columns
         self.inference_logprobs = torch.tensor(logprobs, device=device)
         """The log-probs that the inference engine reported."""
 

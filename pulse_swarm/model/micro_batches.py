@@ -13,14 +13,16 @@ from pulse_swarm.model.kv_cache import Integers
 from pulse_swarm.model.packed_attention import Packing, Segment
 from pulse_swarm.model.policy import Policy
 
+MASKED = -1  # the place of a token that is only read, such as a tool's result
+
 
 @dataclass(frozen=True)
 class Row:
-    """One distinct completion, and where each copy of it starts in the packed batch."""
+    """One distinct completion, and for each copy of it, where each token is in the packed batch."""
 
     prompt: tuple[int, ...]
     tokens: tuple[int, ...]
-    starts: list[int] = field(default_factory=list, compare=False)
+    places: list[Integers] = field(default_factory=list, compare=False)
 
 
 _FILLER = Row((0,), (0,))  # it is in no batch, so it adds nothing to a gradient
@@ -45,12 +47,15 @@ def hidden_states(policy: Policy, rows: Sequence[Row]) -> tuple[Tensor, Integers
         after_prompt, place = place, place + 1
         for row in completions:
             own = [after_prompt, *range(place, place + len(row.tokens) - 1)]
-            pairs += [(each, at) for start in row.starts for at, each in enumerate(own, start)]
+            pairs += [(each, at) for copy in row.places for each, at in zip(own, copy.tolist(), strict=True)]
             place += len(row.tokens) - 1
+    found = np.array(sorted(pair for pair in pairs if pair[1] != MASKED), np.int64).reshape(-1, 2)
+    needed, found[:, 0] = np.unique(found[:, 0], return_inverse=True)  # so that a masked token costs no logits
+    wanted = [wanted[place] for place in needed.tolist()] or wanted[:1]
     checkpointing = policy.limits.checkpointing or tokens.numel() > policy.limits.checkpoint_above
     wanted_places = torch.tensor(wanted, device=policy.device)
     states = policy.hidden_states(tokens.to(policy.device), packing, wanted_places, checkpointing)
-    return states, np.array(sorted(pairs), np.int64).reshape(-1, 2)
+    return states, found
 
 
 def _packed(by_prompt: dict[tuple[int, ...], list[Row]], device: torch.device) -> tuple[Tensor, Packing, list[int]]:
@@ -80,8 +85,8 @@ def _cut_at_switches(rows: Sequence[Row], rope: RopeSwitches) -> Iterator[Row]:
     """Cuts a row where its rotary frequencies change. The later part has the earlier in its prompt."""
     for row in rows:
         while (kept := rope.limit(len(row.prompt)) - len(row.prompt) + 1) < len(row.tokens):
-            yield Row(row.prompt, row.tokens[:kept], row.starts)
-            row = Row(row.prompt + row.tokens[:kept], row.tokens[kept:], [start + kept for start in row.starts])
+            yield Row(row.prompt, row.tokens[:kept], [copy[:kept] for copy in row.places])
+            row = Row(row.prompt + row.tokens[:kept], row.tokens[kept:], [copy[kept:] for copy in row.places])
         yield row
 
 

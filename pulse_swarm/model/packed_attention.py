@@ -97,6 +97,17 @@ class _BlockwiseAttention(torch.autograd.Function):
         return of_queries, of_entries.to(entries.dtype), None, None
 
 
+def attend_after(queries: Tensor, entries: Tensor, rule: Attention) -> Tensor:
+    """Attends with the last tokens of one sequence, given the keys and values of all of it. It has no gradient."""
+    positions, blocks = torch.arange(len(entries), device=entries.device), list[Tensor]()
+    stop = len(entries) - len(queries)
+    for block in queries.split(BLOCK_TOKENS[queries.device.type]):
+        start, stop = stop, stop + len(block)
+        distances = positions[start:stop, None] - positions[:stop]
+        blocks.append(_attend(block, entries[:stop], (distances >= 0) & (distances < rule.window), rule))
+    return torch.cat(blocks)
+
+
 def _attend(queries: Tensor, entries: Tensor, is_seen: Tensor, rule: Attention) -> Tensor:
     """Computes one block, as a batch of KV heads that each have their query heads."""
     heads = queries.unflatten(1, (entries.shape[2], -1)).permute(1, 2, 0, 3)

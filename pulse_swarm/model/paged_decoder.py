@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,14 @@ from pulse_swarm.config.resources import PREFILL_TOKENS
 from pulse_swarm.model.attention import forward_with
 from pulse_swarm.model.forward import Forward
 from pulse_swarm.model.kv_cache import Integers, PagedKVCache
-from pulse_swarm.model.packed_attention import Packing, Segment
+from pulse_swarm.model.packed_attention import Packing, Segment, attend_after
+
+
+class _Piece(NamedTuple):
+    """The slots of a prompt's start, which the cache has, and the tokens that follow."""
+
+    shared: Integers
+    tokens: Sequence[int]
 
 
 class PagedDecoder:
@@ -26,7 +34,20 @@ class PagedDecoder:
         self._cache = PagedKVCache()
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        return torch.cat([self._prefill(some) for some in _prefill_batches(prompts)])
+        """Computes only what follows the longest kept prefix of each prompt, and at least its last token."""
+        shared = [self._cache.longest_prefix(prompt[:-1]) for prompt in prompts]
+        pieces = [_Piece(slots, prompt[len(slots) :]) for prompt, slots in zip(prompts, shared, strict=True)]
+        return torch.cat([self._prefill(some) for some in _prefill_batches(pieces)])
+
+    @property
+    def has_prefixes(self) -> bool:
+        return bool(self._cache.prefixes)
+
+    def keep_prefixes(self, rows: Sequence[tuple[int, Sequence[int]]], most: int) -> None:
+        """Keeps the KV cache of these rows' tokens for later prefills, and drops the oldest beyond `most`."""
+        for row, tokens in rows:
+            self._cache.keep_prefix(row, tokens)
+        del self._cache.prefixes[: max(0, len(self._cache.prefixes) - most)]
 
     def reorder(self, rows: Tensor) -> None:
         self._cache.reorder(rows.cpu().numpy())
@@ -40,19 +61,27 @@ class PagedDecoder:
 
         return forward_with(attend, self._forward, self._config, tokens, lengths[:, None] - 1, lambda hidden: hidden)
 
-    def _prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """Reads the prompts end to end, as one row of the model's input."""
-        lengths = [len(prompt) for prompt in prompts]
-        columns = prompts, map(self._cache.add_row, lengths)
-        tokens, written = (self._upload(np.concatenate(list(column))) for column in columns)
+    def _prefill(self, pieces: Sequence[_Piece]) -> Tensor:
+        """Reads the pieces end to end, as one row of the model's input."""
+        cache, lengths = self._cache, [len(piece.tokens) for piece in pieces]
+        new = [cache.add_row(len(piece.tokens), piece.shared) for piece in pieces]
+        places = [np.arange(len(piece.tokens)) + len(piece.shared) for piece in pieces]
+        columns = [piece.tokens for piece in pieces], new, places
+        tokens, written, positions = (self._upload(np.concatenate(column)) for column in columns)
         lasts = self._upload(np.array(list(accumulate(lengths))) - 1)
-        packing = Packing(list(map(Segment, lengths)), self._device)
+        packing, rows = Packing(list(map(Segment, lengths)), self._device), list[Tensor]()
+        if any(len(piece.shared) for piece in pieces):
+            rows = [self._upload(np.concatenate([piece.shared, own])) for piece, own in zip(pieces, new, strict=True)]
 
         def attend(layer: int, queries: Tensor, entries: Tensor, rule: Attention) -> Tensor:
-            self._cache.write(layer, written, entries)
-            return packing.attend(layer, queries, entries, rule)
+            held = cache.write(layer, written, entries)
+            if not rows:
+                return packing.attend(layer, queries, entries, rule)
+            return torch.cat(
+                [attend_after(own, held[row], rule) for own, row in zip(queries.split(lengths), rows, strict=True)]
+            )
 
-        inputs = tokens[None], packing.positions[None]
+        inputs = tokens[None], positions[None]
         return forward_with(attend, self._forward, self._config, *inputs, lambda hidden: hidden[0, lasts, None])
 
     def _upload(self, array: Integers) -> Tensor:
@@ -63,11 +92,11 @@ class PagedDecoder:
         return tensor.to(self._device)
 
 
-def _prefill_batches(prompts: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
-    batch: list[Sequence[int]] = []
-    for prompt in prompts:
-        if batch and sum(map(len, batch)) + len(prompt) > PREFILL_TOKENS:
+def _prefill_batches(pieces: Sequence[_Piece]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    for piece in pieces:
+        if batch and sum(len(each.tokens) for each in (*batch, piece)) > PREFILL_TOKENS:
             yield batch
             batch = []
-        batch.append(prompt)
+        batch.append(piece)
     yield batch

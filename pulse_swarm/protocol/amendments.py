@@ -16,7 +16,10 @@ _FIXED = {
     "grpo.adam_beta2": "trainers store Adam's state in units that depend on it",
 }
 _RULE_OF_ROUNDS = "every node checks the run's whole history by it"
-_BESIDE_REWARDS = "task.reward_timeout_seconds", "task.eval_every", "task.target_score", "task.early_stopping_patience"
+_BESIDE_REWARDS = frozenset(
+    f"task.{name}"
+    for name in ("reward_timeout_seconds", "allowed_hosts", "eval_every", "target_score", "early_stopping_patience")
+)
 _SAMPLING = "grpo.temperature", "grpo.max_completion_length"
 
 

@@ -53,10 +53,12 @@ class Manifest(Signable):
 
     @property
     def code_hash(self) -> str | None:
-        """The hash that a volunteer consents to. It covers the reward functions' names and all of their files."""
-        if not (functions := self.settings.task.custom_rewards):
+        """The hash that a volunteer consents to. It covers the code's names, its files and its allowed hosts."""
+        if not (functions := self.settings.task.custom_code):
             return None
-        covered = [list(map(str, functions)), sorted((name, blob.hash) for name, blob in self.code_files.items())]
+        files = sorted((name, blob.hash) for name, blob in self.code_files.items())
+        covered: list[object] = [list(map(str, functions)), files]
+        covered += [sorted(hosts)] if (hosts := self.settings.task.allowed_hosts) else []
         return blake3(json.dumps(covered).encode(), derive_key_context="pulse-swarm reward code v1").hexdigest()
 
     @field_validator("settings", mode="before")

@@ -36,7 +36,7 @@ from pulse_swarm.schema import Count, Frozen, Hash, Label, Many, Seconds
 
 # Of the requests below, and of what nodes must compute alike, such as the built-in rewards. Signed messages are
 # stored, and so have a version of their own.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 MAX_COMMITS_PER_REPLY = 64
 MAX_ORDERS_PER_REPLY = 256
@@ -226,13 +226,14 @@ class RoundPost(Frozen):
 
 
 class SampleRequest(Frozen):
-    """A trainer's request that a rollout node sample one prompt's group, with the weights of `round` or later."""
+    """A trainer's request that a rollout node sample one turn of a group, with the weights of `round` or later."""
 
     run: Hash
     round: Count
-    job: SamplingJob
+    jobs: Annotated[Many[SamplingJob], Field(min_length=1, max_length=1024)]
+    """One for a prompt's whole group, or one for each episode that goes on."""
     config: ConfigRef | None = None
-    """The config whose limits the job keeps to."""
+    """The config whose limits the jobs keep to."""
 
 
 class Samples(Frozen):
@@ -326,6 +327,7 @@ _LONG: dict[str, Any] = {"timeout_seconds": 600, "is_open_ended": True, "at_once
 SAMPLE = Method("sample", SampleRequest, Samples, 1000, "trainers", max_request_bytes=4 * _MIB, **_LONG)
 
 
-def sampling_of(job: SamplingJob) -> Method[SampleRequest, Samples]:
-    """Returns `SAMPLE` with room for this job's reply: a token and its log-prob take 8 bytes."""
-    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + job.samples * (32 + 8 * job.max_tokens))
+def sampling_of(*jobs: SamplingJob) -> Method[SampleRequest, Samples]:
+    """Returns `SAMPLE` with room for these jobs' reply: a token and its log-prob take 8 bytes."""
+    room = sum(job.samples * (32 + 8 * job.max_tokens) for job in jobs)
+    return replace(SAMPLE, max_reply_bytes=SAMPLE.max_reply_bytes + room)

@@ -23,10 +23,16 @@ class SamplingJob(Frozen):
     seed: Count
     first_sample: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The number of its first sample. The seed and a sample's number are the key of that sample's noise."""
+    is_continued: bool = False
+    """Whether a later job may go on from its completions, so that their KV cache is worth keeping."""
 
     @property
     def samples(self) -> int:
         return len(self.prompts) * self.samples_per_prompt
+
+    def for_turn(self, number: int) -> Self:
+        """Returns the job with the seed of an episode's turn, so that no two turns have the same noise."""
+        return self.model_copy(update={"seed": (self.seed + number) % 2**63})
 
     def split(self) -> list[Self]:
         """Returns a job for each prompt. Together they give the completions that this one does."""

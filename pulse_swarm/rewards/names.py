@@ -1,13 +1,13 @@
-"""Parses the name of a reward function: `math_answer`, `rewards.py:my_reward` or `trl.rewards:accuracy_reward`."""
+"""Parses the name of a reward function or a tool: `math_answer`, `tools.py:search` or `trl.rewards:accuracy_reward`."""
 
-from pathlib import PurePath
 from typing import NamedTuple, Self
 
-from pulse_swarm.rewards import BUILT_IN
+BUILT_IN = "math_answer", "exact_match", "last_number", "format_check", "code_tests"
+NEED_ANSWERS = frozenset(BUILT_IN) - {"format_check", "code_tests"}
 
 
-class RewardName(NamedTuple):
-    """A reward function's name, split into where it is defined and what it is called there."""
+class CodeName(NamedTuple):
+    """A function's or a class's name, split into where it is defined and what it is called there."""
 
     source: str
     """A file or an installed module. Empty for a built-in function."""
@@ -28,9 +28,6 @@ class RewardName(NamedTuple):
     @property
     def is_file(self) -> bool:
         return self.source.endswith(".py")
-
-    def without_folder(self) -> Self:
-        return self._replace(source=PurePath(self.source).name)
 
     def __str__(self) -> str:
         return f"{self.source}:{self.function}" if self.source else self.function

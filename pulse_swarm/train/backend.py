@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.envs.groups import Group
+from pulse_swarm.envs.groups import Group, part_of
 from pulse_swarm.protocol.sampling import SamplingJob
 from pulse_swarm.sync.spans import Spans
 from pulse_swarm.train.grpo import Loss
@@ -105,7 +105,7 @@ def train_step(
 
     def findings(numbers: Sequence[int]) -> Iterator[tuple[int, AuditFinding]]:
         for staleness in sorted({plan.groups[number].staleness for number in numbers}):
-            alike = {number: groups[number] for number in numbers if plan.groups[number].staleness == staleness}
+            alike = {n: part_of(groups, n) for n in numbers if plan.groups[n].staleness == staleness}
             assert weights_at
             yield from backend.replay(plan, alike, weights_at(staleness))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.config.settings import GrpoSettings
-from pulse_swarm.envs.groups import Group
+from pulse_swarm.envs.groups import Group, generated_tokens
 from pulse_swarm.model.logprobs import PackedBatch, iter_logprobs
 from pulse_swarm.model.policy import Policy
 from pulse_swarm.protocol.sampling import SamplingJob
@@ -28,7 +28,7 @@ class Loss:
     mean_ratio: float
     """The mean importance ratio, trainer over sampler, of the tokens that were trained on. It is 1 on-policy."""
     screened: Mapping[int, float] = field(default_factory=dict)
-    """Each screened group's severity, by its place in the batch."""
+    """Each screened group's severity, by its `part_number`."""
     screen_seconds: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
 
@@ -41,8 +41,8 @@ class WeightedBatch:
 
     def __init__(self, policy: Policy, groups: Sequence[Group], settings: GrpoSettings) -> None:
         masked = settings.mask_truncated_completions
-        tokens = [completion.tokens for group in groups for completion in group.completions]
-        lengths = [0 if masked and each[-1] not in policy.stop_tokens else len(each) for each in tokens]
+        completions = (each for group in groups for each in group.completions)
+        lengths = [0 if masked and c.tokens[-1] not in policy.stop_tokens else generated_tokens(c) for c in completions]
         weights, trained = iter(token_weights(lengths, settings)), dict[int, Group]()
         rows: list[tuple[float, float]] = []
         for number, (group, own) in enumerate(zip(groups, advantages(groups, settings.scale_rewards), strict=True)):
@@ -51,7 +51,7 @@ class WeightedBatch:
                 trained[number] = group
                 rows += pairs
         self.packed, self.counted_tokens = PackedBatch(trained, policy.device), sum(lengths)
-        self._lengths = [len(completion.tokens) for group in trained.values() for completion in group.completions]
+        self._lengths = [generated_tokens(each) for group in trained.values() for each in group.completions]
         numbers = [number for number, length in enumerate(self._lengths) for _ in range(length)]
         self._completions = torch.tensor(numbers, dtype=torch.long, device=policy.device)
         self.advantages, self.weights = torch.tensor(rows, device=policy.device).view(-1, 2)[self._completions].T

@@ -94,12 +94,13 @@ class DeviationMeter:
 
     def __init__(self, jobs: Mapping[int, SamplingJob], packed: PackedBatch, rivals: int | None = None) -> None:
         self._packed, self._rivals = packed, rivals
-        self._groups = {number: group for number, group in packed.groups.items() if number in jobs}
+        self._parts = [number for number in packed.distinct_tokens if number in jobs]
         size = max(len(group.completions) for group in packed.groups.values())
-        keys = torch.zeros(max(packed.groups) + 1, size, dtype=torch.long)
-        for number in self._groups:
-            keys[number, : jobs[number].samples] = noise_keys(jobs[number])
-        self._keys = keys.to(packed.tokens.device)[packed.group_numbers, packed.offsets]
+        keys = torch.zeros(len(packed.turns), size, dtype=torch.long)
+        for (number, turn), index in packed.turns.items():
+            if job := jobs.get(number):
+                keys[index, : job.samples] = noise_keys(job.for_turn(turn))
+        self._keys = keys.to(packed.tokens.device)[packed.turn_indices, packed.offsets]
         self._found = torch.full((2, len(packed.tokens)), math.inf, device=self._keys.device)
         self._differences, self._margins = self._found
 
@@ -115,9 +116,8 @@ class DeviationMeter:
         """Returns the same on every rank, whichever has seen each token."""
         ranks.all_reduce(self._found, "min")
         found = {}
-        for number, group in self._groups.items():
-            own = self._packed.group_numbers == number
-            distinct = sum(map(len, {completion.tokens for completion in group.completions}))
+        for number in self._parts:
+            own, distinct = self._packed.part_numbers == number, self._packed.distinct_tokens[number]
             found[number] = Deviation(self._differences[own], self._margins[own], distinct)
         return found
 

@@ -27,11 +27,13 @@ class RemoteGroup(NamedTuple):
     staleness: int
     """How many rounds off-policy the group is: how long ago the weights that the sampler names were the latest."""
     tier: AuditTier
+    is_last: bool = True
+    """Whether this sampler and these weights finished the group. Episodes may have had others before."""
 
 
 @dataclass(frozen=True)
 class AuditPlan:
-    """Which groups of a batch to audit, and how strictly. Groups go by their places in the batch."""
+    """Which groups of a batch to audit, and how strictly. They go by `part_number`: for one turn, their place."""
 
     groups: Mapping[int, RemoteGroup] = field(default_factory=dict)
     outlier: float = 1.0

@@ -1,8 +1,5 @@
 """Reward functions in their own process, called as TRL calls them."""
 
-import json
-import os
-import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -43,8 +40,7 @@ class Waits:
 waits_too = Waits()
 
 def scripted(completions, **_):
-    with open("pids", "w") as file:
-        json.dump([os.getpid(), subprocess.Popen(["sleep", "60"]).pid], file)
+    print("pids", os.getpid(), subprocess.Popen(["sleep", "60"], start_new_session=True).pid)
     return eval(completions[0])
 
 def each(completions, **_):
@@ -67,7 +63,8 @@ def reward_process_for(code, *functions, **settings):
 
 
 def started_processes(code):
-    return [psutil.Process(pid) for pid in json.loads((code / "pids").read_text()) if psutil.pid_exists(pid)]
+    lines = (line.split()[1:] for line in (code / "log").read_text().splitlines() if line.startswith("pids"))
+    return [psutil.Process(pid) for line in lines for pid in map(int, line) if psutil.pid_exists(pid)]
 
 
 def test_sync_and_async_functions_get_the_columns_by_keyword(code):
@@ -147,15 +144,15 @@ def test_a_hang_does_not_outlive_a_trainer_that_is_killed(code):
     script = f"""
 from pathlib import Path
 from pulse_swarm.envs.reward_workers.process import RewardProcess, TaskSettings
-settings = TaskSettings(reward_funcs="rewards.py:scripted", reward_timeout_seconds=2)
-RewardProcess(settings, Path()).compute({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
+settings = TaskSettings(reward_funcs="rewards.py:scripted", reward_timeout_seconds=99)
+RewardProcess(settings, Path(), Path("log")).compute({{"prompts": [""], "completions": [{HANG!r}]}}, {{}})
 """
     with subprocess.Popen([sys.executable, "-c", script], cwd=code) as trainer:
-        wait_until(lambda: (code / "pids").exists() and (code / "pids").read_text(), "the hang")
-        child, sleeper = started_processes(code)
+        wait_until(lambda: (code / "log").exists() and (code / "log").read_text().endswith("\n"), "the hang")
+        started = started_processes(code)
         trainer.kill()
-    os.kill(sleeper.pid, signal.SIGKILL)
-    wait_until(lambda: not is_running(child), "the reward process to end", seconds=30)
+    assert len(started) == 2
+    wait_until(lambda: not any(map(is_running, started)), "all of the reward code to end", seconds=30)
 
 
 @pytest.mark.parametrize(

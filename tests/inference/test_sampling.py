@@ -7,6 +7,8 @@ from pulse_kernels.inference import gumbel_noise, sample_keys
 from pulse_swarm.errors import NotFiniteError
 from pulse_swarm.inference import running_batch
 from pulse_swarm.inference.builtin import BuiltinEngine, sample
+from pulse_swarm.inference.engine import generate
+from pulse_swarm.model.paged_decoder import PagedDecoder
 from support.groups import job
 
 
@@ -141,3 +143,30 @@ def test_sequences_that_the_model_cannot_read_are_named(policy):
     assert policy.problem_with([(1, 11)], 2046) is None
     assert "context is 2048" in policy.problem_with([(1, 11)], 2047)
     assert "token id" in policy.problem_with([(1,), (12,)], 1)
+
+
+def test_a_later_turn_prefills_only_what_the_cache_lacks_and_draws_the_same(policy, monkeypatch):
+    engine, read, prefill = BuiltinEngine(policy), [], PagedDecoder._prefill
+    first = [job(prompts=[(*[3] * 40, n)], samples_per_prompt=1, seed=n, is_continued=True) for n in range(5)]
+    written = generate(engine, *first)
+    later = [
+        each.model_copy(update={"prompts": ((*each.prompts[0], *own.tokens, 4, 5),)})
+        for each, own in zip(first, written, strict=True)
+    ]
+    expected = generate(BuiltinEngine(policy), *later)
+    monkeypatch.setattr(
+        PagedDecoder, "_prefill", lambda self, some: read.extend(len(e.tokens) for e in some) or prefill(self, some)
+    )
+    generate(engine, job(max_tokens=40))  # which takes and frees pages meanwhile
+    read.clear()
+    found = generate(engine, *later)
+    assert read == [3] * 5
+    assert [each.tokens for each in found] == [each.tokens for each in expected]
+    assert [each.logprobs for each in found] == [pytest.approx(each.logprobs, abs=1e-4) for each in expected]
+
+    engine.flush_prefix_cache()
+    generate(engine, later[0])
+    policy.limits.samples = 1  # so only the latest prefix has room
+    generate(engine, job(prompts=[(7,)], samples_per_prompt=1, is_continued=True))
+    generate(engine, later[0])
+    assert read[5:] == [len(later[0].prompts[0]), 1, len(later[0].prompts[0])]

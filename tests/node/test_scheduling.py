@@ -74,7 +74,7 @@ def swarm(monkeypatch):
         world = World(seed, **{"inner_steps": 8, "prompts_per_step": 8, "grace_seconds": 30.0} | settings)
         world.job_seconds |= {
             "step": 0.2,
-            "sample": lambda job: 10 * (READ_SECONDS + job.samples * SAMPLE_SECONDS),
+            "sample": lambda groups, _: 10 * (READ_SECONDS + len(groups) * GROUP * SAMPLE_SECONDS),
             "decode": lambda _, admitted: PROCESS.get().engine.seconds_for(admitted),
         }
         world.lengths = []

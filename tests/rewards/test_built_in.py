@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulse_swarm.rewards import BUILT_IN, exact_match, format_check, last_number, math_answer
+from pulse_swarm.rewards import exact_match, format_check, last_number, math_answer
 from pulse_swarm.rewards.answers import is_math
 
 GRADERS = [math_answer, last_number, exact_match]
@@ -39,7 +39,8 @@ def test_sums_of_digits_are_rewarded_by_their_result(reward_function):
 @settings(deadline=None)
 @given(*[st.lists(st.sampled_from([*"0179.,/-e${} \n", "\\boxed{", "####", "\\frac", "\u0663"])).map("".join)] * 2)
 def test_any_text_gets_a_reward(completion, answer):
-    assert all(function(completions=[completion], answer=[answer]) in ([0], [1]) for function in BUILT_IN.values())
+    functions = exact_match, format_check, last_number, math_answer
+    assert all(function(completions=[completion], answer=[answer]) in ([0], [1]) for function in functions)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from pulse_swarm.rewards import BUILT_IN, format_check, math_answer
+from pulse_swarm import rewards
+from pulse_swarm.rewards import format_check, math_answer
 from pulse_swarm.rewards.worker import LimitedWorker
 
 SYMBOLIC = ([r"\boxed{\sqrt{8}}", r"\boxed{\sqrt{7}}"], [r"2\sqrt2"] * 2)
@@ -32,7 +33,7 @@ def test_a_pattern_that_backtracks_costs_only_that_completion():
 )
 def test_megabytes_of_text_get_a_reward_of_0(piece):
     for name in ("math_answer", "exact_match", "last_number"):
-        assert BUILT_IN[name](completions=[piece * 2_000_000], answer=["5"]) == [0]
+        assert getattr(rewards, name)(completions=[piece * 2_000_000], answer=["5"]) == [0]
 
 
 def test_the_end_of_a_long_completion_is_read():

@@ -22,6 +22,7 @@ def weather(seed):
     """Returns the world afterwards. Raises if an invariant broke."""
     access, overlap_above = {"open": seed % 3 == 0, "private": seed % 3 == 1}, (0.0, 0.1, 0.0, 1.0)[seed % 4]
     rules = {"overlap_above": overlap_above, "save_every": (0, 3, 4, 8, 0)[seed % 5]}
+    rules["max_tool_calling_iterations"] = 2 if seed % 7 == 3 else None
     with World(seed, exchange_timeout_seconds=30.0, **rules, **access) as world:
         world.hands_out_invites = True
         try:

@@ -7,7 +7,9 @@ from blake3 import blake3
 
 from pulse_node.parts import RolloutParts, TrainerParts
 from pulse_swarm.envs.datasets.rows import Row
-from pulse_swarm.envs.groups import Group
+from pulse_swarm.envs.episodes import EpisodeGroup, Transcript
+from pulse_swarm.envs.groups import Group, turns_of
+from pulse_swarm.envs.open_groups import OpenGroup
 from pulse_swarm.errors import DamageError, PatchError, PeerError
 from pulse_swarm.loco.outer_optimizer import CompressedShard
 from pulse_swarm.loco.shared_state import StepPreview
@@ -72,6 +74,10 @@ def patch_between(old_hash, new_hash):
     return f"{old_hash}>{new_hash}".encode()
 
 
+def environment_of(settings):
+    return ToyEnvironment(settings.grpo.prompts_per_step, settings.task.max_tool_calling_iterations)
+
+
 class ToyLoader:
     """Stands in for `Loader`. It shows the process its parts, for the auditor."""
 
@@ -80,7 +86,7 @@ class ToyLoader:
         process.weights = outer = ToyOuterOptimizer(manifest.settings.swarm, process.write_off)
         process.backend = backend = ToyBackend(process.mint, process.audit)
         return TrainerParts(
-            ToyEnvironment(manifest.settings.grpo.prompts_per_step),
+            environment_of(manifest.settings),
             ToyEngine(),
             backend,
             outer,
@@ -89,7 +95,7 @@ class ToyLoader:
 
     def load_environment(self, manifest, folder, _model, _engine):
         folder.blobs.read(manifest.data)
-        return ToyEnvironment(manifest.settings.grpo.prompts_per_step)
+        return environment_of(manifest.settings)
 
     def load_rollout(self, *_):
         PROCESS.get().weights = weights = ToyRolloutWeights()
@@ -113,6 +119,9 @@ class ToyEngine:
         jobs, self._jobs = self._jobs, {}
         return {number: [self.complete(job)] * job.samples for number, job in jobs.items()}
 
+    def flush_prefix_cache(self):
+        pass
+
     def complete(self, job):
         return COMPLETION
 
@@ -123,8 +132,9 @@ class ToyEngine:
 class ToyEnvironment:
     held_out = (ROW,)
 
-    def __init__(self, prompts_per_step=1):
-        self._rows = [ROW] * prompts_per_step
+    def __init__(self, prompts_per_step=1, tool_calls=None):
+        """With `tool_calls`, its completions are episodes that make so many."""
+        self._rows, self._tool_calls = [ROW] * prompts_per_step, tool_calls
 
     def draw(self, share, batch):
         return self._rows
@@ -134,6 +144,23 @@ class ToyEnvironment:
 
     def held_out_job(self):
         return JOB
+
+    def begin(self, row, job):
+        if self._tool_calls is None:
+            return OpenGroup(job)
+        return EpisodeGroup(job, [Transcript(0, row, job.prompts[0]) for _ in range(job.samples)])
+
+    def advance(self, groups):
+        for group in (group for group in groups if group.needs_environment):
+            for each in group.transcripts:
+                if len(each.turns) <= self._tool_calls:
+                    result = [2] * bool(each.turns)
+                    each.budget = len(each.tokens) + len(result) + group.job.max_tokens
+                    each.add_results([], result)
+            group.is_advanced = True
+
+    def turns(self, row, completion):
+        return []
 
     def reward(self, rows, job, completions, step=0):
         size = job.samples_per_prompt
@@ -176,7 +203,8 @@ class ToyBackend:
 
     def replay(self, plan, groups, weights):
         for number, group in groups.items():
-            yield number, AuditFinding(2.0 * (group.completions[0].logprobs[0] != -1), "false log-probs")
+            claimed = {each.logprobs[turn.start] for each in group.completions for turn in turns_of(each)}
+            yield number, AuditFinding(2.0 * (claimed != {-1}), "false log-probs")
 
     def is_sane(self):
         return True

@@ -159,7 +159,7 @@ EXCHANGES = [
     ),
     (
         to.SAMPLE,
-        to.SampleRequest(run=_RUN.id, round=0, job=job(), config=_CONFIG),
+        to.SampleRequest(run=_RUN.id, round=0, jobs=[job()], config=_CONFIG),
         to.Samples(
             commit=_RUN.id, completions=[PackedCompletion.of(Completion(tokens=[1, 2], logprobs=[-0.5, 0]))] * 2
         ),

@@ -3,6 +3,7 @@ import time
 from pulse_node.parts import Loader
 from pulse_node.trainer_state import TrainerState
 from pulse_swarm.envs.environment import Share
+from pulse_swarm.envs.open_groups import OpenGroup, Source
 from pulse_swarm.inference.engine import generate
 
 
@@ -16,7 +17,10 @@ def trainer_in(folder, clock=time.monotonic):
 def sampled_batch(trainer, seed=0, engine=None):
     environment = trainer.parts.environment
     job = environment.training_job(rows := environment.draw(Share(0, 1), 0), seed)
-    return environment.reward(rows, job, generate(engine, job) if engine else trainer.sample(job))
+    if engine:
+        return environment.reward(rows, job, generate(engine, job))
+    trainer.sample([group := OpenGroup(job)], Source())
+    return environment.reward(rows, job, group.completions)
 
 
 def hashes_of(trainer):

@@ -313,7 +313,7 @@ async def asks_as_a_trainer(puppet, honest, objection):
     run = puppet.run
     requests = [
         (honest.trainer, methods.ROUND, methods.RoundPost.of(contribution(run, puppet.identity, honest.head()))),
-        (honest.rollout, methods.SAMPLE, methods.SampleRequest(run=run.id, round=0, job=job())),
+        (honest.rollout, methods.SAMPLE, methods.SampleRequest(run=run.id, round=0, jobs=[job()])),
         (honest.bootstrap, methods.BLOB_CHUNK, methods.ChunkRequest(blob=run.body.data, chunk=0)),
         (honest.trainer, methods.HEARTBEAT, methods.Heartbeat(status=puppet.status("trainer"))),
     ]

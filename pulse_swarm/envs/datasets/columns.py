@@ -14,6 +14,7 @@ from pulse_swarm.envs.datasets.cells import Column, as_options, as_text, describ
 from pulse_swarm.envs.datasets.rows import Messages, Prompt, Row, Rows, store_rows, text_of
 from pulse_swarm.envs.datasets.table import OnProgress, Record, Table, folded, is_blank, no_progress, tracked
 from pulse_swarm.errors import UserError
+from pulse_swarm.rewards.code_cases import TEST_COLUMNS
 
 PROMPT_NAMES = ("prompt", "question", "problem")
 ANSWER_NAMES = ("answer", "reward_model.ground_truth", "solution")  # the second is verl's
@@ -38,12 +39,14 @@ class Columns:
     template: str | None = None
     """Each `{column}` in it is filled in. Other braces stay, so that it can contain \\boxed{}."""
     answers_as_text: bool = True
+    seeds_environment: bool = False
+    """Whether an environment is reset with each row, and so may supply the prompt."""
 
     @property
     def names(self) -> list[str]:
         """The column names to look for in a header."""
         given = [*filter(None, (self.prompt, self.answer)), *FIELD.findall(self.template or "")]
-        return [*given, *(name.partition(".")[0] for name in given), *PROMPT_NAMES, *ANSWER_NAMES]
+        return [*given, *(name.partition(".")[0] for name in given), *PROMPT_NAMES, *ANSWER_NAMES, *TEST_COLUMNS]
 
     def resolve(self, table: Table) -> "RowBuilder":
         """Finds the columns in a table, or raises `UserError` with those that it has."""
@@ -54,7 +57,7 @@ class Columns:
         fields = {name: found for name in FIELD.findall(self.template or "") if (found := find_column(name, table))}
         if self.template and not fields:
             raise UserError(f"prompt_template has no column of {table.source} in braces. {listed}")
-        if not (self.template or prompt):
+        if not (self.template or prompt or (self.seeds_environment and not self.prompt)):
             names = repr(self.prompt) if self.prompt else " or ".join(PROMPT_NAMES)
             raise UserError(
                 f"{table.source} has no column named {names}. {listed} Choose one with prompt_column or, "
@@ -62,11 +65,10 @@ class Columns:
             )
         if self.answer and not answer:
             raise UserError(f"{table.source} has no column named {self.answer!r} for answer_column. {listed}")
-        if clash := next(
-            (name for name in RESERVED_NAMES if name in table.columns and prompt != Column((name,))), None
-        ):
+        reserved = (*RESERVED_NAMES, *["environments"] * self.seeds_environment)
+        if clash := next((name for name in reserved if name in table.columns and prompt != Column((name,))), None):
             raise UserError(f"{table.source} has a column {clash!r}, which reward functions get anyway. Rename it.")
-        return RowBuilder(table, prompt, answer, self.template, fields, self.answers_as_text)
+        return RowBuilder(table, prompt, answer, self.template, fields, self.answers_as_text, self.seeds_environment)
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class RowBuilder:
     fields: Mapping[str, Column]
     """The template's columns, by what stands in its braces."""
     answers_as_text: bool
+    seeds_environment: bool = False
 
     def rows(self, *, need_answers: bool, progress: OnProgress = no_progress) -> Rows:
         """Builds a row from every record, or raises `UserError` for the first that cannot be one."""
@@ -99,7 +102,8 @@ class RowBuilder:
                 if self.answer:
                     columns["answer"] = self._answer(record, self.answer, need_answers)
                 numbers.append(record.number)
-                yield Row(_checked_prompt(self._prompt(record, columns.get("answer")), record.place), columns)
+                prompt = _checked_prompt(self._prompt(record, columns.get("answer")), record.place)
+                yield Row(prompt, columns, seeds_environment=self.seeds_environment)
 
         label = table.sample[0].label
         return store_rows(build(), lambda index: f"{label} {numbers[index]}")
@@ -124,6 +128,8 @@ class RowBuilder:
     def _prompt(self, record: Record, answer: object) -> Prompt:
         if self.prompt:
             return _as_prompt(_required_cell(self.prompt, record), record.place)
+        if not self.template:
+            return ""
         cells = {name: _required_cell(column, record) for name, column in self.fields.items()}
         chats = {name: _messages(cell, record.place) for name, cell in cells.items() if _is_conversation(cell)}
         texts = {name: as_options(cell, answer) or as_text(cell) for name, cell in cells.items() if name not in chats}

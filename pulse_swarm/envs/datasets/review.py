@@ -48,7 +48,8 @@ def review(
     issues += _template_mistakes(builder)
     if any(issue.is_serious for issue in issues):  # the prompts are not yet those that were meant
         return issues
-    issues += [*_parts_left_out(builder, rows), *_numbered_options(builder, rewards)]
+    if not builder.seeds_environment:  # whose `reset` may add any column to the prompt
+        issues += [*_parts_left_out(builder, rows), *_numbered_options(builder, rewards)]
     return issues + list(_suspect_rows(builder, rows, "math_answer" in rewards, progress))
 
 

@@ -20,6 +20,7 @@ Messages = list[dict[str, Any]]
 Prompt = str | Messages
 """TRL's standard form, or its conversational one."""
 
+_SEEDS_ENVIRONMENT = "$seeds_environment"
 _ENCODER = json.JSONEncoder(default=str)
 
 
@@ -31,9 +32,14 @@ class Row:
     columns: Mapping[str, Any]
     """What reward functions get besides the prompt."""
     place: str = field(default="a row of the run's data", compare=False)
+    seeds_environment: bool = False
+    """Whether an environment is reset with it. Its columns are then part of the task, and rows may share a prompt."""
 
     @property
     def key(self) -> str:
+        """What tells this row's task from another's."""
+        if self.seeds_environment:
+            return json.dumps([self.prompt, self.columns], sort_keys=True, default=str)
         return self.prompt if isinstance(self.prompt, str) else json.dumps(self.prompt, sort_keys=True)
 
     @property
@@ -80,7 +86,7 @@ class Rows(LazyRows):
                 line = file.readline()
             try:
                 fields = json.loads(line)
-                return Row(fields.pop("prompt"), fields, place_of(index))
+                return Row(fields.pop("prompt"), fields, place_of(index), fields.pop(_SEEDS_ENVIRONMENT, False) is True)
             except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
                 raise UserError(
                     "The run's data is not JSON Lines with a prompt on each. Its organiser must fix it."
@@ -118,7 +124,9 @@ def with_held_out_last(training: Sequence[Row], held_out: Sequence[Row]) -> Rows
 
 def format_rows(rows: Iterable[Row]) -> str:
     """Returns the rows as JSON Lines. Values that JSON has no form for, such as dates, become text."""
-    return "".join(_ENCODER.encode({"prompt": row.prompt, **row.columns}) + "\n" for row in rows)
+    marks = {False: {}, True: {_SEEDS_ENVIRONMENT: True}}
+    stored = ({"prompt": row.prompt, **row.columns, **marks[row.seeds_environment]} for row in rows)
+    return "".join(_ENCODER.encode(each) + "\n" for each in stored)
 
 
 def parse_rows(content: bytes) -> Rows:

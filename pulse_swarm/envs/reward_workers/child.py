@@ -1,4 +1,4 @@
-"""The process in which reward functions run, on its main thread, where they may use signals."""
+"""The process in which reward functions and tools run, on its main thread, where they may use signals."""
 
 import asyncio
 import faulthandler
@@ -11,17 +11,17 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from multiprocessing.connection import Connection
-from operator import attrgetter
-from pathlib import Path
 from statistics import fmean
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
-from pulse_swarm.rewards import BUILT_IN
-from pulse_swarm.rewards.names import RewardName
+from pulse_swarm import rewards as built_in
+from pulse_swarm.envs.reward_workers.loading import load_object, summary
+from pulse_swarm.envs.reward_workers.tools import Toolbox
+from pulse_swarm.rewards.names import CodeName
+from pulse_swarm.sandbox.client import SERVER_VARIABLE
+from pulse_swarm.sandbox.hosts import route_sockets_through_server
 
 MAX_REWARD = 1e30
 MAX_LOG_BYTES = 16 << 20
@@ -33,19 +33,36 @@ class RewardServer:
     """The loaded reward functions. Each public method handles one kind of request from `RewardProcess`."""
 
     def __init__(self) -> None:
-        self.current_function = ""
+        self.current = ""
+        """What is being loaded or called, to name it if it fails."""
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._files: dict[str, ModuleType] = {}
         self._loop = asyncio.new_event_loop()  # one for all batches, since clients tie themselves to the first
+        self._toolbox = Toolbox((), None, 0, self._loop)
 
-    def load(self, names: list[str], format_pattern: str) -> None:
-        sys.path.insert(0, str(Path.cwd()))
-        for name in map(RewardName.parse, names):
-            self.current_function = str(name)
-            function = attrgetter(name.function)(self._module(name)) if name.source else BUILT_IN[name.function]
-            if not callable(function):
-                raise TypeError(f"it is a {type(function).__name__}, not a function")
-            self._functions[str(name)] = function if name.source else partial(function, format_pattern=format_pattern)
+    def load(self, task: dict[str, Any]) -> dict[str, Any]:
+        """Returns the tools' schemas, and the names of the rewards that environments give."""
+        options = {name: task[name] for name in ("format_pattern", "test_timeout_seconds")}
+        for name in map(CodeName.parse, task["reward_funcs"]):
+            function = self._load("The reward function", name) if name.source else None
+            self._functions[str(name)] = function or partial(getattr(built_in, name.function), **options)
+        if not (task["tools"] or task["environment_factory"]):
+            return {"schemas": {}, "rewards": []}
+        tools, factory = [self._load("The tool", CodeName.parse(name)) for name in task["tools"]], None
+        if named := task["environment_factory"]:
+            factory = self._load("The environment", CodeName.parse(named), may_be_dict=True)
+        self._toolbox = Toolbox(tools, factory, task["tool_timeout_seconds"], self._loop)
+        self._functions |= (own := self._toolbox.reward_functions())
+        if not self._functions:
+            raise TypeError("it has no `get_reward` method, and task.reward_funcs names no function")
+        self.current = "Describing the tools"
+        return {"schemas": self._toolbox.schemas(), "rewards": list(own)}
+
+    def reset(self, rows: list[tuple[int, dict[str, Any]]], released: list[int]) -> list[dict[str, Any]]:
+        self._toolbox.release(released)
+        return [self._toolbox.reset(episode, row) for episode, row in rows]
+
+    def call(self, turns: list[tuple[int, list[dict[str, Any]]]]) -> list[dict[str, Any]]:
+        return self._toolbox.call(turns)
 
     def compute(self, arguments: dict[str, Any], trainer_state: dict[str, Any]) -> dict[str, Any]:
         logged: dict[str, list[float]] = {}
@@ -57,9 +74,12 @@ class RewardServer:
                     logged.setdefault(str(name), []).append(number)
 
         arguments |= {"trainer_state": SimpleNamespace(**trainer_state), "log_extra": _log, "log_metric": log_metric}
+        if self._toolbox.has_environments:
+            self.current = "Rewarding an episode"
+            arguments["environments"] = self._toolbox.instances(arguments["environments"])
         count, results = len(arguments["prompts"]), {}
         for name, function in self._functions.items():
-            self.current_function = name
+            self.current = f"The reward function {name}"
             results[name] = function(**arguments)
         waiting = {
             name: asyncio.ensure_future(result, loop=self._loop)
@@ -69,23 +89,20 @@ class RewardServer:
         if waiting:
             self._loop.run_until_complete(asyncio.wait(waiting.values()))
         for name, result in results.items():
-            self.current_function = name
+            self.current = f"The reward function {name}"
             results[name] = _checked(waiting[name].result() if name in waiting else result, count)
         return {"rewards": results, "logged": {name: fmean(values) for name, values in logged.items()}}
 
-    def _module(self, name: RewardName) -> ModuleType:
-        if not name.is_file:
-            return import_module(name.source)
-        if name.source not in self._files:
-            stem = name.source.removesuffix(".py")
-            spec = spec_from_file_location(f"{stem}_" if stem in sys.modules else stem, Path(name.source).resolve())
-            assert spec and spec.loader
-            sys.modules[spec.name] = self._files[name.source] = module_from_spec(spec)
-            spec.loader.exec_module(self._files[name.source])
-        return self._files[name.source]
+    def _load(self, kind: str, name: CodeName, *, may_be_dict: bool = False) -> Any:
+        self.current = f"{kind} {name}"
+        if not (callable(found := load_object(name)) or (may_be_dict and isinstance(found, dict))):
+            raise TypeError(f"it is a {type(found).__name__}, not a function")
+        return found
 
 
 def serve(connection: Connection) -> None:
+    if SERVER_VARIABLE in os.environ:
+        route_sockets_through_server()
     server = RewardServer()
     faulthandler.enable()
     with suppress(EOFError, ConnectionError):
@@ -97,7 +114,7 @@ def serve(connection: Connection) -> None:
                 reply = {"result": getattr(server, request.pop("method"))(**request)}
             except BaseException as error:  # `sys.exit` too
                 traceback.print_exc()
-                reply = {"error": f"{server.current_function} failed: {_summary(error)}"}
+                reply = {"error": f"{server.current} failed: {summary(error)}"}
             faulthandler.cancel_dump_traceback_later()
             connection.send_bytes(json.dumps(reply).encode())
             if os.fstat(1).st_size > MAX_LOG_BYTES:
@@ -117,12 +134,6 @@ def _checked(result: Any, count: int) -> Rewards:
 
 def _log(*values: object, **named: object) -> None:
     print(*values, *named.values())
-
-
-def _summary(error: BaseException) -> str:
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent == Path.cwd()]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error)[:300]}{place}"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Calls a run's reward functions in a child process, so that a crash or a hang costs one call."""
+"""Calls a run's reward functions and tools in a child process, which is confined if any of them is the run's own."""
 
 import json
 import math
@@ -12,8 +12,10 @@ from typing import Any
 
 from pulse_swarm.child_process import ChildProcess
 from pulse_swarm.config.settings import TaskSettings
+from pulse_swarm.envs.reward_workers.tools import FROZEN_SECONDS
 from pulse_swarm.envs.reward_workers.variables import reward_variables
-from pulse_swarm.errors import UserError
+from pulse_swarm.errors import SandboxError, UserError
+from pulse_swarm.sandbox.client import require_sandbox
 
 LOAD_SECONDS = 300.0
 LATE_SECONDS = 2.0  # the child ends itself on time, unless it is frozen
@@ -23,6 +25,8 @@ _HINTS = {
     "string indices must be integers": 'If it expects messages, set task.prompt_form = "conversational".',
     "required positional argument": "Reward functions get the data's columns by name.",
     "unexpected keyword argument": "A reward function must take **kwargs.",
+    "PermissionError": "The sandbox lets it read the run's files and installed packages, and write in its own folder.",
+    "Connect": "The sandbox lets it reach only the hosts in task.allowed_hosts.",
     "KeyError": "If that is an environment variable, pass it on with --reward-env.",
 }
 
@@ -38,7 +42,8 @@ class RewardProcessError(RewardError):
 class RewardProcess:
     """Runs reward functions in a child process, one call at a time. Any thread may use it.
 
-    `code` has the run's reward files, `log` gets what they print, and `variables` are passed on to them.
+    `code` has the run's reward files, `log` gets what they print, and `variables` are passed on to them. The log's
+    folder is checked to be out of their reach.
     """
 
     def __init__(
@@ -52,6 +57,10 @@ class RewardProcess:
         self.settings = settings
         self.slowest_seconds = 0.0
         """The longest that a successful call has taken."""
+        self.tool_schemas: dict[str, list[dict[str, Any]]] = {}
+        """Once it has started: the tools, by the name of their environment, which is empty if there is only one."""
+        self.labels = settings.reward_labels
+        """The rewards' short names. Once it has started, those that environments give follow."""
         self._code, self._log, self._raise_if_cancelled = code, log, raise_if_cancelled
         self._variables = reward_variables(variables)
         self._lock = threading.Lock()
@@ -59,6 +68,8 @@ class RewardProcess:
 
     def start(self) -> None:
         """Loads the functions now, so that a failure shows at once."""
+        if self.settings.needs_sandbox and not self.settings.custom_code:  # else the process tests it as it starts
+            require_sandbox()
         with self._lock:
             self._ready_child()
 
@@ -80,7 +91,14 @@ class RewardProcess:
             self.slowest_seconds = max(self.slowest_seconds, time.monotonic() - began)
         on_logged(found["logged"])
         rewards = ([math.nan if reward is None else reward for reward in part] for part in found["rewards"].values())
-        return dict(zip(self.settings.reward_labels, rewards, strict=True))
+        return dict(zip(self.labels, rewards, strict=True))
+
+    def use_tools(self, method: str, calls: int, **fields: object) -> list[dict[str, Any]]:
+        """Has the `Toolbox` reset environments or call tools, so many times in all."""
+        with self._lock:
+            seconds = (calls + 1) * (self.settings.tool_timeout_seconds + FROZEN_SECONDS)
+            replies: list[dict[str, Any]] = self._ask(self._ready_child(), method, seconds, **fields)
+        return replies
 
     def close(self) -> None:
         if self._child:
@@ -90,38 +108,48 @@ class RewardProcess:
         if self._child is None or not self._child.is_running():
             with (self._log or Path(os.devnull)).open("ab") as output:
                 self._child = ChildProcess(
-                    "-PBu",
-                    "-m",
-                    "pulse_swarm.envs.reward_workers.child",
-                    cwd=self._code or Path(__file__).parent,
+                    *self._command(),
+                    cwd=Path(__file__).parent,
                     env=self._variables,
                     stdout=output,
                     stderr=output,
                     start_new_session=True,
                 )
-            names, pattern = self.settings.reward_funcs, self.settings.format_pattern
             try:
-                self._ask(self._child, "load", LOAD_SECONDS, names=names, format_pattern=pattern)
-            except RewardError:
+                loaded = self._ask(self._child, "load", LOAD_SECONDS, task=self.settings.model_dump())
+            except UserError:
                 self._child.kill()
                 raise
+            own = [f"{name}.get_reward" if name in self.settings.reward_labels else name for name in loaded["rewards"]]
+            self.tool_schemas, self.labels = loaded["schemas"], [*self.settings.reward_labels, *own]
         return self._child
+
+    def _command(self) -> list[str]:
+        command = ["-PBu", "-m", "pulse_swarm.envs.reward_workers.child"]
+        if not self.settings.custom_code:
+            return command
+        code, private = (path and str(path.resolve()) for path in (self._code, self._log and self._log.parent))
+        policy = json.dumps([code, self.settings.allowed_hosts, private])
+        return ["-PB", "-m", "pulse_swarm.sandbox.launch", policy, *command]
 
     def _ask(self, child: ChildProcess, method: str, seconds: float, **fields: object) -> Any:
         began, request = time.monotonic(), json.dumps({"method": method, "seconds": seconds, **fields}).encode()
         if (received := child.ask(request, seconds + LATE_SECONDS, self._raise_if_cancelled)) is None:
             raise RewardProcessError(_exit_message(method, seconds, time.monotonic() - began, child.popen.returncode))
         reply = json.loads(received)
+        if method == "load" and "sandbox" in reply:
+            raise SandboxError(reply["sandbox"])
         if error := reply.get("error"):
             hint = next((hint for sign, hint in _HINTS.items() if sign in error), "")
-            raise RewardError(f"The reward function {error.rstrip('.')}. {hint}".strip())
+            raise RewardError(f"{error.rstrip('.')}. {hint}".strip())
         return reply["result"]
 
 
 def _exit_message(method: str, seconds: float, elapsed: float, status: int) -> str:
     if elapsed < seconds:
         cause = (signal.strsignal(-status) or "") if status < 0 else f"exit status {status}"
-        return f"The reward functions' process crashed ({cause})."
+        limits = " If it went over a limit of the sandbox, rewards.log says which." * (status == -signal.SIGKILL)
+        return f"The reward functions' process crashed ({cause}).{limits}"
     if method == "load":
         return f"Loading the reward functions took over {seconds:g} s. Their file must not train when it is imported."
     return f"The reward functions took over {seconds:.3g} s. See task.reward_timeout_seconds."

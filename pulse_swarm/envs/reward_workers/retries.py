@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from pulse_swarm.envs.reward_workers.process import RewardError, RewardProcess, RewardProcessError
@@ -39,7 +40,7 @@ def compute_with_retries(
     Groups stay whole for as long as they can, since a function may compare a prompt's completions.
     """
     size, settings = len(arguments["prompts"]), reward_process.settings
-    result = BatchRewards({name: [math.nan] * size for name in settings.reward_labels}, {})
+    result = BatchRewards({name: [math.nan] * size for name in reward_process.labels}, {})
     seconds_left, restarts = max(FAILING_SECONDS, FAILING_LIMITS * settings.reward_timeout_seconds), 0
 
     def attempt(span: range) -> bool:
@@ -58,7 +59,7 @@ def compute_with_retries(
             result.failures.update(dict.fromkeys(span, str(error)))
             return False
         for name, values in rewards.items():
-            result.rewards[name][span.start : span.stop] = values
+            result.rewards.setdefault(name, [math.nan] * size)[span.start : span.stop] = values
         for index in span:
             result.failures.pop(index, None)
         return True
@@ -70,7 +71,7 @@ def compute_with_retries(
                 pending += [span[half:], span[:half]]
             elif len(span) > 1:
                 failed_groups.append(span)
-    for indices in zip(*failed_groups, strict=True):  # across groups, so that one bad row cannot use up the restarts
-        for index in indices:
+    for indices in zip_longest(*failed_groups):  # across groups, so that one bad row cannot use up the restarts
+        for index in (each for each in indices if each is not None):
             attempt(range(index, index + 1))
     return result

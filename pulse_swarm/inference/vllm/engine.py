@@ -72,6 +72,9 @@ class VllmEngine:
     def add(self, number: int, job: SamplingJob) -> None:
         self._added[number] = number, job, noise_keys(job).tolist()
 
+    def flush_prefix_cache(self) -> None:
+        """Does nothing: the server flushes it as it changes the weights."""
+
     def abort(self, number: int) -> None:
         if not self._added.pop(number, None):
             self._aborted.append(number)

@@ -131,7 +131,7 @@ class Timeseries:
 
     def _note_names(self, metrics: Iterable[str]) -> None:
         for name in (name for name in metrics if name not in self._reported):
-            has_code = any(each.settings.task.custom_rewards for each in self.chain.orders.manifests.values())
+            has_code = any(each.settings.task.custom_code for each in self.chain.orders.manifests.values())
             if name in BUILT_IN_METRICS or (has_code and len(self._reported) < MAX_METRICS and is_free_name(name)):
                 self._reported[name] = None
 

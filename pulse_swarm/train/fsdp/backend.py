@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import TypeVar, TypeVarTuple
 
 import torch
@@ -93,7 +94,7 @@ class FsdpBackend:
 
 
 class FsdpEngine(BuiltinEngine):
-    """An `InferenceEngine` that spreads a job's prompts over the ranks. One step finishes every job."""
+    """An `InferenceEngine` that spreads its jobs' prompts over the ranks. One step finishes every job."""
 
     def __init__(self, backend: FsdpBackend) -> None:
         super().__init__(backend.rank.policy)
@@ -106,7 +107,8 @@ class FsdpEngine(BuiltinEngine):
         self._queued.pop(number, None)
 
     def step(self) -> dict[int, list[Completion]]:
-        done = {number: self._backend.call(self._backend.rank.sample, job) for number, job in self._queued.items()}
+        completions = iter(self._backend.call(self._backend.rank.sample, list(self._queued.values())))
+        done = {number: list(islice(completions, job.samples)) for number, job in self._queued.items()}
         self._queued.clear()
         return done
 

@@ -1,9 +1,10 @@
 """What every rank of a sharded trainer holds and does, and the loop in which the ranks but 0 wait for their jobs."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -79,10 +80,11 @@ class Rank(DeviceBackend):
         has_failed = self._group.all_reduce(torch.tensor(int(bool(problem)), device=self._group.device), "max")
         return problem or ("wrong samples on another rank" if has_failed else None)
 
-    def sample(self, job: SamplingJob) -> list[Completion]:
-        """Returns a job's completions. Each rank generates those of its share of the prompts."""
-        group, size = self._group, job.samples_per_prompt
-        own = dict(list(enumerate(job.split()))[group.rank :: group.count])
+    def sample(self, jobs: Sequence[SamplingJob]) -> list[Completion]:
+        """Returns the jobs' completions, end to end. Each rank generates those of its share of the prompts."""
+        group, parts = self._group, [part for job in jobs for part in job.split()]
+        *firsts, samples = accumulate((part.samples for part in parts), initial=0)
+        own = dict(list(zip(firsts, parts, strict=True))[group.rank :: group.count])
 
         def generate() -> dict[int, list[Completion]]:
             engine, done = BuiltinEngine(self.policy, self._raise_if_cancelled), dict[int, list[Completion]]()
@@ -92,9 +94,10 @@ class Rank(DeviceBackend):
                 done |= engine.step()
             return done
 
-        tokens, logprobs = torch.full((job.samples, job.max_tokens), -1), torch.zeros(job.samples, job.max_tokens)
+        shape = samples, max(job.max_tokens for job in jobs)
+        tokens, logprobs = torch.full(shape, -1), torch.zeros(shape)
         for number, completions in self._decoding(generate).items():
-            for row, each in enumerate(completions, number * size):
+            for row, each in enumerate(completions, number):
                 tokens[row, : len(each.tokens)] = torch.tensor(each.tokens)
                 logprobs[row, : len(each.tokens)] = torch.tensor(each.logprobs)
         tokens, logprobs = group.all_reduce(tokens.to(group.device), "max"), group.all_reduce(logprobs.to(group.device))

@@ -26,11 +26,16 @@ export function samplePanel(query, setQuery) {
   };
 }
 
+function turnOf({ role, text }) {
+  return h(role === "assistant" ? "li" : "li.read", h("bdi.note", role), h("p.mono.text", text || "(nothing)"));
+}
+
 function groupOf({ round, trainer_name: trainer, sampler_name: sampler, prompt, answer, functions, completions, size }) {
   const best = completions.toSorted((one, other) => (other.reward ?? -Infinity) - (one.reward ?? -Infinity));
-  const item = ({ text, tokens, reward, rewards }) => {
+  const item = ({ text, turns, tokens, reward, rewards }) => {
     const parts = functions.map((name, place) => `${name} ${score(rewards[place])}`);
-    const body = h("div", h("p.mono.text", text || "(nothing)"), h("p.note", [...parts, counted(tokens, "token")].join(" · ")));
+    const written = turns.length ? h("ol.turns", turns.map(turnOf)) : h("p.mono.text", text || "(nothing)");
+    const body = h("div", written, h("p.note", [...parts, counted(tokens, "token")].join(" · ")));
     return h("li", body, h(`span.reward.${reward > 0 ? "good" : ""}`, { title: "Reward" }, score(reward)));
   };
   return [
