@@ -50,7 +50,7 @@ fuzz: $(FRESH) $(DEV_TOOLS) ## 100,000 inputs for each wire parser, then the cod
 audits: $(FRESH) ## How audits treat honest BF16 samplers and cheats, on a real model. It takes over an hour.
 	@cd tests && ../$(BIN)/python -m audits
 
-bench: $(addprefix bench-,patches updates exchange solved gate passes scaling memory card activations hardware loading large_data math_grader dashboard beside_trl) ## About an hour in all.
+bench: $(addprefix bench-,patches updates exchange solved gate passes scaling memory card activations hardware loading large_data math_grader sandbox dashboard beside_trl) ## About an hour in all.
 
 bench-%: $(FRESH) $(BENCH_TOOLS) ## One script of benchmarks/, such as bench-demo. See docs/benchmarks.md.
 	$(BIN)/python benchmarks/$*.py $(ARGS)

@@ -248,7 +248,9 @@ class RolloutPool:
             self.reject(rollout, rollout.sampler, f"samples with {error}")
             self._set_aside(rollout)
         else:
-            self.balancer.delivered(rollout.sampler, rollout.sent, now(), tokens)
+            if tokens:  # another node may have sampled its last turn
+                self.balancer.delivered(rollout.sampler, rollout.sent, now(), tokens)
+            rollout.sampler = rollout.sources[-1].sampler
             self.put([rollout])
         del self._open[rollout]
         self.on_reply()

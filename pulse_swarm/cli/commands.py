@@ -78,8 +78,8 @@ def export(
         if isinstance(source, PeerAddress):
             with StateFolder.claim(Path(scratch)) as copy:
                 credentials = credentials_for(source, state_dir, invite)
-                choice, patches, card = run_interruptibly(copy_weights(source, credentials, copy, events, wanted))
-            write_model(copy, choice.header, patches, card, out, progress)
+                choice, patches, texts = run_interruptibly(copy_weights(source, credentials, copy, events, wanted))
+            write_model(copy, choice.header, patches, texts, out, progress)
         else:
             choice = export(source, out, wanted, progress)
     if isinstance(source, StateFolder) and source.is_restored:

@@ -121,6 +121,7 @@ class MemoryEstimate:
         samples = plan.samples if self.fills_batches else min(plan.samples, self.usual_samples)
         prompts = -(-samples // grpo.num_generations) if shape.is_packed else samples
         tokens = prompts * TYPICAL_PROMPT_TOKENS + samples * grpo.max_completion_length
+        tokens *= 2 if self.settings.task.has_episodes else 1  # as many again wait for their next turn
         cache = 1.25 * tokens * 2 * self._width * shape.keys * shape.layers
         prefill = min(prompts * TYPICAL_PROMPT_TOKENS, PREFILL_TOKENS) * self._width * 3 * (shape.mlp + shape.hidden)
         gathered = self._width * shape.parameters * plan.gathers + self._gathered_bytes

@@ -94,12 +94,12 @@ class RunningBatch:
     def retire(self) -> list[Sample]:
         """Drops the samples that have finished or outgrown the batch's rotary frequencies, and returns the latter."""
         unfinished = [each for each in self.samples if not each.is_finished]
-        if isinstance(self._decoder, PagedDecoder):  # kept prefixes take only the room that samples leave
+        if isinstance(self._decoder, PagedDecoder):
             ended = (
                 each for each in self.samples if each.is_finished and each.job.is_continued and not each.is_aborted
             )
             kept = [(each.row, (*each.prompt, *each.tokens[:-1])) for each in ended]
-            self._decoder.keep_prefixes(kept, self._policy.limits.samples - len(unfinished))
+            self._decoder.keep_prefixes(kept, self._policy.limits.samples)
         self.samples = [each for each in unfinished if each.length <= self._length_limit]
         return [each for each in unfinished if each.length > self._length_limit]
 

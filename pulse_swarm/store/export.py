@@ -1,7 +1,7 @@
 """Writing one round of a run as a model folder."""
 
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from pulse_swarm.protocol.manifest import WEIGHTS_FILE, BlobRef
 from pulse_swarm.protocol.messages import BestRound
 from pulse_swarm.store.folder import StateFolder
 from pulse_swarm.store.index import best_score, kept_rounds, load_best, load_scores, stored_patches
-from pulse_swarm.store.model_card import model_card
+from pulse_swarm.store.model_card import export_texts
 from pulse_swarm.store.weights import BaseWeights
 from pulse_swarm.sync.replica import Replica
 
@@ -87,8 +87,8 @@ def export(folder: StateFolder, out: Path, wanted: Wanted, on_progress: OnProgre
     for tries_left in reversed(range(EXPORT_TRIES)):
         try:
             choice, patches = _find(folder, chain := Chain(run), wanted)
-            card = model_card(chain, choice.header, load_scores(folder), names)
-            write_model(folder, choice.header, patches, card, out, on_progress)
+            texts = export_texts(chain, choice.header, load_scores(folder), names)
+            write_model(folder, choice.header, patches, texts, out, on_progress)
             break
         except (DamageError, PatchError) as error:
             if not tries_left:
@@ -97,7 +97,12 @@ def export(folder: StateFolder, out: Path, wanted: Wanted, on_progress: OnProgre
 
 
 def write_model(
-    folder: StateFolder, header: CommitHeader, patches: Sequence[BlobRef], card: str, out: Path, on_progress: OnProgress
+    folder: StateFolder,
+    header: CommitHeader,
+    patches: Sequence[BlobRef],
+    texts: Mapping[str, str],
+    out: Path,
+    on_progress: OnProgress,
 ) -> None:
     """Applies the patches to the folder's base model, checks the result against the commit, and writes it."""
     run = folder.run()
@@ -114,7 +119,8 @@ def write_model(
             if name != WEIGHTS_FILE:
                 shutil.copyfile(folder.blobs.path(blob), staged / name)
         save_file(weights, staged / WEIGHTS_FILE, {"format": "pt"})
-        (staged / "README.md").write_text(card, encoding="utf-8")
+        for name, text in texts.items():
+            (staged / name).write_text(text, encoding="utf-8")
 
 
 def _find(folder: StateFolder, chain: Chain, wanted: Wanted) -> tuple[Choice, tuple[BlobRef, ...]]:

@@ -15,11 +15,22 @@ from pulse_swarm.protocol.messages import Evaluation
 MAX_ROWS = 200
 
 
+def export_texts(
+    chain: Chain, header: CommitHeader, scores: Iterable[Evaluation], names: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the files that an export has besides the base model's: its card, and any chat template of the run's."""
+    template = chain.orders.manifests.get(header.config, chain.run.body).settings.task.chat_template
+    return {"README.md": model_card(chain, header, scores, names)} | (
+        {"chat_template.jinja": template} if template else {}
+    )
+
+
 def model_card(chain: Chain, header: CommitHeader, scores: Iterable[Evaluation], names: Mapping[str, str]) -> str:
     """Returns the card of a round. `scores` has those that no commit carries, and `names` the peers' by their ids."""
     manifest = chain.orders.manifests.get(header.config, chain.run.body)
     base, settings = manifest.model_name.partition("@")[0], manifest.settings.model_dump(exclude_none=True)
-    if manifest.settings.private:  # a card is apt to be published
+    del settings["task"]["chat_template"], settings["task"]["allowed_hosts"]  # a card is apt to be published
+    if manifest.settings.private:
         del settings["task"]["system_prompt"]
     history = chain.between(chain.root, header)
     toml = tomlkit.dumps(settings).strip()

@@ -42,7 +42,7 @@ from pulse_swarm.retry import retry
 from pulse_swarm.store.blobs import Blobs
 from pulse_swarm.store.export import Choice, Wanted, choose_round, not_stored
 from pulse_swarm.store.folder import StateFolder
-from pulse_swarm.store.model_card import model_card
+from pulse_swarm.store.model_card import export_texts
 from pulse_swarm.swarm.admin import proof_of
 from pulse_swarm.swarm.control import fetch_orders
 from pulse_swarm.swarm.header_sync import fetch_history
@@ -113,11 +113,11 @@ async def fetch_shape(manifest: Manifest, transport: Transport, peers: Sequence[
 
 
 class Copy(NamedTuple):
-    """A round that has been downloaded, the patches that lead there, and its model card."""
+    """A round that has been downloaded, the patches that lead there, and its `export_texts`."""
 
     choice: Choice
     patches: tuple[BlobRef, ...]
-    card: str
+    texts: dict[str, str]
 
 
 async def copy_weights(
@@ -150,7 +150,7 @@ async def _copy(reader: _Reader, folder: StateFolder, events: EventLog, wanted: 
             await Download(transport, blob, [peer], lambda _, size: advance(size)).into(folder.blobs)
     listed = (await transport.call(peer, PEER_LIST, PeerListRequest())).peers
     names = {each.status.author: each.status.body.name for each in listed}
-    return Copy(choice, found.patches, model_card(chain, choice.header, description.scores, names))
+    return Copy(choice, found.patches, export_texts(chain, choice.header, description.scores, names))
 
 
 @asynccontextmanager

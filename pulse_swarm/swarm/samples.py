@@ -35,9 +35,10 @@ class SampleSharing:
                 await self.transport.call(peer, POST_GROUP, group)
 
         self.log.add(group)
-        await asyncio.gather(
-            *(send(peer) for peer in self.membership.live("bootstrap") if peer in self.chain.orders.admitted)
-        )
+        # In an open run nobody is admitted, the organiser's bootstrap neither.
+        orders, organiser = self.chain.orders, self.chain.finality and self.chain.finality.body.bootstrap
+        bootstraps = self.membership.live("bootstrap")
+        await asyncio.gather(*(send(peer) for peer in bootstraps if peer in orders.admitted or peer == organiser))
 
     async def _on_post(self, peer: str, group: GroupRecord) -> Nothing:
         if group.trainer != peer:
@@ -46,6 +47,6 @@ class SampleSharing:
         return Nothing()
 
     async def _on_read(self, peer: str, wanted: GroupFilter) -> Groups:
-        if not self.access.is_insider(peer):
+        if not (self.access.is_insider(peer) or self.chain.orders.may_train(peer)):
             raise RefusedError(NOT_ADMITTED)
         return Groups(groups=wanted.pick(group for _, group in reversed(self.log.latest)))

@@ -1,5 +1,7 @@
 """`check` reports whether a run can learn, and why not."""
 
+import json
+
 import pytest
 import torch
 
@@ -50,3 +52,13 @@ def test_a_prompt_that_is_too_long_is_named_before_anyone_is_invited(swarm):
         data.write(f'{{"prompt": "{"1 " * 2048}", "answer": "2"}}')
     with pytest.raises(UserError, match=r"prompts.jsonl, line 1001 has 2048 \+ 1 tokens"):
         report_on(path)
+
+
+def test_code_keeps_its_lines_and_its_grading_is_timed(swarm, capsys):
+    path = swarm.write_run(reward_funcs=["code_tests"], held_out=0, num_generations=2, reward_timeout_seconds=30.0)
+    tests = ["import time; time.sleep(1)", "assert True"]
+    path.with_name("prompts.jsonl").write_text(json.dumps({"prompt": "def f():\n\treturn 1", "tests": tests}))
+    print_report(report := report_on(path))
+    assert (report["reward"]["max"], report["step_reward_seconds"]) == (1, 16 * report["reward_seconds"])
+    assert "| def f():\n|     return 1\n" in (printed := capsys.readouterr().out)
+    assert "Raise task.reward_timeout_seconds" in printed

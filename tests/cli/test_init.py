@@ -10,6 +10,7 @@ from pulse_swarm.config.draft import Draft
 from pulse_swarm.config.new_run import OwnData, create_run
 from pulse_swarm.envs.datasets.columns import Columns
 from pulse_swarm.errors import UserError
+from pulse_swarm.rewards import code_tests
 
 SPLIT = [
     {"ID": "a", "Body": "Ann has 4 pens and gets 2.", "Question": "How many now?", "Answer": 6.0},
@@ -111,3 +112,47 @@ def test_whole_questions_get_no_note(init, rows, template):
 def test_one_odd_row_among_many_gets_a_note(init, row, note):
     (found,) = init([*SUMS, row]).notes
     assert note in found and note in init.printed[0]
+
+
+STUB = 'def double(x):\n    """Doubles {x}."""\n'
+PAIRS = json.dumps({"inputs": ["2"], "outputs": ["4"]})
+DOUBLES = "```python\ndef double(x):\n    return 2 * x\n```"
+
+
+@pytest.mark.parametrize(
+    ("row", "shown", "reply"),
+    [
+        (
+            {"text": "Double.", "code": "", "test_list": ["assert double(2) == 4"]},
+            "Double.\nIt must pass this test:\nassert d",
+            DOUBLES,
+        ),
+        ({"prompt": "Double.", "Tests": ["assert double(2) == 4"], "solution": "x"}, "assert double(2)", DOUBLES),
+        (
+            {"prompt": STUB, "entry_point": "double", "test": "def check(f):\n    assert f(2) == 4"},
+            f"```python\n{STUB.rstrip()}",
+            "    return 2 * x",
+        ),
+        (
+            {"question": "Double.", "solutions": "[]", "input_output": PAIRS},
+            "standard input",
+            "print(2 * int(input()))",
+        ),
+    ],
+)
+def test_programming_tasks_get_code_tests_and_a_prompt_that_says_what_those_expect(init, row, shown, reply):
+    draft = init([row])
+    (row,), task = draft.rows, draft.file.task
+    assert (task.reward_funcs, task.custom_code, shown in row.prompt) == (("code_tests",), [], True)
+    columns = {name: [cell] * 2 for name, cell in row.columns.items()}
+    assert code_tests([reply, reply.replace("2 *", "3 *")], prompts=[row.prompt] * 2, **columns) == [1, 0]
+
+
+@pytest.mark.parametrize(("tests", "cause"), [([], "tests"), (["f(1) == 1"], "any program would pass")])
+def test_a_row_whose_tests_cannot_grade_is_named(init, tests, cause):
+    with pytest.raises(UserError, match=f"line 2.*{cause}"):
+        init([{"prompt": "a", "tests": ["assert f(1)"]}, {"prompt": "b", "tests": tests}])
+
+
+def test_a_column_that_is_only_called_test_makes_no_programming_task(init):
+    assert init([{"prompt": "1+1?", "answer": 2, "test": "yes"}]).file.task.reward_funcs == ("math_answer",)

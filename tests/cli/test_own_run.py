@@ -20,18 +20,17 @@ from support.hostile import puppet_among
 from support.processes import command_line, events_in, hashes_in, run, wait_until
 
 REWARDS = """
-import os, pathlib
+import os
 from digits import following
 
-with open(MARKER, "a") as marker:
-    print(os.getcwd(), file=marker)
+print("imported")
 
 def successor(completions, Last, **kwargs):
     return [float(completion[0]["content"] == following(last)) for completion, last in zip(completions, Last)]
 
 async def fragile(completions, trainer_state, **kwargs):
-    if trainer_state.global_step >= 2 and not pathlib.Path("crashed").exists():
-        pathlib.Path("crashed").touch()
+    if 2 <= trainer_state.global_step < 4 and len(completions) > 256:
+        print("crashed")
         os._exit(9)
     return [0.0] * len(completions)
 """
@@ -43,7 +42,7 @@ def run_file(swarm):
     folder = swarm.folder
     rows = "".join(f"{a} {b};{c}\r\n" for a in range(10) for b in range(10) for c in range(10))
     (folder / "data.csv").write_bytes(f"My digits\r\n\r\nStart;Last\r\n{rows}".encode("utf-16"))
-    (folder / "rewards.py").write_text(REWARDS.replace("MARKER", repr(str(folder / "ran"))))
+    (folder / "rewards.py").write_text(REWARDS)
     (folder / "digits.py").write_text("def following(digit):\n    return str((digit + 1) % 10)")
     flags = ["--data", "data.csv", "--prompt-template", "{start} {last}", "--reward", "rewards.py:successor"]
     created = run("pulse-swarm", "init", "run", "--tiny", *flags, "--reward", "rewards.py:fragile", cwd=folder)
@@ -118,18 +117,22 @@ def test_from_a_spreadsheet_and_reward_code_to_the_best_model(swarm, run_file):
     with on_a_terminal("pulse-node", *flags, variables=variables) as converse:
         assert f"{trainer}/code/digits.py" in converse("y\n", "Run it? [y/N]")
         doctor = run("pulse-swarm", "doctor", "--json", env=os.environ | variables)
-        assert not (folder / "ran").exists(), "not by the bootstrap, nor on a yes that came before the question"
+        assert not list(folder.rglob("rewards.log")), "not by the bootstrap, nor on a yes that came before the question"
         screen = converse("y\n", "the run is over")
     assert re.search(r"(?s)╭.*tiny: tiny-model.*held out.*╰", screen)
     findings = {finding["subject"]: finding["verdict"] for finding in json.loads(doctor.stdout)}
-    assert {findings[subject] for subject in ("device", "network", "relay", "clock", "trainer", "rollout")} == {"ok"}
+    assert {
+        findings[subject] for subject in ("device", "network", "relay", "clock", "sandbox", "trainer", "rollout")
+    } == {"ok"}
 
     rollout.finish()
     assert "reached the target score" in rollout.expect("finished")["reason"]
     assert rollout.expect("finished")["round"] == max(hashes_in(trainer)) < SETTINGS["rounds"]
-    assert set((folder / "ran").read_text().splitlines()) == {str(trainer / "code")}
+    assert list(folder.rglob("rewards.log")) == [trainer / "rewards.log"]
     assert not any(b"following" in path.read_bytes() for path in rollout.folder.glob("blobs/*"))
-    assert ((trainer / "code" / "crashed").exists(), events_in(trainer, "unscored")) == (True, []), "it was retried"
+    assert ("crashed" in (trainer / "rewards.log").read_text(), events_in(trainer, "unscored")) == (True, []), (
+        "it was retried"
+    )
     assert events_in(trainer, "step")[0]["rewards"].keys() == {"successor", "fragile"}
 
     best = max(events_in(trainer, "eval"), key=lambda event: event["score"])

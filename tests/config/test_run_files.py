@@ -1,6 +1,7 @@
 """Writing and reading run.toml, and the messages for its mistakes."""
 
 import math
+import runpy
 import shutil
 import tomllib
 from contextlib import closing
@@ -15,6 +16,7 @@ from pulse_swarm.config.run_file import RunFile
 from pulse_swarm.config.settings import GrpoSettings, Settings
 from pulse_swarm.envs.reward_workers.process import RewardProcess
 from pulse_swarm.errors import UserError
+from pulse_swarm.protocol.manifest import Manifest
 from pulse_swarm.protocol.wire import decode, encode
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -157,3 +159,46 @@ def test_the_examples_load_and_their_rewards_run():
         columns = {name: [value] for name, value in row.columns.items()}
         found = reward_process.compute({"prompts": [""], "completions": [reply], **columns}, {})
     assert found == {"uses_the_word": [1], "has_the_length": [0.5]}
+
+
+def test_the_code_example_is_what_its_script_writes_and_the_tool_examples_tool_loads(tmp_path):
+    (script := tmp_path / "make_data.py").write_bytes((EXAMPLES / "list-functions" / "make_data.py").read_bytes())
+    runpy.run_path(script)
+    assert (tmp_path / "tasks.jsonl").read_text() == (EXAMPLES / "list-functions" / "tasks.jsonl").read_text()
+    assert "the sum of the even numbers" in Draft.read(EXAMPLES / "list-functions" / "run.toml").rows[0].prompt
+    task = Draft.read(EXAMPLES / "calculator" / "run.toml").file.settings().task
+    with closing(RewardProcess(task, EXAMPLES / "calculator")) as process:
+        (reply,) = process.use_tools("call", 1, turns=[(0, [{"name": "multiply", "arguments": {"a": 6, "b": 7}}])])
+    assert reply == {"results": [{"name": "multiply", "content": "42"}]}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('tools = ["search"]', "FILE.py:NAME"),
+        ('environment_factory = "env.py"', "FILE.py:NAME"),
+        ('tools = "t.py:f"\nprompt_form = "standard"', "need the chat template"),
+        ("reward_funcs = []", "at least one"),
+        *(
+            (f'allowed_hosts = ["{host}"]', "one host with its port")
+            for host in ("a.com", "*:443", "https://a.com", "a:0")
+        ),
+    ],
+)
+def test_a_mistake_in_tools_or_hosts_is_named(tmp_path, line, message):
+    (path := tmp_path / "run.toml").write_text(f'model = "m"\ndata = "d.csv"\n[task]\n{line}')
+    with pytest.raises(UserError, match=message):
+        RunFile.load(path)
+
+
+def test_consent_covers_tools_environments_and_hosts():
+    tasks = [
+        {},
+        {"tools": ["m:g"]},
+        {"environment_factory": "m:G"},
+        {"allowed_hosts": ["a:1"]},
+        {"allowed_hosts": ["a:2"]},
+    ]
+    settings = (Settings(task={"reward_funcs": ["m:f"], **task}) for task in tasks)
+    assert len({Manifest.model_construct(settings=each, code_files={}).code_hash for each in settings}) == len(tasks)
+    assert Manifest.model_construct(settings=Settings(task={"reward_funcs": ["code_tests"]})).code_hash is None

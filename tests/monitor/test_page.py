@@ -8,7 +8,7 @@ import urllib.error
 import pytest
 from playwright.sync_api import expect
 
-from pulse_swarm.protocol.group_records import CompletionRecord, GroupRecord
+from pulse_swarm.protocol.group_records import CompletionRecord, GroupRecord, turn_records
 from pulse_swarm.protocol.messages import Evaluation, Example
 from pulse_swarm.protocol.methods import Applicant
 from pulse_swarm.protocol.reports import Credit
@@ -168,6 +168,21 @@ def test_samples_are_filtered_and_metrics_chosen_and_an_amendment_is_marked(brow
 
         page, _ = open_page(browser, url, extra_http_headers={"Via": "a proxy"})
         expect(page.locator("#samples")).to_contain_text("Only the organiser and admitted peers")
+        page.close()
+
+
+def test_an_episode_is_shown_turn_by_turn(browser):
+    run = FakeRun()
+    run.commit()
+    turns = turn_records([("assistant", "one\n  two"), (f"tool {HOSTILE}", HOSTILE), ("assistant", "")], 1)
+    episode = CompletionRecord(text="", turns=turns, tokens=1, reward=1, rewards=[1])
+    groups = [(0, group_record(run, 1, "prompt", 0).model_copy(update={"completions": (episode,)}))]
+    with serving(lambda: run.view(groups=groups)) as url:
+        page, problems = open_page(browser, url, viewport={"width": 360, "height": 740})
+        expect(page.locator("#samples .turns li")).to_contain_text(["assistant", f"tool {AS_TEXT}", "(nothing)"])
+        assert page.locator("#samples .turns p").first.inner_text() == "one\n  two"
+        assert (page.locator("main img").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 360)
+        assert problems == []
         page.close()
 
 

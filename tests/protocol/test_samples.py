@@ -6,6 +6,7 @@ import pytest
 
 from pulse_swarm.errors import PeerError
 from pulse_swarm.inference.engine import noise_keys
+from pulse_swarm.protocol.group_records import MAX_GROUP_CHARACTERS, MAX_TURNS, turn_records
 from pulse_swarm.protocol.methods import Samples, sampling_of
 from pulse_swarm.protocol.sampling import Completion, PackedCompletion, joined
 from pulse_swarm.protocol.wire import decode, encode
@@ -34,3 +35,13 @@ def test_a_malformed_completion_is_the_peers_fault(tokens, logprobs, reason):
     packed = PackedCompletion(tokens=bytes(tokens), logprobs=struct.pack(f"<{len(logprobs)}f", *map(float, logprobs)))
     with pytest.raises(PeerError, match=reason):
         packed.unpack()
+
+
+@pytest.mark.parametrize("episodes", [1, 8, 64])
+@pytest.mark.parametrize("lengths", [[3, 99_999, 0], [99_999] * 2, [500] * 999, [1] * 5])
+def test_an_episodes_record_keeps_its_ends_and_fits_its_share_of_a_group(episodes, lengths):
+    records = turn_records([(f"role {n}", "x" * length) for n, length in enumerate(lengths)], episodes)
+    assert (records[0].role, records[-1].role) == ("role 0", f"role {len(lengths) - 1}")
+    assert len(records) * episodes <= MAX_TURNS
+    assert sum(len(each.text) for each in records) * episodes <= MAX_GROUP_CHARACTERS
+    assert len(records[0].text) == lengths[0] or lengths[0] > 100

@@ -62,7 +62,7 @@ def write_tool_model(folder):
     tokenizer.add_tokens([*CALL_TOKENS, *ROLES])
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = LlamaConfig(
         vocab_size=len(WORDS), num_hidden_layers=2, bos_token_id=None, eos_token_id=END, initializer_range=0.06, **sizes
     )

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from support.processes import ENDLESS, Swarm, assert_agree, wait_until
+from support.tool_swarm import wait_for_audited_episodes, write_tool_run
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -50,5 +51,18 @@ def test_a_vllm_node_joins_late_passes_audits_and_survives_a_crash_and_a_rollbac
         assert "snapshot" in {event["what"] for event in rollout.events("fetched")}
         assert "sampling with vLLM" in rollout.output
         assert_agree(trainer, rollout)
+        for process in (rollout, trainer, bootstrap):
+            process.interrupt()
+
+
+def test_its_turns_of_episodes_pass_audits(tool_model, tmp_path):
+    with Swarm(tmp_path, tool_model) as swarm:
+        write_tool_run(swarm, tool_model)
+        bootstrap = swarm.bootstrap()
+        rollout = swarm.node("rollout-1", bootstrap.address, "--engine", "vllm", "--dtype", "bfloat16")
+        rollout.reach(0)
+        trainer = swarm.node("trainer-1", bootstrap.address, "--trust-code", bootstrap.expect("inviting")["code_hash"])
+        accepted_after(trainer, rollout, 6)
+        wait_for_audited_episodes(trainer, rollout)
         for process in (rollout, trainer, bootstrap):
             process.interrupt()
