@@ -58,7 +58,7 @@ def route_sockets_through_server() -> None:
 
     def connect_ex(client: socket.socket, address: Any) -> int:
         host, port = address[:2]
-        code: int = _ask(["connect", names.get((host, port), host), port], client.fileno())
+        code: int = _ask(["connect", names.get((host, port)) or names.get((host, 0), host), port], client.fileno())
         if code == errno.EINPROGRESS and (timeout := client.gettimeout()):
             (poll := select.poll()).register(client, select.POLLOUT)
             return (

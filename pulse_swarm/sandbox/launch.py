@@ -45,7 +45,13 @@ def launch(command: Sequence[str], code: str | None, hosts: Sequence[str], priva
 
     server.control.send(b"+")
     server.control.set_inheritable(True)
-    places = {"HOME": scratch, "TMPDIR": scratch, "PYTHONPATH": packages, SERVER_VARIABLE: server.control.fileno()}
+    places = {
+        "USER": "sandbox",
+        "HOME": scratch,
+        "TMPDIR": scratch,
+        "PYTHONPATH": packages,
+        SERVER_VARIABLE: server.control.fileno(),
+    }
     if "PYTHONUSERBASE" not in os.environ:
         places["PYTHONUSERBASE"] = site.getuserbase()
     os.execve(sys.executable, [sys.executable, *command], os.environ | {k: str(v) for k, v in places.items()})

@@ -17,7 +17,7 @@ Limit = Literal["time", "memory", "processes", "disk", "output"]
 
 
 class Limits(NamedTuple):
-    """The most that a program, or all of a run's reward code, may hold. `tasks` counts processes and threads."""
+    """The most that a program, or reward code with its programs, may hold. `tasks` counts processes and threads."""
 
     memory_bytes: int
     disk_bytes: int
@@ -32,7 +32,7 @@ WALL_FACTOR = 3
 
 
 def reward_code_limits() -> Limits:
-    return Limits(psutil.virtual_memory().total // 2, 1 << 30, 512 + 4 * (os.cpu_count() or 1))
+    return Limits(psutil.virtual_memory().total // 2, 1 << 30, 512 + 8 * (os.cpu_count() or 1))
 
 
 def lower_rlimit(kind: int, most: int) -> None:
@@ -45,8 +45,7 @@ def exceeded(limits: Limits, processes: Iterable[psutil.Process], scratch: Path)
     memory = tasks = disk = 0
     for process in processes:
         with suppress(psutil.Error):
-            held = process.memory_info()
-            memory, tasks = memory + held.rss - getattr(held, "shared", 0), tasks + process.num_threads()
+            memory, tasks = memory + process.memory_info().rss, tasks + process.num_threads()
             disk += _deleted_bytes(process.pid)
     if tasks > limits.tasks:
         return "processes"

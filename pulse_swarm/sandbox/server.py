@@ -121,9 +121,10 @@ def _serve_link(link: socket.socket, control: socket.socket, supervisor: Supervi
 
 
 def _members(group: int) -> Iterator[psutil.Process]:
+    """Yields the processes of that group, and of this one, which has the programs."""
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group:
+            if os.getpgid(pid) in (group, os.getpgrp()):
                 yield psutil.Process(pid)
 
 

@@ -125,7 +125,7 @@ def test_without_a_declaration_it_has_no_network(tmp_path):
     [
         ("for n in 'ab': open(n, 'w').truncate(600 << 20)", "disk"),
         (
-            "from threading import *\nfor _ in range(600 + 4 * os.cpu_count()): Thread(target=Event().wait).start()",
+            "from threading import *\nfor _ in range(600 + 8 * os.cpu_count()): Thread(target=Event().wait).start()",
             "processes",
         ),
     ],
@@ -166,3 +166,10 @@ def test_the_self_test_finds_a_sandbox_that_does_not_hold(tmp_path):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     said = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True).stderr
     assert "since its self-test could read a file outside it. Built-in" in said
+
+
+def test_its_log_is_kept_short(tmp_path):
+    with confined(tmp_path) as run:
+        run("print('x' * (17 << 20))")
+        run("print('later')")
+    assert (tmp_path / "rewards.log").read_text() == "later\n"

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from pulse_node.launch import Launch
 from pulse_swarm import Publisher, Replica, weights_hash
 from pulse_swarm.config.resources import LEANEST, MemoryPlan
+from pulse_swarm.envs.groups import Episode, Turn
 from pulse_swarm.errors import NotFiniteError, PatchError
 from pulse_swarm.inference.builtin import sample
 from pulse_swarm.inference.engine import generate
@@ -90,8 +91,8 @@ def check_backend(group, folder, bf16, plan):
         assert (found.value, found.mean_ratio) == pytest.approx((expected.value, expected.mean_ratio), abs=close)
         assert error_of(sharded.call(rank.gradient), gradient_in(plain)) < close
 
-    def check_samples(request):
-        found, expected = generate(engine, request), sample(plain.policy, request)
+    def check_samples(*requests):
+        found, expected = generate(engine, *requests), [c for each in requests for c in sample(plain.policy, each)]
         assert len(found) == len(expected) and (bf16 or [c.tokens for c in found] == [c.tokens for c in expected])
 
     groups = sampled_groups(plain.policy)
@@ -106,9 +107,13 @@ def check_backend(group, folder, bf16, plan):
         [replace(groups[0], completions=groups[0].completions[:1] * 6, rewards=(1.0, *[0.0] * 5)), groups[1]]
     )
     check_gradient([replace(groups[1], completions=groups[1].completions[:2], rewards=(0.0, 1.0))])
+    tokens, turns = (1, 2, 3, 4, 5, 6), (Turn(0, 0, 2), Turn(1, 4, 6))
+    episodes = [Episode(tokens=tokens, logprobs=[-2.0] * 6, prompt=(n, 7), turns=turns, transcript=...) for n in (1, 2)]
+    check_gradient([replace(groups[0], completions=tuple(episodes), rewards=(0.0, 1.0))])
     yield "gradients of even and uneven batches"
     check_samples(job())
     check_samples(job(prompts=[(1, 2)]))
+    check_samples(*(job(prompts=[(n,)], samples_per_prompt=1, max_tokens=n, seed=n) for n in (2, 9, 4)))
     yield "samples"
 
     for failing, is_backward in ((group.count - 1, False), (0, True), (1, True)):

@@ -24,7 +24,6 @@ from pulse_swarm.sandbox.client import SERVER_VARIABLE
 from pulse_swarm.sandbox.hosts import route_sockets_through_server
 
 MAX_REWARD = 1e30
-MAX_LOG_BYTES = 16 << 20
 
 Rewards = list[float | None]
 
@@ -117,8 +116,6 @@ def serve(connection: Connection) -> None:
                 reply = {"error": f"{server.current} failed: {summary(error)}"}
             faulthandler.cancel_dump_traceback_later()
             connection.send_bytes(json.dumps(reply).encode())
-            if os.fstat(1).st_size > MAX_LOG_BYTES:
-                os.ftruncate(1, 0)
 
 
 def _checked(result: Any, count: int) -> Rewards:

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pulse_swarm.errors import SandboxError, UserError
 from pulse_swarm.sandbox.client import require_sandbox
 
 LOAD_SECONDS = 300.0
+MAX_LOG_BYTES = 16 << 20
 LATE_SECONDS = 2.0  # the child ends itself on time, unless it is frozen
 
 _HINTS = {
@@ -25,7 +27,8 @@ _HINTS = {
     "string indices must be integers": 'If it expects messages, set task.prompt_form = "conversational".',
     "required positional argument": "Reward functions get the data's columns by name.",
     "unexpected keyword argument": "A reward function must take **kwargs.",
-    "PermissionError": "The sandbox lets it read the run's files and installed packages, and write in its own folder.",
+    "PermissionError": "The sandbox lets it read the run's files and installed packages, and write in its own folder. "
+    "It has no multiprocessing pools, and no network but task.allowed_hosts.",
     "Connect": "The sandbox lets it reach only the hosts in task.allowed_hosts.",
     "KeyError": "If that is an environment variable, pass it on with --reward-env.",
 }
@@ -134,7 +137,11 @@ class RewardProcess:
 
     def _ask(self, child: ChildProcess, method: str, seconds: float, **fields: object) -> Any:
         began, request = time.monotonic(), json.dumps({"method": method, "seconds": seconds, **fields}).encode()
-        if (received := child.ask(request, seconds + LATE_SECONDS, self._raise_if_cancelled)) is None:
+        received = child.ask(request, seconds + LATE_SECONDS, self._raise_if_cancelled)
+        with suppress(FileNotFoundError):
+            if self._log and self._log.stat().st_size > MAX_LOG_BYTES:
+                os.truncate(self._log, 0)
+        if received is None:
             raise RewardProcessError(_exit_message(method, seconds, time.monotonic() - began, child.popen.returncode))
         reply = json.loads(received)
         if method == "load" and "sandbox" in reply:
