@@ -83,7 +83,7 @@ class RolloutScheduler:
             *peers, self.state, self._audit_policy, self._balancer, self._prompts, self._look_ahead
         )
         self._steps_left, self._steps_ahead, self._steps_with_spare = 0, 1, 0
-        self._has_waited = self._is_retrying = False
+        self._has_waited = self._has_waited_for_rewards = self._is_retrying = False
         self._rewarding = asyncio.Lock()
         self._rewarding_ahead: asyncio.Task[None] | None = None
 
@@ -126,6 +126,7 @@ class RolloutScheduler:
             elif now() >= until or sum(map(self._expires_this_round, awaited)) <= (steps_left - 1) * self._size:
                 if all(each.group for each in first):
                     return self._take(first, steps_left)
+                self._has_waited_for_rewards = True
                 self.events.waiting("the reward functions")
                 await self.changes.wait()
                 continue
@@ -144,7 +145,10 @@ class RolloutScheduler:
             self._audit_policy.passed(batch.plan, result.loss.screened, result.verdict)
 
     def _adapt_steps_ahead(self) -> None:
-        """Looks further ahead if a step had to wait for samples, and less far after a round's steps with spare ones."""
+        """Looks further ahead if a step had to wait for samples, and less far after a round's steps with spare ones.
+
+        Slow rewards need two steps: one to be rewarded, and one to be sampled meanwhile. More would only go stale.
+        """
         rules = self._settings.swarm
         most = ceil(max(1, rules.max_staleness + SPARE_ROUND_SHARE) * rules.inner_steps)
         has_spare = not self._has_waited and len(self._pool.delivered) >= self._size
@@ -153,7 +157,9 @@ class RolloutScheduler:
             self._steps_ahead = min(self._steps_ahead + 1, most)
         elif self._steps_with_spare >= rules.inner_steps:
             self._steps_ahead, self._steps_with_spare = max(1, self._steps_ahead - 1), 0
-        self._has_waited = False
+        if self._has_waited_for_rewards:
+            self._steps_ahead = max(self._steps_ahead, min(2, most))
+        self._has_waited = self._has_waited_for_rewards = False
 
     def _look_ahead(self) -> None:
         self._request_and_reward()

@@ -175,8 +175,8 @@ def serve_program(source: str) -> NoReturn:
         link.wait()
 
 
-def run_tests(source: str) -> None:
-    """Runs tests on the program at the other end. They have passed if this returns."""
+def run_tests(source: str) -> NoReturn:
+    """Runs tests on the program at the other end, and exits with status 0 if they pass."""
     link, code = Link(is_trusting=False), compile(source, "<tests>", "exec")
     _, defined, lookup = link.wait()
     used, names = _global_names(code), dict[str, Any](__name__="__main__")
@@ -188,6 +188,7 @@ def run_tests(source: str) -> None:
         with suppress(ImportError):
             names[name] = import_module(name)
     exec(code, names)
+    os._exit(0)
 
 
 def _global_names(code: CodeType) -> set[str]:

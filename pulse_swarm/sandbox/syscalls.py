@@ -11,6 +11,7 @@ import struct
 import tempfile
 import termios
 from collections.abc import Iterator
+from contextlib import suppress
 from fcntl import F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD, F_SETFL, F_SETLK, F_SETLKW
 
 _ALLOWED = """
@@ -52,6 +53,8 @@ def compile_filter(*, is_program: bool, scopes_signals: bool) -> bytes:
     import pyseccomp as seccomp  # it raises `RuntimeError` without libseccomp
 
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+    with suppress(OSError):  # before libseccomp 2.5. As a binary tree, the filter takes the kernel less time to load
+        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
     allowed = f"{_ALLOWED} {_FOR_REWARD_CODE * (not is_program)} {_SIGNALS * scopes_signals}"
     for action, names in (
         (seccomp.ALLOW, allowed),

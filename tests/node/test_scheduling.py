@@ -1,5 +1,6 @@
 """In the simulator: groups spread over rollout nodes, whose engines batch completions of varied length."""
 
+import asyncio
 from collections import Counter
 from functools import cache
 from random import Random
@@ -204,3 +205,15 @@ def test_a_node_whose_engine_fails_rebuilds_its_weights_if_they_are_the_cause(sw
         assert (len(world.story_of(node, "corrupt")), len(world.story_of(node, "warning"))) == (resyncs, 1 - resyncs)
         world.reach(4, seconds=1000)
         assert measure(world, trainer, 1)[1].keys() == {node.peer_id}
+
+
+def test_sampling_slow_rewards_and_training_all_overlap(monkeypatch):
+    async def to_thread(function, *arguments, to_thread=asyncio.to_thread):
+        await asyncio.sleep(3 * (getattr(function, "__name__", "") == "reward"))
+        return await to_thread(function, *arguments)
+
+    monkeypatch.setattr(asyncio, "to_thread", to_thread)
+    with World(inner_steps=8, prompts_per_step=1) as world:
+        world.job_seconds |= {"step": 2.0, "decode": 2.0}
+        trainer, _ = begin(world, [1])
+        assert fmean(step["seconds"] for step in world.story_of(trainer, "step")[8:24]) < 3.1
