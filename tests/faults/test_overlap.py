@@ -36,7 +36,7 @@ def test_a_slow_link_costs_next_to_no_computing_time_and_only_then_do_trainers_o
 
 
 def test_overlapped_steps_are_for_the_next_round_and_are_not_late():
-    with LinkedWorld(10e6, 0.05, SIZES, inner_steps=8, min_trainers=2, rounds=5, overlap_above=0.0) as world:
+    with LinkedWorld(10e6, 0.05, SIZES, seed=1, inner_steps=8, min_trainers=2, rounds=5, overlap_above=0.0) as world:
         trainers = begin(world, [1, 1], rounds=5)
         chain = world.auditor.chain
         for header in chain.between(chain.root, chain[world.bootstrap.head.commit]):
