@@ -13,6 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from importlib import import_module
@@ -23,7 +24,7 @@ CHANNEL = 3
 LOST_STATUS = 3
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
-_AS_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_AS_TEXT: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction, datetime, date)}
 _MUTABLE = list, set, dict, deque
 _FORWARDED = "getitem setitem delitem contains len iter next bool str repr".split()  # noqa: SIM905
 _BETWEEN_REMOTES = "eq lt le gt ge add sub mul truediv".split()  # noqa: SIM905
@@ -131,6 +132,8 @@ class Link:
             return ["bytes", value.hex()]
         if isinstance(value, range):
             return ["range", [value.start, value.stop, value.step]]
+        if isinstance(value, timedelta):
+            return ["timedelta", [value.days, value.seconds, value.microseconds]]
         if isinstance(value, dict):
             return ["dict", [[self._encoded(key), self._encoded(each)] for key, each in value.items()]]
         for name, kind in (_COLLECTIONS | _AS_TEXT).items():
@@ -153,6 +156,10 @@ class Link:
                 return bytes.fromhex(digits)
             case ["range", bounds]:
                 return range(*bounds)
+            case ["timedelta", parts]:
+                return timedelta(*parts)
+            case ["date" | "datetime" as name, text]:
+                return _AS_TEXT[name].fromisoformat(text)
             case ["dict", pairs]:
                 return {self._decoded(key): self._decoded(each) for key, each in pairs}
             case [name, content]:

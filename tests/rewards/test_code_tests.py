@@ -83,6 +83,10 @@ def test_a_program_cannot_change_what_the_tests_use_or_reach_into_them():
     ("program", "test"),
     [
         ("def f(x): return x", "x = [(1, 2.5, None), {3: {4}}, b'a', 1j, 2**9999, range(3), 'é']; assert f(x) == x"),
+        (
+            "def f(day, days): return day + days",
+            "from datetime import *; assert f(date.min, timedelta(1)) == date(1, 1, 2)",
+        ),
         ("def f(): return 1, 2", "assert f() != [1, 2] and type(f()) is tuple"),
         ("from collections import Counter as f", "assert f('aab') == {'a': 2, 'b': 1}"),
         ("import numpy\ndef f(): return numpy.float32(2)", "assert f() == 2"),
