@@ -151,6 +151,6 @@ def test_check_and_a_rehearsal(swarm, run_file):
     out, flags = swarm.folder / "rehearsal", ["--rounds", 2, "--trainers", 1, "--rollouts", 0]
     result = run("pulse-swarm", "demo", "--run", run_file, *flags, "--out", out, env=os.environ | {"PULSE_ROLE": "x"})
     assert (result.returncode, result.stderr) == (0, "")
-    assert (out / "trainer-1" / "code" / "crashed").exists()
+    assert "crashed" in (out / "trainer-1" / "rewards.log").read_text()
     assert list(hashes_in(out / "trainer-1")) == [0, 1, 2]
     assert not (run_file.parent / "bootstrap").exists()

@@ -93,6 +93,7 @@ def test_the_rest_go_on_past_a_frozen_trainer_a_hung_bootstrap_and_a_dead_one(sw
     frozen.signal(signal.SIGCONT)
     steady.commit_with(steady, frozen)
 
+    helper.expect("inviting")
     bootstrap.signal(signal.SIGSTOP)
     late = swarm.node("rollout-1", bootstrap.address, "--bootstrap", helper.address)
     late.commit_with(steady, frozen)
