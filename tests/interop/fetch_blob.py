@@ -3,6 +3,7 @@
 Usage: fetch_blob.py ADDRESS OUT. It fetches and checks the manifest and the base model, and prints the run's id.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from libp2p import new_host
 from libp2p.crypto.ed25519 import create_new_key_pair
 from libp2p.peer.peerinfo import info_from_p2p_addr
 
+VERSION = re.search(r"protocol version (\d+)", (Path(__file__).parents[2] / "docs/protocol.md").read_text())[1]
 CHUNK_BYTES = 1 << 20
 PATIENCE_SECONDS = 120
 
@@ -28,7 +30,7 @@ async def read_exactly(stream, length):
 
 
 async def call(host, peer, method, request):
-    stream, message = await host.new_stream(peer, [f"/pulse-swarm/5/{method}"]), msgpack.packb(request)
+    stream, message = await host.new_stream(peer, [f"/pulse-swarm/{VERSION}/{method}"]), msgpack.packb(request)
     await stream.write(len(message).to_bytes(4, "big") + message)
     reply = await read_exactly(stream, int.from_bytes(await read_exactly(stream, 4), "big"))
     await stream.close()

@@ -1,3 +1,5 @@
+import re
+
 import msgpack
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.manifest import BlobRef, Manifest
 from pulse_swarm.protocol.messages import Commit, Plan, Status
-from pulse_swarm.protocol.methods import Commits, RoundPost
+from pulse_swarm.protocol.methods import PROTOCOL_VERSION, Commits, RoundPost
 from pulse_swarm.protocol.peer_table import LIVE_SECONDS, PeerTable
 from pulse_swarm.protocol.wire import Signed, decode, encode, sign, verify
 from support.runs import blob, commit, digest, identity, manifest
@@ -17,6 +19,11 @@ from support.runs import blob, commit, digest, identity, manifest
 ALICE, BOB = identity("alice"), identity("bob")
 RUN = manifest()
 COMMIT = commit(RUN, ALICE, Chain(RUN).root)
+
+
+def test_the_protocols_page_names_its_version_once(pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "protocol.md").read_text()
+    assert re.findall(r"(?:protocol version |pulse-swarm/)(\d+)", page) == [str(PROTOCOL_VERSION)]
 
 
 def test_a_signed_message_comes_back_with_those_inside_it():
