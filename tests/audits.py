@@ -175,7 +175,8 @@ class Bench:
             meter = DeviationMeter(plan.jobs, packed := PackedBatch(trained_on, CPU), SCREENED_RIVALS)
             for chunk in iter_logprobs(self.trainer, packed, job.temperature):
                 meter.add(chunk)
-            screened = {number: each.finding(job.temperature).severity for number, each in meter.deviations().items()}
+            deviations = meter.deviations(self.trainer.ranks)
+            screened = {number: each.finding(job.temperature).severity for number, each in deviations.items()}
         due = {number: groups[number] for number in plan.on_probation + plan.due(screened)}
         replays = replay(self.named, plan.jobs, due) if due else ()
         verdict = audit(((number, each.finding(job.temperature)) for number, each in replays), plan.tolerance)
