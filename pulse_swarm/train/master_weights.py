@@ -63,8 +63,9 @@ class MasterWeights:
         """Lets the model compute with other BF16 weights for a while. The host keeps the few entries that differ."""
         parameters, undo = self._parameters, list[tuple[slice, list[Changes]]]()
         try:
+            held = parameters.weights()
             for span in self._spans:
-                other, held = parameters.fetch(weights, span, torch.bfloat16), parameters.weights()
+                other = parameters.fetch(weights, span, torch.bfloat16)
                 pairs = ((other[places], held[n][own].bfloat16()) for n, own, places in parameters.pieces(span))
                 undo.append((span, [Changes.between(*pair) for pair in pairs]))
                 parameters.write(held, span, other)
@@ -73,7 +74,7 @@ class MasterWeights:
             held = parameters.weights()
             for span, changes in undo:
                 for (number, own, _), each in zip(parameters.pieces(span), changes, strict=True):
-                    held[number][own] = each.apply(held[number][own].bfloat16()).to(held[number].dtype)
+                    held[number][_selected(own, each.indices)] = each.bits.view(torch.bfloat16).to(held[number])
 
     def _write(self, span: slice, master: Tensor) -> None:
         for number, own, places in self._parameters.pieces(span):
@@ -83,3 +84,10 @@ class MasterWeights:
             else:
                 for tensor, values in zip(held, split_master(master[places]), strict=True):
                     tensor[own] = values.to(tensor)
+
+
+def _selected(elements: slice | Tensor, indices: Tensor | None) -> slice | Tensor:
+    """Returns those of a tensor's elements that `indices` picks, or all of them for None."""
+    if indices is None:
+        return elements
+    return indices.long() + elements.start if isinstance(elements, slice) else elements[indices]

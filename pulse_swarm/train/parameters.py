@@ -65,7 +65,10 @@ class LocalParameters:
     def write(self, tensors: Sequence[Tensor], span: slice, values: Tensor) -> None:
         """Writes this rank's part of a span."""
         for number, in_tensor, in_span in self.pieces(span):
-            tensors[number][in_tensor] = values[in_span].to(tensors[number])
+            if isinstance(in_tensor, slice):
+                tensors[number][in_tensor].copy_(values[in_span])  # converts without a temporary
+            else:
+                tensors[number][in_tensor] = values[in_span].to(tensors[number])
 
     def fetch(self, source: Spans, span: slice, dtype: torch.dtype) -> Tensor:
         """Returns a span on the model's device. Only rank 0 reads `source`."""

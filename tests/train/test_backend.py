@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter
 
 from pulse_swarm.config.learning_rate import scheduled_share
 from pulse_swarm.config.resources import LEANEST
@@ -38,14 +40,21 @@ def test_the_forward_pass_sees_rounded_master_weights(backend):
     assert torch.equal(flatten(backend.policy.model.state_dict()), master.bfloat16().float())
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "gpt2"])
-def test_spans_follow_the_checkpoint_however_the_model_holds_its_tensors(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "gpt2", "llama"])
+def test_spans_follow_the_checkpoint_however_the_model_holds_its_tensors(kind, tmp_path, monkeypatch):
+    if kind == "llama":  # as if it were stored transposed, which some families are
+        stored = [WeightConverter("mlp.down.weight", "mlp.down_proj.weight", [Transpose(0, 1)])]
+        monkeypatch.setattr(conversion_mapping, "_checkpoint_conversion_mapping_cache", {kind: stored, "legacy": []})
     random_model(kind, (MIXTURES | CONFIGS)[kind]).save_pretrained(tmp_path)
     backend = backend_of(Policy(tmp_path, CPU, trainable=True, bf16=True), SETTINGS)
     assert torch.equal(backend.master[:], flatten(load_file(tmp_path / "model.safetensors")))
     backend.start_from(theta := torch.randn(len(backend.master)).view(torch.int32).bitwise_and(-2).view(torch.float32))
     assert torch.equal(backend.master[3:-5], theta[3:-5])
     assert torch.equal(flatten(tensors_in(backend.policy.weights)), theta.bfloat16().float())
+    for share in (0.01, 1.0):
+        with backend.master_weights.replaced_by(other := (theta + (torch.rand_like(theta) < share)).bfloat16()):
+            assert torch.equal(flatten(tensors_in(backend.policy.weights)), other.float())
+        assert torch.equal(backend.master[:], theta)
 
 
 def test_no_signal_or_an_overflow_moves_nothing(backend):
