@@ -66,13 +66,38 @@ def last_result(completions, **kwargs):
 """
 
 
+pytestmark = pytest.mark.xdist_group("episodes")  # so that only one worker starts `track_process`
+
+
+def small_settings(**changes):
+    return settings_with(**{"held_out": 0, "num_generations": 2, "max_completion_length": 24} | changes)
+
+
+@pytest.fixture(scope="module")
+def track_process(tmp_path_factory):
+    """One sandboxed process with the tools of TRACK, shared by the tests that leave it running."""
+    folder = tmp_path_factory.mktemp("track")
+    (folder / "t.py").write_text(CODE)
+    with closing(RewardProcess(small_settings(**TRACK).task, folder, folder / "log")) as process:
+        yield process
+
+
+@pytest.fixture
+def track(tool_model, track_process):
+    def track(**changes):
+        settings = small_settings(**TRACK | changes)
+        return MultiTurnEnvironment(tool_model, [ROW], settings, frozenset([END]), track_process)
+
+    return track
+
+
 @pytest.fixture
 def environment(tool_model, tmp_path):
     (tmp_path / "t.py").write_text(CODE + MORE)
 
     @contextmanager
     def environment(**changes):
-        settings = settings_with(**{"held_out": 0, "num_generations": 2, "max_completion_length": 24} | changes)
+        settings = small_settings(**changes)
         with closing(RewardProcess(settings.task, tmp_path, tmp_path / "log")) as process:
             yield MultiTurnEnvironment(tool_model, [ROW], settings, frozenset([END]), process)
 
@@ -122,9 +147,8 @@ def test_an_episode_appends_results_and_errors_and_rewards_get_the_conversation_
         ({"max_completion_length": 13}, 3, 13),  # the third turn is cut off
     ],
 )
-def test_an_episode_ends_at_its_limits(environment, changes, turns, length):
-    with environment(**TRACK | changes) as task:
-        episode = scripted(task, *[[PUSH]] * 9)[0].completions[0]
+def test_an_episode_ends_at_its_limits(track, changes, turns, length):
+    episode = scripted(track(**changes), *[[PUSH]] * 9)[0].completions[0]
     assert (len(episode.turns), len(episode.tokens), episode.turns[-1].stop) == (turns, length, length)
 
 
@@ -182,18 +206,18 @@ def test_code_that_will_not_do_is_explained(environment, changes, message):
 
 @pytest.mark.parametrize("tier", ["probation", "screened"])
 @pytest.mark.parametrize("false_turn", [None, 0, 1, 2])
-def test_every_turn_is_audited_and_only_its_sampler_is_blamed(environment, tool_model, tier, false_turn):
+def test_every_turn_is_audited_and_only_its_sampler_is_blamed(track, tool_model, tier, false_turn):
     policy = Policy(tool_model, torch.device("cpu"), trainable=True)
     engine = BuiltinEngine(policy)
-    with environment(**TRACK, num_generations=24, max_completion_length=64) as task:
-        job = task.training_job([ROW], 5)
-        group = task.begin(ROW, job)
-        for turn in range(3):
-            task.advance([group])
-            jobs = [each.for_turn(7) if turn == false_turn else each for each in group.jobs]
-            group.add(generate(engine, *jobs), Source(f"node {turn}"))
-        play(task, [group], lambda jobs: generate(engine, *jobs), Source("node 3"))
-        groups = task.reward([ROW], job, group.completions)
+    task = track(num_generations=24, max_completion_length=64)
+    job = task.training_job([ROW], 5)
+    group = task.begin(ROW, job)
+    for turn in range(3):
+        task.advance([group])
+        jobs = [each.for_turn(7) if turn == false_turn else each for each in group.jobs]
+        group.add(generate(engine, *jobs), Source(f"node {turn}"))
+    play(task, [group], lambda jobs: generate(engine, *jobs), Source("node 3"))
+    groups = task.reward([ROW], job, group.completions)
     plan = AuditPlan({part_number(0, n): RemoteGroup(s.sampler, job, 0, tier) for n, s in enumerate(group.sources)})
     backend = backend_of(policy, settings_with().grpo)
     weights = backend.master[:].clone()
