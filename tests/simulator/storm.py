@@ -106,7 +106,7 @@ class _Storm:
 
     def _agree_beyond(self, goal):
         """A slow node may trail by a round for ever. Once the run is paused, it must be where the rest are."""
-        world = self._world
+        world, forks = self._world, self._world.counts["fork"]
         seconds = HEALING_SECONDS * self._most_prompts / SETTINGS["prompts_per_step"]  # larger steps take longer
         if not world.run_until(lambda: min(world.rounds()) >= goal and world.agree(), seconds):
             trainers = (host.process.events.activity for host in world.running() if host.role == "trainer")
@@ -117,6 +117,9 @@ class _Storm:
             if self._has_lost_a_final_round():
                 world.order("rollback", round_number=0)
                 self._damaged.clear()
+                self._agree_beyond(goal)
+                return
+            if world.counts["fork"] > forks and max(world.rounds()) < goal:  # undone rounds are being trained again
                 self._agree_beyond(goal)
                 return
             world.order("pause")
