@@ -27,6 +27,7 @@ def fuzz(parser, count, seed):
     for _ in range(WARM_UP_INPUTS):
         with suppress(*parser.refusals):
             parser.read(parser.make(random))
+    tracemalloc.start()  # once: CPython can crash if tracing starts or stops while a watchdog thread starts
     try:
         for number in range(count):
             if number % 100 == 0:  # a watchdog thread ends even a loop in compiled code
@@ -34,6 +35,7 @@ def fuzz(parser, count, seed):
             _try(parser, parser.make(random), result)
     finally:
         faulthandler.cancel_dump_traceback_later()
+        tracemalloc.stop()
     return result
 
 
@@ -51,12 +53,9 @@ def _try(parser, data, result):
 
 
 def _measure(parser, data):
+    tracemalloc.clear_traces()
     is_accepted, began = False, time.process_time()
-    tracemalloc.start()
-    try:
-        with suppress(*parser.refusals):
-            parser.read(data)
-            is_accepted = True
-        return is_accepted, time.process_time() - began, tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    with suppress(*parser.refusals):
+        parser.read(data)
+        is_accepted = True
+    return is_accepted, time.process_time() - began, tracemalloc.get_traced_memory()[1]

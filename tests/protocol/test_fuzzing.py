@@ -30,6 +30,10 @@ def test_the_fuzzer_notices_a_crash_and_a_large_allocation(read, error):
         fuzz(Parser(lambda random: b"", read), 1, seed=0)
 
 
+def test_the_fuzzer_outlasts_thousands_of_its_watchdog_threads():
+    assert fuzz(Parser(lambda random: b"", len), 200_000, seed=0).accepted == 200_000
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_no_message_that_parses_crashes_a_node(seed, monkeypatch):
     babble(seed, monkeypatch)
