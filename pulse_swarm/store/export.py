@@ -119,6 +119,7 @@ def write_model(
             if name != WEIGHTS_FILE:
                 shutil.copyfile(folder.blobs.path(blob), staged / name)
         save_file(weights, staged / WEIGHTS_FILE, {"format": "pt"})
+        (staged / WEIGHTS_FILE).chmod(staged.stat().st_mode & 0o666)  # as the umask says, which safetensors ignores
         for name, text in texts.items():
             (staged / name).write_text(text, encoding="utf-8")
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from pulse_swarm import weights_hash
-from support.processes import ENDLESS, assert_agree, hashes_in, run, wait_until
+from support.processes import ENDLESS, assert_agree, events_in, hashes_in, run, wait_until
 
 REWARDS = """
 def short(completions, log_metric, **kwargs):
@@ -25,6 +25,10 @@ def refusal(*arguments):
     result = run("pulse-swarm", *arguments)
     assert result.returncode == 1, result.stdout
     return result.stderr
+
+
+def snapshots_in(folder):
+    return sorted({event["round"] for event in events_in(folder, "fetched") if event["what"] == "snapshot"})
 
 
 def test_a_live_run_takes_new_settings_and_data_and_its_volunteers_stay(swarm):
@@ -68,6 +72,7 @@ def test_a_live_run_takes_new_settings_and_data_and_its_volunteers_stay(swarm):
     as_member = "--bootstrap", address, "--state-dir", others[1].folder
     result = run("pulse-swarm", "export", *as_member, "--round", 3, "--out", out := swarm.folder / "third")
     assert weights_hash(load_file(out / "model.safetensors")) == hashes_in(trainer.folder)[3], result.stderr
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     card = (out / "README.md").read_text()
     assert "round 3" in card and "`trainer-" in card and "| 0 | 0." in card and "system_prompt" not in card
 
@@ -96,7 +101,10 @@ def test_a_finished_run_is_extended_with_new_code_and_rolled_back_to_a_saved_rou
     assert trainer.expect("step")["metrics"]["mean_text"] <= 1
     assert trainer.expect("eval")["round"] == 46
     wait_until(lambda: "mean_text" in bootstrap.state()["history"][-1]["metrics"], "the logged metric")
-    trainer.reach(85)
+    # It looks for snapshots only every few seconds, so it may skip some, and keep all the rounds in their place.
+    oldest, newer, *_ = wait_until(lambda: len(rounds := snapshots_in(bootstrap.folder)) > 1 and rounds, "2 snapshots")
+    reached = max(newer, bootstrap.state()["round"])
+    bootstrap.expect("mirrored", lambda event: event["round"] >= reached + 5)
 
     (swarm.folder / "rewards.py").write_text(f"# a comment\n{REWARDS}")
     said = bootstrap.order("amend", "--skip-checks")
@@ -108,7 +116,8 @@ def test_a_finished_run_is_extended_with_new_code_and_rolled_back_to_a_saved_rou
     for number in (5, 25):
         bootstrap.order("export", "--round", number, "--out", out := swarm.folder / f"round-{number}")
         assert weights_hash(load_file(out / "model.safetensors")) == hashes_in(first.folder)[number]
-    assert "These rounds are: 0 to 15, 20 to 35, " in refusal("export", *state_dir, "--round", 17, "--out", out / "x")
+    said = refusal("export", *state_dir, "--round", oldest - 3, "--out", out / "x")
+    assert f"These rounds are: 0 to {oldest - 5}, {oldest} to " in said
     bootstrap.order("rollback", 25)
     trainer = swarm.node("trainer-1", address, *trusting.split())
     assert trainer.expect("step")["round"] == 26
