@@ -17,6 +17,15 @@ from support.processes import ENDLESS, assert_agree, is_running, run, wait_until
 CHECKS = 9  # that ranks.py prints for each model
 TESTS = Path(__file__).parents[1]
 SLOW = pytest.mark.slow
+EXITS_AFTER_A_COLLECTIVE = """
+import sys, torch
+from pulse_node.launch import Launch
+
+group = Launch.read("trainer", "cpu").join("cpu")
+sys.setswitchinterval(100)  # so that gloo's threads still wait for the GIL at the end
+for _ in range(3):
+    group.all_reduce(torch.ones(10))
+"""
 
 
 @pytest.mark.parametrize(
@@ -37,6 +46,14 @@ def test_a_sharded_backend_does_what_one_process_does_and_never_hangs(tmp_path, 
         "torchrun", "--nproc-per-node", ranks, TESTS / "train" / "ranks.py", *arguments, env=variables, timeout=280
     )
     assert (done.returncode, done.stdout.count("passed:")) == (0, CHECKS * len(variants)), done.stdout + done.stderr
+
+
+@SLOW
+def test_ranks_that_exit_just_after_a_collective_do_not_abort(tmp_path):
+    (script := tmp_path / "exits.py").write_text(EXITS_AFTER_A_COLLECTIVE)
+    for _ in range(5):
+        done = run("torchrun", "--nproc-per-node", 3, script)
+        assert done.returncode == 0, done.stderr
 
 
 def sharded_trainer(swarm, address, ranks):

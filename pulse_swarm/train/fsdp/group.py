@@ -4,7 +4,9 @@ A collective waits for all ranks, so one that has run out of memory, or of work,
 So in `in_lockstep`, each collective comes after a vote on the host, in which such a rank says so.
 """
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -24,6 +26,10 @@ Result = TypeVar("Result")
 
 # A rank waits for rank 0 for as long as a run is paused. One that has died is noticed at once, by its closed sockets.
 TIMEOUT = timedelta(days=3650)
+
+# gloo's threads take the GIL to free a collective's tensors, and abort the process if Python is shutting down by then.
+# `destroy_process_group` does not join them while a device mesh exists, so a rank leaves the GIL free before it exits.
+EXIT_SECONDS = 0.5
 
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
@@ -80,6 +86,7 @@ class RankGroup(Ranks):
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+        atexit.register(time.sleep, EXIT_SECONDS)
         self.device, self.rank, self.count = device, dist.get_rank(), dist.get_world_size()
         self._commands, self._votes = (dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
         self._is_in_lockstep = self._is_broken = False
