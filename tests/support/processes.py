@@ -54,7 +54,12 @@ def assert_agree(*nodes):
     histories = [hashes_in(node.folder) for node in nodes]
     common = set.intersection(*map(set, histories))
     assert len(common) > 2
-    assert all(len({history[number] for history in histories}) == 1 for number in common)
+    disputed = sorted(number for number in common if len({history[number] for history in histories}) > 1)
+    assert not disputed, {
+        node.folder.name: [e for e in events_in(node.folder, "synced") if e["round"] == disputed[0]]
+        + events_in(node.folder, "fork")
+        for node in nodes
+    }
 
 
 def overlapped_share(trainer):

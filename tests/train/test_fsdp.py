@@ -103,6 +103,7 @@ def test_ranks_are_one_peer_that_stops_cleanly_resumes_with_more_and_ends_when_o
     bootstrap.order("resume")
     for victim in (1, 0):
         resumed = sharded_trainer(swarm, bootstrap.address, 3)
+        resumed.reach(plain.events("synced")[-1]["round"] + 1)  # past the rounds that it only restores
         resumed.commit_with(resumed, plain)
         family = psutil.Process(resumed.popen.pid).children(recursive=True)
         ranks_of(resumed)[victim].kill()
